@@ -1,0 +1,1 @@
+"""Values, dialects, repair, policy and the JSON codec. Nothing here does I/O."""

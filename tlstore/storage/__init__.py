@@ -1,0 +1,1 @@
+"""Connections, locks, schema, tables and the cache: the only code that knows apsw or SQL."""
