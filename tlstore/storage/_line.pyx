@@ -14,17 +14,15 @@ import os
 
 cdef extern from * nogil:
     """
+    #include <time.h>
     #ifdef __linux__
     #include <fcntl.h>
-    #include <linux/futex.h>
     #include <sys/mman.h>
     #include <sys/syscall.h>
-    #include <time.h>
     #include <unistd.h>
     typedef struct flock tl_flock;
     #define TL(linux_only) (linux_only)
     #else  /* Compiled, never called. */
-    #include <time.h>
     typedef struct { int l_type, l_whence, l_start, l_len, l_pid; } tl_flock;
     #define TL(linux_only) 0
     #endif
@@ -50,7 +48,6 @@ cdef extern from * nogil:
     const bint SUPPORTED "TL(1)"
     const int F_WRLCK "TL(F_WRLCK)", F_UNLCK "TL(F_UNLCK)"
     const int F_OFD_GETLK "TL(F_OFD_GETLK)", F_OFD_SETLK "TL(F_OFD_SETLK)"
-    const int FUTEX_WAIT "TL(FUTEX_WAIT_BITSET)", FUTEX_WAKE "TL(FUTEX_WAKE_BITSET)"
 
     int open_file "tl_open"(const char *path)
     void close_file "tl_close"(int fd)
@@ -65,6 +62,10 @@ cdef extern from * nogil:
     void futex "tl_futex"(uint32_t *word, int op, uint32_t value, timespec *until, uint32_t bits)
 
 
+cdef enum:  # The kernel's numbers, so that a build needs no kernel headers.
+    FUTEX_WAIT_BITSET = 9
+    FUTEX_WAKE_BITSET = 10
+
 cdef enum:  # microseconds
     # A handoff costs a wake-up and the newcomer's page cache. So a writer that comes back within
     # PAUSE of each release may go ahead of the line, until its turn has lasted QUANTUM.
@@ -72,7 +73,7 @@ cdef enum:  # microseconds
     QUANTUM = 2000
     # A waiter that leaves the lock free for this long is taken to be stopped, and is passed over.
     GRACE = 10000
-    # The longest sleep. Nobody wakes the line when a holder dies, or this thread for a signal sent to another.
+    # The longest sleep. No wake-up comes when a holder dies, or when another thread catches a signal.
     NAP = 20000
 
 cdef int64_t TICKET_MASK = (<int64_t>1 << 62) - 1  # keeps a damaged counter a valid offset
@@ -91,6 +92,7 @@ cdef int64_t clock() noexcept:
 
 
 cdef inline uint32_t tone(int64_t ticket) noexcept nogil:
+    """The futex bit that wakes this ticket's waiter and leaves the rest asleep."""
     return <uint32_t>1 << (ticket & 31)
 
 
@@ -225,7 +227,7 @@ cdef class Line:
         increment(&self.board.bell)
         cdef int64_t first = self.first_waiter((self.board.drawn & TICKET_MASK) + 1)
         if first >= 0:
-            futex(&self.board.bell, FUTEX_WAKE, 0x7FFFFFFF, NULL, tone(first))
+            futex(&self.board.bell, FUTEX_WAKE_BITSET, 0x7FFFFFFF, NULL, tone(first))
         return first >= 0
 
     cdef int wait(self, int64_t deadline) except -1:
@@ -248,7 +250,7 @@ cdef class Line:
                 until = min(until, deadline)
                 time.tv_sec, time.tv_nsec = until // 1000000, until % 1000000 * 1000
                 with nogil:
-                    futex(&board.bell, FUTEX_WAIT, bell, &time, tone(ticket))
+                    futex(&board.bell, FUTEX_WAIT_BITSET, bell, &time, tone(ticket))
                 PyErr_CheckSignals()
                 if self.board != board:  # closed meanwhile, as by a signal handler
                     return False
