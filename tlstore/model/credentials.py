@@ -1,7 +1,7 @@
 """The credential formats that redaction knows.
 
-Every pattern is bounded or possessive, so that matching is linear. None takes a string's closing quote or half
-of an escape, so that JSON stays valid once the match is masked.
+Every pattern is bounded or possessive, so that matching is linear. None takes a string's closing quote or
+half of an escape, so that JSON stays valid once the match is masked.
 """
 
 import re
@@ -55,12 +55,12 @@ _KEY_LABEL = "[A-Z0-9 ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
 # Between the lines of a key: line numbers, diff marks, armour headers, escapes, or quotes in source code.
 _KEY_GAP = (
     r'(?:[^"\\-]|\\{1,4}+(?:[nrt/]|u[0-9a-fA-F]{4})|-(?!----)'
-    rf'|"[\s+]{{0,40}}+"|",\s{{0,40}}+"(?={_BASE64}{{40}}))'
+    rf'|"[\s+]{{0,40}}+"|",\s{{0,40}}+"(?={_BASE64}{{40,100}}+(?:\\n)?"\s{{0,40}}+[,\]]))'
 )
 _PRIVATE_KEY = (
     rf"{_KEY_LABEL}(?:(?:{_KEY_GAP}{{0,200}}?{_BASE64}{{32,}}+)++"
     rf"(?:{_KEY_GAP}{{0,200}}+-----END {_KEY_LABEL}|(?:\r?\n|\\n){_BASE64}{{8,}}+)?"
-    rf"|(?:{_BASE64}|\s|\\{{1,4}}+[nr]){{8,300}}+-----END {_KEY_LABEL})"
+    rf"| ?(?:{_BASE64}|(?:[\r\n]|\\{{1,4}}+[nr])[ \t]{{0,40}}+){{4,300}}+ ?-----END {_KEY_LABEL})"
 )
 
 _NAMES = tuple(dict.fromkeys(name.replace("_", joint) for name in SECRET_NAMES for joint in ("_", "-", "")))
@@ -73,7 +73,9 @@ _NAMED_VALUE = "|".join(
 )
 _ASSIGNED_VALUE = "|".join(
     (
-        r"""(?-i:(?<=[A-Z]))=(?:'|\\?")?([^\s"'\\$<{(\[,:\]}][^\s"'\\]{3,}+)""",  # an environment variable
+        # An environment variable, unless it is a placeholder such as $NAME or abc...
+        r"""(?-i:(?<=[A-Z]))=(?:'|\\?")?(?![\w-]{0,12}+\.\.\.(?![^\s"'\\]))"""
+        r"""([^\s"'\\$<{(\[,:\]}][^\s"'\\]{3,}+)""",
         # Elsewhere the value must look random, or `password = password` in source code would be masked.
         r""" {0,4}[=:] {0,4}(?:'|\\?")?(?=[A-Za-z_+/-]{0,40}+\d)([A-Za-z0-9_+/=-]{16,}+)""",
     )
@@ -130,7 +132,7 @@ FORMATS = (
     Format(
         _NAMES,
         f"(?:{_NAMED_VALUE}|{_ASSIGNED_VALUE})",
-        rf"""(?:=['"\\]{{0,2}}\S{{0,4}}|{_SEPARATOR}(?:(?<![a-z])[A-Za-z0-9_+/=-]{{0,41}}+)?)""",
+        rf"""(?:=['"\\]{{0,2}}\S{{0,16}}|{_SEPARATOR}| {{0,4}}[=:]{_SEPARATOR}[A-Za-z0-9_+/=-]{{0,41}}+)""",
         any_case=True,
     ),
 )

@@ -27,7 +27,8 @@ cdef dict with_output(dict node, Dialect dialect, str words, bint failed):
     """A copy of a result node that says `words` and nothing else."""
     if dialect == GEMINI:
         key = spelling(node, "functionResponse", "function_response")
-        return {**node, key: {**omit(node[key], ("parts",)), "response": {"error" if failed else "output": words}}}
+        response = {"error" if failed else "output": words}
+        return {**node, key: {**omit(node[key], ("parts",)), "response": response}}
     if dialect == ANTHROPIC:
         return {**node, "content": words, "is_error": True} if failed else {**node, "content": words}
     label = string(node, "type")
@@ -70,7 +71,7 @@ cdef dict unknown_result(Link call):
 
 
 cdef list result_messages(Dialect dialect, list nodes, object carrier):
-    """The bodies that deliver these results. `carrier`, a stored body of results or None, keeps its other content."""
+    """The bodies that deliver these results. A `carrier`, their stored body, keeps its other content."""
     key = holder(dialect)
     if key is None or not nodes:
         return nodes
@@ -152,7 +153,8 @@ def without_tool_output(body, placeholder):
         if edited is not None:
             edits[id(node)] = edited
     for result in stored_results(body):
-        edits[id(result.node)] = with_output(result.node, result.dialect, placeholder, as_result(result).is_error)
+        failed = as_result(result).is_error
+        edits[id(result.node)] = with_output(result.node, result.dialect, placeholder, failed)
     edited = with_nodes(body, edits)
     # Frameworks keep a second, structured copy of the output beside the message.
     if envelope_field(body) == "message":

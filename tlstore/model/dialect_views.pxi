@@ -10,12 +10,21 @@ cdef dict LANGCHAIN_ROLES = {
     "ToolMessageChunk": "tool",
     "SystemMessageChunk": "system",
 }
-cdef tuple REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "reasoning_details", "thinking_blocks")
+cdef tuple REASONING_FIELDS = (
+    "reasoning_content",
+    "reasoning",
+    "thinking",
+    "reasoning_details",
+    "thinking_blocks",
+)
+cdef tuple THOUGHT_FIELDS = ("thinking", "reasoning", "summary", "text", "content")
+cdef tuple FAILED_STATES = ("error", "failed", "incomplete")
 cdef tuple ARGUMENT_FIELDS = ("arguments", "input", "args", "action", "actions", "operation")
 # Where hosted tools and documents keep what a person could read.
 cdef tuple HOSTED_FIELDS = (
     *ARGUMENT_FIELDS,
-    *("name", "queries", "code", "output", "outputs", "results", "result", "error", "title", "source", "content"),
+    *("name", "queries", "code", "title", "source", "content"),
+    *("output", "outputs", "result", "results", "error"),
     *("executableCode", "executable_code", "codeExecutionResult", "code_execution_result"),
 )
 cdef tuple SEALED_FIELDS = (
@@ -30,6 +39,7 @@ cdef tuple MEDIA_LABELS = ("mimeType", "mime_type", "format", "transcript")
 cdef tuple LABEL_FIELDS = ("type", "mimeType", "mime_type", "media_type", "tool_use_id")
 # Chat and most Responses results have no error flag, so their text says it.
 cdef str ERROR_PREFIX = "Error: "
+cdef str BLOB = r"data:[\w/+.;=-]{0,100};base64,[\w+/=-]*|(?<![\w+/-])[\w+/-]{200,}+=*"
 cdef object blob_pattern = None
 
 
@@ -107,7 +117,7 @@ cdef object output_of(Link result):
 cdef object as_result(Link result):
     node = result.node
     output = output_of(result)
-    cdef bint failed = field(node, "is_error") is True or string(node, "status") in ("error", "failed", "incomplete")
+    cdef bint failed = field(node, "is_error") is True or string(node, "status") in FAILED_STATES
     if result.dialect == GEMINI:
         failed = bool(field(output, "error"))
         if isinstance(output, dict) and len(output) == 1:
@@ -156,7 +166,8 @@ cdef str own_text(object message):
     if is_thought(message):
         return ""
     content = field(message, "content") or field(message, "parts")
-    return joined([visible(content), string(message, "refusal"), string(field(message, "audio"), "transcript")])
+    spoken = string(field(message, "audio"), "transcript")
+    return joined([visible(content), string(message, "refusal"), spoken])
 
 
 cdef str thought_text(object value):
@@ -165,7 +176,7 @@ cdef str thought_text(object value):
     if isinstance(value, list):
         return joined([thought_text(item) for item in value])
     if isinstance(value, dict):
-        return joined([thought_text(value.get(key)) for key in ("thinking", "reasoning", "summary", "text", "content")])
+        return joined([thought_text(value.get(key)) for key in THOUGHT_FIELDS])
     return ""
 
 
@@ -184,7 +195,7 @@ def reasoning(body):
 
 
 def tool_calls(body):
-    """The calls that the client must answer, with arguments as stored. One paired by name has that as its id."""
+    """The calls that the client must answer, arguments as stored. One paired by name has that as its id."""
     return [as_call(call) for call in links_of(unwrap(body), CALLS)]
 
 
@@ -208,7 +219,7 @@ def is_instruction(body):
 
 
 def opaque_keys(node):
-    """The keys of this object whose strings are signatures, signed or encrypted reasoning, or base64 media."""
+    """This object's keys that hold signatures, signed or encrypted reasoning, or base64 media."""
     cdef tuple keys = sealed_keys(node)
     if string(node, "signature") or string(node, "thoughtSignature") or string(node, "thought_signature"):
         if is_thought(node) or string(node, "type") == "reasoning.text":
@@ -260,7 +271,7 @@ cdef int gather(object value, list pieces, int depth=0) except -1:
 cdef bint is_block(dict node) except -1:
     """Whether this object's `type` is a provider's label rather than a tool's own data."""
     label = string(node, "type") or ""
-    return label in TEXT_BLOCKS or label.endswith(("image", "_result", "_screenshot", "base64")) or "data" in node
+    return label in TEXT_BLOCKS or label.endswith(("image", "_result", "_screenshot")) or "data" in node
 
 
 cdef str without_blobs(str words):
@@ -270,12 +281,12 @@ cdef str without_blobs(str words):
     if blob_pattern is None:
         import re
 
-        blob_pattern = re.compile(r"data:[\w/+.;=-]{0,100};base64,[\w+/=-]*|(?<![\w+/-])[\w+/-]{200,}+=*", re.ASCII)
+        blob_pattern = re.compile(BLOB, re.ASCII)
     return blob_pattern.sub(" ", words)
 
 
 def searchable(body):
-    """Text, readable reasoning, tool names, argument values and results: no JSON keys, base64 or signatures."""
+    """Text, readable reasoning, tool names, argument values and results: no keys, base64 or signatures."""
     message = unwrap(body)
     cdef list links = []
     cdef Kind kind = scan(message, links, True)

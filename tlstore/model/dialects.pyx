@@ -141,7 +141,7 @@ cdef Kind scan_item(object body, list links, bint lenient) except *:
     cdef Kind kind = <Kind><int>known
     if kind != CALLS and kind != RESULTS:
         return kind
-    if (label == "tool_search_call" or label == "tool_search_output") and string(body, "execution") != "client":
+    if label in ("tool_search_call", "tool_search_output") and string(body, "execution") != "client":
         return SPEECH
     key = string(body, "call_id")
     if key is None and label == "local_shell_call_output":
@@ -232,12 +232,14 @@ cdef tuple call_keys(Link call):
 
 
 cdef tuple result_keys(Link result):
-    """The keys under which to look for this result's call, best first."""
+    """Sets of keys that may find this result's call, best first. Within a set, the nearest call wins."""
     if result.dialect != GEMINI:
-        return ((result.dialect, result.key),)
+        return ([(result.dialect, result.key)],)
     inner = gemini_response(result.node)
     name = string(inner, "name")
-    return ((GEMINI, result.key), ("no id", name)) if string(inner, "id") else (("name", name),)
+    if string(inner, "id"):
+        return ([(GEMINI, result.key)], [("no id", name)])
+    return ([("no id", name), ("name", name)],)
 
 
 cdef bint spans_messages(Dialect dialect) noexcept:

@@ -39,11 +39,9 @@ def _matches(text: str) -> Iterator[tuple[re.Match[str], int]]:
     lowered = text.lower()
     for form in FORMATS:
         haystack = lowered if form.any_case else text
-        for prefix in form.prefixes:
-            if prefix in haystack:
-                for match in matcher(form).whole.finditer(text):
-                    yield match, form.slack
-                break
+        if any(map(haystack.__contains__, form.prefixes)):
+            for match in matcher(form).whole.finditer(text):
+                yield match, form.slack
 
 
 def _merged(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
@@ -106,7 +104,7 @@ def _rewrite(value: Any, edit: Callable[[str], str], *, by_key: bool) -> Any:
             stem, number = name, len(edited)
             while name in edited or name in value:
                 number += 1
-                name = f"{stem} {number}"
+                name = f"{number} {stem}"
         changed = changed or new is not item or name is not key
         edited[name] = new
     return edited if changed else value

@@ -111,7 +111,8 @@ cdef class Pairing:
         cdef Dialect dialect = (<Link>links[0]).dialect
         cdef Group* group = &self.groups[max(self.group_count - 1, 0)]
         cdef Link call
-        if not (self.open and group.dialect == dialect and spans_messages(dialect) and not group.result_bodies):
+        cdef bint same_response = self.open and not group.result_bodies and spans_messages(dialect)
+        if not same_response or group.dialect != dialect:
             group = &self.groups[self.group_count]
             self.group_count += 1
             group.dialect = dialect
@@ -162,9 +163,7 @@ cdef class Pairing:
 
         A second result for an answered call is not handed to an older call: it would report a false outcome.
         """
-        cdef Link call
-        cdef list queue
-        cdef Py_ssize_t turn
+        cdef Link call, nearest
         while self.expected < len(self.calls):
             call = <Link>self.calls[self.expected]
             if call.result is None:
@@ -173,16 +172,25 @@ cdef class Pairing:
                 break
             self.expected += 1
         self.index_calls()
-        for key in result_keys(result):
-            queue = self.index.get(key)
-            if queue is not None:
-                turn = queue[0]
-                while turn < len(queue) and (<Link>queue[turn]).result is not None:
-                    turn += 1
-                queue[0] = turn
-                if turn < len(queue):
-                    return <Link>queue[turn]
+        for keys in result_keys(result):
+            nearest = None
+            for key in keys:
+                call = self.first_unanswered(key)
+                if call is not None and (nearest is None or call.group > nearest.group):
+                    nearest = call
+            if nearest is not None:
+                return nearest
         return None
+
+    cdef Link first_unanswered(self, tuple key):
+        cdef list queue = self.index.get(key)
+        if queue is None:
+            return None
+        cdef Py_ssize_t turn = queue[0]
+        while turn < len(queue) and (<Link>queue[turn]).result is not None:
+            turn += 1
+        queue[0] = turn
+        return <Link>queue[turn] if turn < len(queue) else None
 
     cdef int index_calls(self) except -1:
         cdef Link call
@@ -274,7 +282,7 @@ def repair(list bodies, held=()):
 
 
 def open_calls(list bodies):
-    """The last group's calls that have no result, unless the conversation has moved on. Reads only the tail."""
+    """The last group's calls without a result, unless the conversation has moved on. Reads only the tail."""
     cdef Py_ssize_t start = len(bodies)
     cdef bint called = False
     cdef Kind kind

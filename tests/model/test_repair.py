@@ -1,0 +1,220 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.model.histories import (
+    DIALECTS,
+    REASONING_ITEM,
+    Anthropic,
+    Chat,
+    Responses,
+    each_dialect,
+    odd_bodies,
+    real_histories,
+    samples,
+    seeded,
+)
+from tlstore.model.dialects import role, tool_calls, tool_results
+from tlstore.model.repair import open_calls, repair, safe_cut
+
+
+def results(history):
+    return [
+        (r.call_id, "?" if "unknown" in r.text else r.text) for body in history for r in tool_results(body)
+    ]
+
+
+def assert_paired(history):
+    waiting = []
+    for body in history:
+        for result in tool_results(body):
+            waiting.remove(result.call_id)
+        assert not waiting or role(body) in ("assistant", "tool")
+        waiting += [call.id for call in tool_calls(body)]
+    assert not waiting
+
+
+@each_dialect
+def test_well_formed_history_comes_back_as_the_same_objects(d):
+    history = [d.user("hi"), *d.calls(*"abc"), *d.results(*"cab", text=""), *d.calls("a"), *d.results("a")]
+    repaired = repair(history)
+    assert repaired is not history
+    assert list(map(id, repaired)) == list(map(id, history))
+
+
+@each_dialect
+def test_missing_result_is_reported_as_unknown(d):
+    repaired = repair([*d.calls("a", "b"), *d.results("b"), d.user("well?")])
+    assert results(repaired) == [("a", "?"), ("b", "rain")]
+    assert len(repaired) == len([*d.calls("a", "b"), *d.results("a", "b")]) + 1
+    assert repaired[-1] == d.user("well?")
+
+
+@each_dialect
+def test_displaced_result_moves_beside_its_call(d):
+    repaired = repair([*d.calls("a"), d.user("well?"), d.say("wait"), *d.results("a")])
+    assert repaired == [*d.calls("a"), *d.results("a"), d.user("well?"), d.say("wait")]
+
+
+@each_dialect
+def test_lone_results_and_empty_answers_are_left_out(d):
+    history = [*d.results("a"), d.user("hi"), d.say(""), *d.calls("a"), *d.results("a"), *d.results("a")]
+    assert repair(history) == [d.user("hi"), *d.calls("a"), *d.results("a")]
+
+
+@each_dialect
+def test_reused_id_pairs_with_the_nearest_call(d):
+    history = [*d.calls("a"), d.user("again"), *d.calls("a"), *d.results("a"), *d.results("a")]
+    assert results(repair(history)) == [("a", "?"), ("a", "rain")]
+
+
+@each_dialect
+def test_only_the_latest_call_with_a_held_id_stays_open(d):
+    repaired = repair([*d.calls("a"), d.user("again"), *d.calls("a", "b")], held={"a"})
+    assert results(repaired) == [("a", "?"), ("b", "?")]
+    assert [call.id for call in open_calls(repaired)] == ["a"]
+
+
+def test_anthropic_results_come_first_in_one_message():
+    d, text = Anthropic(), {"type": "text", "text": "hurry"}
+    a, b = d.results("a", "b")[0]["content"]
+    history = [*d.calls("a", "b"), {"role": "user", "content": [text, a]}, *d.results("b")]
+    assert repair(history)[1:] == [{"role": "user", "content": [a, b, text]}]
+
+
+def test_a_run_of_call_messages_stays_a_run_only_where_the_provider_allows():
+    d = Anthropic()
+    history = [*d.calls("a"), *d.calls("b"), *d.results("a"), *d.results("b")]
+    assert repair(history) == history
+    d = Chat()
+    history = [*d.calls("a"), *d.calls("b"), *d.results("a", "b")]
+    assert repair(history) == [*d.calls("a"), *d.results("a"), *d.calls("b"), *d.results("b")]
+
+
+@pytest.mark.parametrize(("call_id", "result_id"), [({}, {}), ({"id": "1"}, {}), ({}, {"id": "1"})])
+def test_gemini_pairs_by_name_when_an_id_is_missing(call_id, result_id):
+    calls = {
+        "role": "model",
+        "parts": [{"functionCall": {"name": "f", **call_id}}, {"functionCall": {"name": "g"}}],
+    }
+    answer = {"functionResponse": {"name": "f", "response": {}, **result_id}}
+    first, second = repair([calls, {"role": "user", "parts": [answer]}])[1]["parts"]
+    assert first is answer
+    assert second["functionResponse"].keys() == {"name", "response"}
+
+
+def test_gemini_result_without_an_id_prefers_a_call_without_one():
+    calls = {
+        "role": "model",
+        "parts": [{"functionCall": {"name": "f", "id": "1"}}, {"functionCall": {"name": "f"}}],
+    }
+    history = [calls, {"role": "user", "parts": [{"functionResponse": {"name": "f", "response": {}}}]}]
+    assert [call.id for call in open_calls(history)] == ["1"]
+
+
+def test_legacy_function_call_is_closed_by_name():
+    call = {"role": "assistant", "content": None, "function_call": {"name": "f", "arguments": "{}"}}
+    closed = repair([call])
+    assert (closed[1]["role"], closed[1]["name"]) == ("function", "f")
+    assert repair(closed) == closed
+
+
+@pytest.mark.parametrize(
+    "kind", ["function", "custom_tool", "computer", "shell", "apply_patch", "tool_search"]
+)
+def test_responses_calls_are_closed_with_an_item_that_the_sdk_accepts(kind):
+    items = pytest.importorskip("openai.types.responses")
+    pydantic = pytest.importorskip("pydantic")
+    _, output = repair([{"type": f"{kind}_call", "call_id": "a", "execution": "client"}])
+    assert pydantic.TypeAdapter(items.ResponseInputItem).validate_python(output).call_id == "a"
+    assert tool_results(output)[0].is_error
+
+
+def test_what_needs_no_result_or_is_in_no_dialect_is_left_alone():
+    history = [
+        REASONING_ITEM,
+        {"type": "message", "role": "assistant", "content": []},
+        {"type": "web_search_call", "id": "w"},
+        {"role": "assistant", "content": [{"type": "server_tool_use", "id": "s"}]},
+        {"role": "assistant", "content": None, "refusal": "no"},
+        {"role": "assistant", "text": "another format"},
+        {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "no_id"}}]},
+        {"role": "tool", "content": "no id"},
+        {"type": "assistant", "message": Anthropic().calls("a")[0]},
+        {"type": "ai", "content": "", "tool_calls": [{"id": "a", "name": "f", "args": {}}]},
+        {"type": "tool", "content": "", "tool_call_id": "b"},
+        {},
+    ]
+    assert repair(history) == history
+
+
+@each_dialect
+def test_calls_are_open_until_answered_or_left_behind(d):
+    history = [d.user("hi"), *d.calls("a", "b"), *d.results("a")]
+    assert [call.id for call in open_calls(history)] == ["b"]
+    for following in (d.results("b"), [d.user("never mind")], [d.say("done")]):
+        assert open_calls(history + following) == []
+
+
+@each_dialect
+def test_cut_never_parts_a_call_from_its_displaced_result(d):
+    history = [d.user("hi"), *d.calls("a"), d.user("well?"), *d.results("a"), d.say("wet")]
+    assert [safe_cut(history, cut) for cut in range(-1, 7)] == [0, 0, 1, 1, 1, 4, 5, 5]
+
+
+@each_dialect
+def test_cut_stops_before_an_open_or_held_call_but_passes_an_abandoned_one(d):
+    history = [d.user("hi"), *d.calls("a"), d.user("never mind")]
+    assert (safe_cut(history[:2], 2), safe_cut(history, 3, {"a"}), safe_cut(history, 3)) == (1, 1, 3)
+
+
+def test_cut_keeps_reasoning_with_what_it_led_to():
+    d = Responses()
+    history = [d.user("hi"), REASONING_ITEM, d.say("on it"), *d.calls("a"), *d.results("a")]
+    history += [REASONING_ITEM, d.say("wet")]
+    assert [safe_cut(history, cut) for cut in range(8)] == [0, 1, 1, 1, 1, 5, 5, 7]
+
+
+@each_dialect
+def test_a_huge_group_answered_backwards_is_paired(d):
+    ids = [str(n) for n in range(20_000)]
+    history = [*d.calls(*ids), d.user("well?"), *d.results(*reversed(ids))]
+    assert results(repair(history)) == [(id, "rain") for id in ids]
+
+
+def test_real_histories_are_paired_and_lose_no_result():
+    untouched = 0
+    for history in real_histories():
+        repaired = repair(history)
+        assert_paired(repaired)
+        assert repair(repaired) == repaired
+        assert sorted(r for r in results(repaired) if r[1] != "?") == sorted(
+            r for r in results(history) if r[1] != "?"
+        )
+        untouched += repaired == history
+    assert untouched > 120
+
+
+shuffled = st.one_of([st.lists(st.sampled_from(samples(d)), max_size=12) for d in DIALECTS])
+
+
+@seeded
+@given(shuffled)
+def test_any_order_of_messages_ends_up_paired(history):
+    repaired = repair(history)
+    assert_paired(repaired)
+    assert open_calls(repaired) == []
+    for cut in range(len(repaired) + 1):
+        assert_paired(repaired[safe_cut(repaired, cut) :])
+
+
+@seeded
+@given(shuffled | st.lists(odd_bodies, max_size=6), st.sets(st.sampled_from("ab")))
+def test_repair_is_idempotent_and_changes_no_input(history, held):
+    before = repr(history)
+    repaired = repair(history, held)
+    assert repair(repaired, held) == repaired
+    cut = safe_cut(history, len(history) - 1, held)
+    assert safe_cut(history, cut, held) == cut
+    assert not open_calls(repaired) or safe_cut(repaired, len(repaired)) < len(repaired)
+    assert repr(history) == before
