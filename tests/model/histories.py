@@ -101,7 +101,8 @@ def real_histories():
 
 _KEYS = """role type content parts tool_calls function_call function id call_id tool_call_id tool_use_id name
     text functionCall functionResponse function_response response output arguments input message
-    author thought signature data status reasoning summary additional_kwargs artifact execution password""".split()  # noqa: SIM905
+    author thought signature data status reasoning summary additional_kwargs artifact
+    execution password""".split()  # noqa: SIM905
 _WORDS = """user assistant tool model function system ai human tool_use tool_result text thinking reasoning
     message function_call function_call_output shell_call shell_call_output computer_call_output mcp_call
     web_search_tool_result progress error a b""".split()  # noqa: SIM905
