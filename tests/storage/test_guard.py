@@ -71,6 +71,11 @@ def open_and_close(path):
             open(path + suffix, "rb").close()
 
 
+def lock_kinds(path):
+    with open("/proc/locks") as locks:
+        return {line.split()[1] for line in locks if f":{os.stat(path).st_ino} " in line}
+
+
 def keeps_write_lock(connection, path, visit):
     connection.execute("BEGIN IMMEDIATE")
     open_and_close(path)
@@ -141,12 +146,11 @@ def test_protection_is_counted(path, visit):
             assert keeps_write_lock(connection, path, visit) is expected
 
 
-def test_a_neighbour_with_a_longer_name_keeps_its_posix_locks(path, spawn):
+def test_a_neighbour_with_a_longer_name_keeps_its_posix_locks(path):
     neighbour = create(path + "2")
-    with connect(path), connect(neighbour, protected=False), open("/proc/locks") as file:
-        locks = file.readlines()
-    for name, kind in ((path, "OFDLCK"), (neighbour, "POSIX")):
-        assert {line.split()[1] for line in locks if f":{os.stat(name).st_ino} " in line} == {kind}
+    with connect(path), connect(neighbour, protected=False):
+        assert lock_kinds(path) == {"OFDLCK"}
+        assert lock_kinds(neighbour) == {"POSIX"}
 
 
 def test_a_writer_may_join_a_read_only_connection(path, visit, tmp_path):
@@ -154,6 +158,7 @@ def test_a_writer_may_join_a_read_only_connection(path, visit, tmp_path):
         assert keeps_write_lock(writer, path, visit)
         assert visit() == "committed"
         assert os.path.exists(path + "-wal")
+        assert lock_kinds(path) == {"OFDLCK"}
         assert count(reader) == 1
         reader.close()
     assert os.listdir(tmp_path) == ["agent.db"]
