@@ -33,7 +33,7 @@ class Fenced(Conflict):
     """This run no longer owns the session."""
 
 
-class Timeout(Error, TimeoutError):
+class Timeout(Error):
     """The write lock did not come free in time. Nothing was written."""
 
 

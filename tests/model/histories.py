@@ -87,9 +87,7 @@ def lines(pattern):
     """The JSON lines of each real file that matches."""
     if not DATA.is_dir():
         pytest.skip("no real transcripts beside this checkout")
-    return [
-        [json.loads(line) for line in path.read_bytes().splitlines() if line] for path in DATA.glob(pattern)
-    ]
+    return [[json.loads(line) for line in path.read_bytes().splitlines() if line] for path in DATA.glob(pattern)]
 
 
 def real_histories():

@@ -146,9 +146,7 @@ def test_a_given_string_is_replaced_in_every_spelling():
         replace_text(tree, "")
 
 
-_fragments = (
-    [part for case in CASES for part in case] + list(" \n\"\\:@,'é") + ["password", "://", BEGIN, END]
-)
+_fragments = [part for case in CASES for part in case] + list(" \n\"\\:@,'é") + ["password", "://", BEGIN, END]
 texts = st.lists(st.sampled_from(_fragments), max_size=6).map("".join)
 
 
@@ -163,9 +161,7 @@ def test_redaction_is_idempotent_and_keeps_json_valid(tree):
 
 
 @seeded
-@given(
-    st.lists(st.sampled_from(["".join(case) for case in CASES] + ORDINARY), max_size=4), st.integers(1, 40)
-)
+@given(st.lists(st.sampled_from(["".join(case) for case in CASES] + ORDINARY), max_size=4), st.integers(1, 40))
 def test_a_stream_leaks_nothing_that_whole_text_hides(pieces, size):
     text = " ; ".join(pieces)
     stored = streamed(text[n : n + size] for n in range(0, len(text), size))

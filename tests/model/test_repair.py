@@ -19,9 +19,7 @@ from tlstore.model.repair import open_calls, repair, safe_cut
 
 
 def results(history):
-    return [
-        (r.call_id, "?" if "unknown" in r.text else r.text) for body in history for r in tool_results(body)
-    ]
+    return [(r.call_id, "?" if "unknown" in r.text else r.text) for body in history for r in tool_results(body)]
 
 
 def assert_paired(history):
@@ -119,9 +117,7 @@ def test_legacy_function_call_is_closed_by_name():
     assert repair(closed) == closed
 
 
-@pytest.mark.parametrize(
-    "kind", ["function", "custom_tool", "computer", "shell", "apply_patch", "tool_search"]
-)
+@pytest.mark.parametrize("kind", ["function", "custom_tool", "computer", "shell", "apply_patch", "tool_search"])
 def test_responses_calls_are_closed_with_an_item_that_the_sdk_accepts(kind):
     items = pytest.importorskip("openai.types.responses")
     pydantic = pytest.importorskip("pydantic")
@@ -188,9 +184,7 @@ def test_real_histories_are_paired_and_lose_no_result():
         repaired = repair(history)
         assert_paired(repaired)
         assert repair(repaired) == repaired
-        assert sorted(r for r in results(repaired) if r[1] != "?") == sorted(
-            r for r in results(history) if r[1] != "?"
-        )
+        assert sorted(r for r in results(repaired) if r[1] != "?") == sorted(r for r in results(history) if r[1] != "?")
         untouched += repaired == history
     assert untouched > 120
 

@@ -114,9 +114,7 @@ FORMATS = (
     # JSON web tokens
     Format(("eyJ",), rf"{_URL64}{{8,512}}+\.eyJ{_URL64}{{8,}}+(?:\.{_URL64}*+)?", "[A-Za-z0-9_.-]{0,530}+"),
     Format(("-----BEGIN ",), _PRIVATE_KEY, r"(?:(?!-----END [^-]{0,40}-----)[\s\S]){0,600}+", slack=600),
-    Format(
-        ("://",), f"{_URL_USER}:({_URL_PASSWORD}{{1,4096}})@", f"{_URL_USER}(?::{_URL_PASSWORD}{{0,4096}}+)?"
-    ),
+    Format(("://",), f"{_URL_USER}:({_URL_PASSWORD}{{1,4096}})@", f"{_URL_USER}(?::{_URL_PASSWORD}{{0,4096}}+)?"),
     Format(
         ("bearer ",),
         rf" {{0,3}}+((?=[A-Za-z._~+/-]{{0,19}}+\d){_TOKEN}{{12,}}+|{_TOKEN}{{20,}}+)",
@@ -151,9 +149,7 @@ def matcher(form: Format) -> Matcher:
     initials = re.escape("".join(sorted({prefix[0] for prefix in form.prefixes})))
     start = f"(?=[{initials}]){start}"
     prefixes = "|".join(map(re.escape, form.prefixes))
-    stubs = "|".join(
-        sorted({re.escape(prefix[:n]) for prefix in form.prefixes for n in range(1, len(prefix))})
-    )
+    stubs = "|".join(sorted({re.escape(prefix[:n]) for prefix in form.prefixes for n in range(1, len(prefix))}))
     flags = re.ASCII | (re.IGNORECASE if form.any_case else re.NOFLAG)
     return Matcher(
         re.compile(f"{start}(?:{prefixes}){form.rest}", flags),

@@ -154,9 +154,7 @@ def split_stream(text: str) -> tuple[str, str]:
     spans = _merged(spans)
     hold = next((start for start, end in spans if start < hold < end), hold)
     # An escape decides whether a word starts after it, so it stays with what follows.
-    if escape := re.search(
-        r"(?:\\(?:[nrt]|u[0-9a-fA-F]{0,4})?|%[0-9A-F]{0,2})\Z", text[max(0, hold - 6) : hold]
-    ):
+    if escape := re.search(r"(?:\\(?:[nrt]|u[0-9a-fA-F]{0,4})?|%[0-9A-F]{0,2})\Z", text[max(0, hold - 6) : hold]):
         before = hold - len(escape[0])
         if not any(start < before < end for start, end in spans):
             hold = before

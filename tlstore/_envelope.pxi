@@ -1,0 +1,138 @@
+# The fields of a message, and work on long lists of messages.
+
+@cython.no_gc
+cdef class Envelope:
+    """The storage of `Message`. Its body is a private tree that nothing mutates."""
+
+    cdef readonly str id
+    cdef readonly object created_at
+    cdef readonly object turn_id
+    cdef readonly dict _body
+    cdef readonly long long _position  # 0 until stored
+    cdef readonly long long _archived  # the archive event that covers it, or 0
+    cdef readonly long long _summary  # the archive event that it summarises, or 0
+    cdef readonly long long _born  # the revision that first stored it
+    cdef readonly bint _odd
+    cdef readonly Py_ssize_t _size
+
+    def _fill(self, str id, created_at, dict body, bint odd):
+        self.id, self.created_at, self._body, self._odd = id, created_at, body, odd
+        self._size = 200 + _footprint(body, 0)
+
+    def _with(self, *, Envelope content=None, turn_id=None, position=None, archived=None, summary=None, born=None):
+        """A twin with the given fields changed."""
+        cdef Envelope twin = Envelope.__new__(type(self))
+        if content is None:
+            content = self
+        twin.id, twin.created_at = self.id, self.created_at
+        twin._body, twin._odd, twin._size = content._body, content._odd, content._size
+        twin.turn_id = self.turn_id if turn_id is None else turn_id or None
+        twin._position = self._position if position is None else position
+        twin._archived = self._archived if archived is None else archived
+        twin._summary = self._summary if summary is None else summary
+        twin._born = self._born if born is None else born
+        return twin
+
+
+def decode_rows(type cls, list rows, decode, decode_odd):
+    """Build messages from rows of (position, body, summary[, archived, born, id, created_at, turn_id]).
+
+    A row that does not decode raises ValueError(position).
+    """
+    cdef Envelope message
+    cdef tuple row
+    cdef list messages = []
+    cdef int collecting = PyGC_Disable()
+    try:
+        for row in rows:
+            message = Envelope.__new__(cls)
+            try:
+                try:
+                    body = decode(row[1])
+                except ValueError:
+                    body = decode_odd(row[1])
+                    message._odd = True
+                if type(body) is not dict:
+                    raise TypeError("the body is not an object")
+                message._body = body
+                message._size = 200 + _footprint(body, 0)
+                message._position, message._summary = row[0], row[2]
+                if len(row) > 3:
+                    message._archived, message._born, message.id = row[3], row[4], row[5]
+                    message.created_at, message.turn_id = row[6], row[7]
+            except (ValueError, TypeError, RecursionError) as error:
+                raise ValueError(row[0]) from error
+            messages.append(message)
+    finally:
+        if collecting:
+            PyGC_Enable()
+    return messages
+
+
+def bodies(list messages, mend=None):
+    """The private bodies of the active messages. Odd ones go through `mend`, if given."""
+    cdef Envelope message
+    return [
+        mend(message._body) if message._odd and mend is not None else message._body
+        for message in messages
+        if not message._archived
+    ]
+
+
+def total_size(list messages):
+    """Estimate the bytes of memory that the messages hold."""
+    cdef Envelope message
+    cdef Py_ssize_t size = 0
+    for message in messages:
+        size += message._size
+    return size
+
+
+def unwrapped(list items):
+    """The indexes of the items that are not messages yet."""
+    cdef Py_ssize_t i
+    return [i for i in range(len(items)) if not isinstance(items[i], Envelope)]
+
+
+cpdef Py_ssize_t locate(list log, Py_ssize_t count, long long position) except -1:
+    """The index of the first of `count` stored messages at or after a position."""
+    cdef Py_ssize_t low = 0, middle
+    while low < count:
+        middle = (low + count) // 2
+        if (<Envelope?>log[middle])._position < position:
+            low = middle + 1
+        else:
+            count = middle
+    return low
+
+
+cdef inline bint _identical(list a, Py_ssize_t start, list b, Py_ssize_t count) noexcept:
+    """Whether a[start:start + count] holds the very objects of b[:count]."""
+    if start < 0 or count < 0 or PyList_GET_SIZE(a) - start < count or PyList_GET_SIZE(b) < count:
+        return False
+    return count == 0 or (a is b and start == 0) or memcmp(
+        PySequence_Fast_ITEMS(a) + start, PySequence_Fast_ITEMS(b), count * sizeof(PyObject*)
+    ) == 0
+
+
+# The functions below hold the GIL throughout, so each is atomic for other threads.
+
+def tail_after(list items not None, list log not None, Py_ssize_t count):
+    """A copy of what follows log[:count] in items, or None if items does not start with it."""
+    return items[count:] if _identical(items, 0, log, count) else None
+
+
+def swap(list items not None, Py_ssize_t start, list expected not None, list replacement not None):
+    """Replace the slice at `start` if it still holds the expected objects."""
+    if not _identical(items, start, expected, len(expected)):
+        return False
+    items[start:start + len(expected)] = replacement
+    return True
+
+
+def extend(list log not None, Py_ssize_t count, list added not None):
+    """Return a list that starts with log[:count] + added: the log itself, unless it has grown past count."""
+    if len(log) != count:
+        log = log[:count]
+    log.extend(added)
+    return log

@@ -1,0 +1,64 @@
+"""JSON in and out, exactly."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from tlstore._fastmerge import checked, copy_tree, too_large
+from tlstore.model.limits import METADATA_BYTES
+
+_encode = msgspec.json.Encoder().encode
+decode_plain = msgspec.json.Decoder().decode
+
+
+def _encode_odd(value: object) -> bytes:
+    """Write NaN, infinities and lone surrogates, which msgspec drops or refuses."""
+    import json
+
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    # A low surrogate after a high one stays raw: two escapes would read back as a single character.
+    lone = r"[\ud800-\udbff]|(?<![\ud800-\udbff])[\udc00-\udfff]"
+    return re.sub(lone, lambda match: f"\\u{ord(match[0]):04x}", text).encode(errors="surrogatepass")
+
+
+def decode_odd(raw: bytes | str) -> Any:
+    """Read what `_encode_odd` wrote."""
+    import json
+
+    return json.loads(raw)
+
+
+def encode_checked(tree: object, odd: bool, path: str, limit: int) -> bytes:
+    """Encode the result of `checked`."""
+    raw = _encode_odd(tree) if odd else _encode(tree)
+    if len(raw) > limit:
+        raise too_large(path, limit)
+    return raw
+
+
+def encode(value: object, path: str = "value", limit: int = METADATA_BYTES) -> bytes:
+    """Check and encode a value. Raises `InvalidInput` naming the place below `path`."""
+    tree, odd = checked(value, path, limit)
+    return encode_checked(tree, odd, path, limit)
+
+
+def decode(raw: bytes | str) -> Any:
+    """Decode one JSON document. Raises `ValueError` or `RecursionError` if it is not one."""
+    try:
+        return decode_plain(raw)
+    except ValueError:
+        return decode_odd(raw)
+
+
+def freeze(value: object, path: str, limit: int = METADATA_BYTES) -> Any:
+    """Check a value and return a private copy made of built-in types."""
+    return copy_tree(checked(value, path, limit)[0])
+
+
+def digest(tree: object) -> bytes:
+    """A fingerprint of a checked value that ignores key order."""
+    import hashlib
+    import json
+
+    return hashlib.sha256(json.dumps(tree, sort_keys=True).encode()).digest()[:16]

@@ -1,0 +1,106 @@
+"""The values of the control plane."""
+
+from typing import Any, Literal, NamedTuple
+
+# A session's keyed JSON values, by space and then by key. The trees are private and never mutated.
+Fields = dict[str, dict[str, Any]]
+
+METADATA = "metadata"
+GUARDED = "guarded"  # tasks, task_version, permission, child_wait, loop, outcome
+QUESTIONS = "questions"
+ARCHIVES = "archives"
+CONSUMED = "consumed"
+SNAPSHOT_SPACES = (METADATA, GUARDED, QUESTIONS, ARCHIVES, CONSUMED)
+CLOSED_QUESTIONS = "closed-questions"  # kept to recognise a retry; no snapshot holds them
+
+WaitPolicy = Literal["all", "any", "first_error"]
+ChildStatus = Literal["completed", "error", "cancelled"]
+
+
+class PermissionSeed(NamedTuple):
+    """The posture that a run declares. The effective mode defaults to the requested one."""
+
+    requested_mode: str
+    effective_mode: str | None = None
+    executor_mapping: Any = None
+    policy_revision: int | str | None = None
+
+
+class Posture(NamedTuple):
+    """A session's permissions, with the revision and time that the store gave them."""
+
+    requested_mode: str
+    effective_mode: str
+    executor_mapping: Any
+    policy_revision: int | str | None
+    revision: int
+    recorded_at: float
+
+
+class Question(NamedTuple):
+    """A question or approval. `position` is where the transcript ended when it was asked."""
+
+    id: str
+    payload: Any
+    call_id: str | None
+    to_parent: bool
+    deadline: float | None
+    position: int
+    state: Literal["pending", "answered", "claimed"] = "pending"
+    answer: Any = None
+    answered_by: str | None = None
+    answered_at: float | None = None
+
+    def is_live(self, now: float) -> bool:
+        """Whether its answer can still be claimed."""
+        return self.state == "answered" or (self.state == "pending" and not is_overdue(self.deadline, now))
+
+
+class ChildWait(NamedTuple):
+    """A parent's wait for its children. `position` is where the transcript ended when it began."""
+
+    child_ids: list[str]
+    policy: WaitPolicy
+    deadline: float | None
+    call_id: str | None
+    position: int
+
+
+class Loop(NamedTuple):
+    """The state of a bounded loop. `epoch` is that of the run that last changed it."""
+
+    goal: Any
+    bounds: dict[str, float]
+    revision: int
+    stopped: bool
+    epoch: int
+
+
+class ArchiveEvent(NamedTuple):
+    """One archive: its number, the last message that it covers, and its summary."""
+
+    number: int
+    through: str
+    summary_id: str | None
+    created_at: float
+
+
+def is_overdue(deadline: float | None, now: float) -> bool:
+    return deadline is not None and deadline <= now
+
+
+def questions_in(fields: Fields) -> list[Question]:
+    return [Question(**stored) for stored in fields.get(QUESTIONS, {}).values()]
+
+
+def wait_in(fields: Fields) -> ChildWait | None:
+    stored = fields.get(GUARDED, {}).get("child_wait")
+    return None if stored is None else ChildWait(**stored)
+
+
+def held_calls(fields: Fields, now: float) -> frozenset[str]:
+    """The tool calls whose result a question or a child wait is still going to supply."""
+    calls = [question.call_id for question in questions_in(fields) if question.is_live(now)]
+    if (wait := wait_in(fields)) is not None and not is_overdue(wait.deadline, now):
+        calls.append(wait.call_id)
+    return frozenset(call for call in calls if call is not None)

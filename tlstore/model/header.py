@@ -1,0 +1,59 @@
+"""The fixed-size part of a session's stored state."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
+
+Status = Literal["idle", "running", "suspended", "completed", "error", "cancelled"]
+STATUSES: tuple[Status, ...] = get_args(Status)
+
+
+class Header:
+    """One row of the `sessions` table. The defaults are those of a new session."""
+
+    sid: int = 0
+    id: str = ""
+    uuid: str = ""
+    parent_id: str | None = None
+    root_id: str = ""
+    created_at: float = 0.0
+    updated_at: float = 0.0
+    born: int = 0  # the revision that created this lifetime
+    revision: int = 0
+    head: int = 0
+    control: int = 0  # the revision of the last change to a field that snapshots hold, messages aside
+    rewound: int = 0  # the revision of the last rewind
+    context_epoch: int = 0
+    last_position: int = 0
+    message_count: int = 0
+    archived_count: int = 0
+    title: str | None = None
+    title_by_person: int = 0
+    title_version: int = 0
+    metadata_version: int = 0
+    pinned: int = 0
+    model: str | None = None
+    status: Status = "idle"
+    holds: int = 0  # questions and waits that the result of a tool call would clear
+    drafting: int = 0  # whether any draft may exist
+    delivered: int = 0  # the sequence number of the last inbox item
+    woken_at: float | None = None  # a wake-up that no unread input or answer stands for
+    ready_at: float | None = None  # since when work has waited for a run
+    due_at: float | None = None  # when a lease or a deadline runs out
+    epoch: int = 0
+    run_id: str | None = None
+    attempt: int = 0
+    interrupted: int = 0
+
+    # Not stored: set on a snapshot's copy when the transaction that it was read in rolls back.
+    void = False
+
+    def __init__(self, values: Sequence[Any] = ()) -> None:
+        self.__dict__.update(zip(COLUMNS, values, strict=False))
+
+    def copy(self) -> "Header":
+        twin = Header.__new__(Header)
+        twin.__dict__ = self.__dict__.copy()
+        return twin
+
+
+COLUMNS = tuple(Header.__annotations__)

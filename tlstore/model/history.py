@@ -1,0 +1,71 @@
+"""The two views of a transcript: the model's, and a person's."""
+
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+from tlstore._fastmerge import bodies, copy_tree
+from tlstore.model import dialects
+from tlstore.model.dialects import ToolCall
+from tlstore.model.message import Body, Message
+from tlstore.model.redaction import redact, redact_text
+from tlstore.model.repair import repair
+
+
+class TranscriptEntry(NamedTuple):
+    """One message as a person sees it, with credentials masked and no provider payload."""
+
+    entry_id: str
+    turn_id: str | None
+    timestamp: float
+    role: str | None
+    content: str
+    tool_calls: list[ToolCall]
+    tool_call_id: str | None
+    is_error: bool
+    archived: bool
+
+
+def entry_for(message: Message) -> TranscriptEntry:
+    body = message._body
+    results = dialects.tool_results(body)
+    return TranscriptEntry(
+        message.id,
+        message.turn_id,
+        message.created_at,
+        dialects.role(body),
+        redact_text(dialects.text(body)),
+        [ToolCall(call.id, call.name, copy_tree(redact(call.arguments))) for call in dialects.tool_calls(body)],
+        results[0].call_id if results else None,
+        any(result.is_error for result in results),
+        message.archived,
+    )
+
+
+def _without_surrogates(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    if isinstance(value, dict):
+        return {_without_surrogates(key): _without_surrogates(item) for key, item in value.items()}
+    return [_without_surrogates(item) for item in value] if isinstance(value, list) else value
+
+
+def repaired(messages: list[Message], held: Collection[str]) -> list[Body]:
+    """The active messages as a provider accepts them. The bodies are private: copy them for a caller."""
+    return repair(bodies(messages, _without_surrogates), held)
+
+
+def window(newest_first: Iterable[Message], oldest_first: Iterable[Message], limit: int) -> list[Message]:
+    """The last `limit` messages, widened back to a real user message, after the leading instructions."""
+    tail: list[Message] = []
+    for message in newest_first if limit else ():
+        tail.append(message)
+        if len(tail) >= limit and dialects.is_user_turn(message._body):
+            break
+    leading = []
+    for message in oldest_first:
+        if tail and message._position >= tail[-1]._position:
+            break
+        if not (message._summary or dialects.is_instruction(message._body)):
+            break
+        leading.append(message)
+    return leading + tail[::-1]

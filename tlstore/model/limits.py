@@ -1,0 +1,63 @@
+"""The stated limits, and the checks of simple arguments."""
+
+import math
+from datetime import datetime
+
+from tlstore.errors import InvalidInput
+
+MESSAGE_BYTES = 64 << 20
+METADATA_BYTES = 8 << 20
+ID_BYTES = 1024
+TITLE_CHARACTERS = 4096
+KEY_CHARACTERS = 8192
+PENDING_INPUTS = 1024
+LARGEST_INTEGER = (1 << 63) - 1
+
+
+def check_id(value: object, what: str = "session id") -> str:
+    """Return a non-empty string of at most `ID_BYTES` bytes."""
+    if not isinstance(value, str) or not value:
+        raise InvalidInput(f"the {what} must be a non-empty string, not {value!r:.60}")
+    size = len(value)
+    if size > ID_BYTES or (size * 4 > ID_BYTES and len(value.encode(errors="surrogatepass")) > ID_BYTES):
+        raise InvalidInput(f"the {what} {value[:40]!r}... is longer than {ID_BYTES} bytes; use a hash of it")
+    return value if type(value) is str else str.__str__(value)
+
+
+def check_text(value: object, what: str, limit: int = TITLE_CHARACTERS) -> str:
+    """Return a string of at most `limit` characters."""
+    if not isinstance(value, str):
+        raise InvalidInput(f"{what} must be a string, not {type(value).__name__}")
+    if len(value) > limit:
+        raise InvalidInput(f"{what} is longer than the limit of {limit:,} characters")
+    return str.__str__(value)
+
+
+def check_count(value: object, what: str, least: int = 0) -> int:
+    """Return an integer that is at least `least` and fits a column."""
+    if type(value) is not int or not least <= value <= LARGEST_INTEGER:
+        raise InvalidInput(f"{what} must be an integer from {least} to 2**63 - 1")
+    return value
+
+
+def check_seconds(value: object, what: str) -> float:
+    """Return a duration, which may be infinite."""
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:
+        raise InvalidInput(f"{what} must be a number of seconds, zero or more, not {value!r:.60}")
+    return float(min(value, 1e9))
+
+
+def check_moment(value: object, what: str = "deadline") -> float | None:
+    """Return seconds since the epoch, from a number or a datetime. None passes through."""
+    if isinstance(value, datetime):
+        return value.timestamp()
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, int | float) or not -math.inf < value < 1e15:
+        raise InvalidInput(f"{what} must be a datetime or seconds since the epoch, not {value!r:.60}")
+    return float(value)
+
+
+def check_key(value: object) -> str:
+    """Return a string that may be empty and has at most `KEY_CHARACTERS` characters."""
+    return check_text(value, "a key", KEY_CHARACTERS)

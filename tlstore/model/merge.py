@@ -1,0 +1,101 @@
+"""Three-way merges of snapshot contents in memory."""
+
+from typing import Any, NamedTuple
+
+from tlstore._fastmerge import merge
+from tlstore.model.control import METADATA, Fields
+from tlstore.model.header import Header
+from tlstore.model.message import Message
+from tlstore.model.transcript import Transcript
+
+SCALARS = ("title", "pinned", "model", "status")
+
+
+class LostEdit(NamedTuple):
+    """Two writers changed one thing differently. `...` stands for a removal.
+
+    `path` is `("title",)`, `("metadata", key, ...)` or `("messages", message_id)`, for example.
+    """
+
+    path: tuple[str, ...]
+    kept: Any
+    lost: Any
+
+
+class Content(NamedTuple):
+    """The merged fields of a snapshot at one moment. Its messages are `log[:length] + tail`."""
+
+    scalars: tuple[Any, ...]
+    metadata: dict[str, Any]
+    log: list[Message]
+    length: int
+    tail: list[Message]
+
+    def messages(self) -> list[Message]:
+        return self.log[: self.length] + self.tail
+
+
+class State(NamedTuple):
+    """A session as stored at one revision: the base of a snapshot."""
+
+    header: Header
+    fields: Fields
+    transcript: Transcript
+
+    def content(self) -> Content:
+        log, length = self.transcript[:2]
+        return Content(scalars_of(self.header), self.fields.get(METADATA, {}), log, length, [])
+
+
+def scalars_of(header: Header) -> tuple[Any, ...]:
+    return header.title, bool(header.pinned), header.model, header.status
+
+
+def merge_scalars(
+    base: tuple[Any, ...], ours: tuple[Any, ...], stored: tuple[Any, ...], lost: list[LostEdit]
+) -> tuple[Any, ...]:
+    """A change on one side survives. If both changed, the caller wins the model and the store the rest."""
+    merged = []
+    for name, old, mine, other in zip(SCALARS, base, ours, stored, strict=True):
+        if mine != old and other not in (old, mine):
+            kept, loser = (mine, other) if name == "model" else (other, mine)
+            lost.append(LostEdit((name,), kept, loser))
+            merged.append(kept)
+        else:
+            merged.append(other if mine == old else mine)
+    return tuple(merged)
+
+
+def replay_messages(old: list[Message], new: list[Message], current: list[Any], ours_win: bool) -> list[Any]:
+    """Redo on `new` the edits, removals and insertions that turned `old` into `current`."""
+    before = {message.id: message for message in old}
+    after = {message.id: message for message in new}
+    kept: dict[str, Message] = {}
+    runs: dict[str, list[Any]] = {}
+    run: list[Any] = []
+    for item in current:
+        if isinstance(item, Message) and item.id in after:
+            kept[item.id] = item
+            if run:
+                runs[item.id], run = run, []
+        elif not (isinstance(item, Message) and item.id in before):
+            run.append(item)
+    merged: list[Any] = []
+    for message in new:
+        merged += runs.get(message.id, ())
+        original, mine = before.get(message.id), kept.get(message.id)
+        if original is None or mine is original or mine == original or (not ours_win and message != original):
+            merged.append(message)
+        elif mine is not None:
+            merged.append(message._with(content=mine))
+    return merged + run
+
+
+def replay(old: Content, new: Content, current: Content) -> Content:
+    """Redo on `new` what one snapshot changed between `old` and `current`."""
+    scalars = tuple(
+        after if mine == before else mine
+        for before, after, mine in zip(old.scalars, new.scalars, current.scalars, strict=True)
+    )
+    messages = replay_messages(old.messages(), new.messages(), current.messages(), ours_win=True)
+    return Content(scalars, merge(old.metadata, current.metadata, new.metadata)[0], messages, len(messages), [])

@@ -1,0 +1,119 @@
+"""`Message`, and the form that a message takes on its way to the disk."""
+
+import os
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol, Self
+
+from tlstore._fastmerge import Envelope, checked, copy_tree, same
+from tlstore.errors import InvalidInput
+from tlstore.model import dialects
+from tlstore.model.codec import encode, encode_checked
+from tlstore.model.limits import MESSAGE_BYTES, check_id
+from tlstore.model.policy import PersistencePolicy, filter_message
+
+Body = dict[str, Any]
+
+
+class SDKObject(Protocol):
+    """A provider SDK's message or content block."""
+
+    def model_dump(self) -> Any: ...
+
+
+def _checked_body(value: object, path: str) -> tuple[Body, bool]:
+    body, odd = checked(value, path, MESSAGE_BYTES)
+    if type(body) is not dict:
+        raise InvalidInput(f"{path}: a message is a JSON object, not {type(value).__name__}")
+    return body, odd
+
+
+def new_id() -> str:
+    """A random id. It starts with the time only so that new ids share a page of their index."""
+    return f"{time.time_ns() // 1_000_000:011x}{os.urandom(7).hex()}"
+
+
+class Message(Envelope):
+    """An immutable envelope around any JSON object, which it keeps verbatim.
+
+    `id` is unique within a session, `created_at` is in seconds since the epoch, and `turn_id` names the turn
+    that stored it. Raises `InvalidInput`, naming the path, if the body is not JSON or is past a limit.
+    """
+
+    __slots__ = ()
+
+    def __init__(self, body: Mapping[str, Any] | SDKObject, *, id: str | None = None) -> None:
+        tree, odd = _checked_body(body, "message")
+        self._fill(new_id() if id is None else check_id(id, "message id"), time.time(), copy_tree(tree), odd)
+
+    @classmethod
+    def _wrap(cls, body: object, path: str, id: str, created_at: float) -> Self:
+        tree, odd = _checked_body(body, path)
+        message = cls.__new__(cls)
+        message._fill(id, created_at, copy_tree(tree), odd)
+        return message
+
+    @property
+    def archived(self) -> bool:
+        """Whether an archive has taken this message out of the model's context."""
+        return self._archived != 0
+
+    @property
+    def role(self) -> str | None:
+        """`system`, `developer`, `user`, `assistant` or `tool`, in any dialect."""
+        return dialects.role(self._body)
+
+    @property
+    def text(self) -> str:
+        """The visible text, in any dialect."""
+        return dialects.text(self._body)
+
+    def to_dict(self) -> Body:
+        """A fresh copy of the body."""
+        return copy_tree(self._body)
+
+    def replace(self, /, **fields: Any) -> Self:
+        """This message, under the same id, with the given fields of its body set."""
+        return self._with(content=Message({**self._body, **fields}, id=self.id))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Message):
+            return NotImplemented
+        return self.id == other.id and self.archived == other.archived and same(self._body, other._body)
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __repr__(self) -> str:
+        return f"<Message {self.id!r} {self.role}{' archived' if self.archived else ''} {self.text[:40]!r}>"
+
+
+MessageLike = Message | Mapping[str, Any] | SDKObject
+
+# The caller's message if it gave one, the filtered body, and its JSON. Without a body, the policy dropped it.
+Encoded = tuple[Message | None, Body | None, bytes]
+
+
+def encode_message(item: object, path: str, policy: PersistencePolicy | None) -> Encoded:
+    """Check, filter and encode one message."""
+    message: Message | None
+    if isinstance(item, Message):
+        # Archive marks belong to the session that the message was read from.
+        message = item._with(archived=0, summary=0) if item._archived or item._summary else item
+        body, odd = item._body, item._odd
+    else:
+        message, (body, odd) = None, _checked_body(item, path)
+    if policy is not None:
+        filtered = filter_message(body, policy)
+        if filtered is not body:
+            return message, filtered, b"" if filtered is None else encode(filtered, path, MESSAGE_BYTES)
+    return message, body, encode_checked(body, odd, path, MESSAGE_BYTES)
+
+
+def encode_messages(items: Iterable[object], policy: PersistencePolicy | None) -> list[Encoded]:
+    """Check, filter and encode a caller's list of messages."""
+    if type(items) is not list and (
+        isinstance(items, Mapping | str | bytes) or hasattr(items, "model_dump") or not isinstance(items, Iterable)
+    ):
+        raise InvalidInput(f"messages must be a list of messages, not {type(items).__name__}")
+    return [encode_message(item, f"messages[{index}]", policy) for index, item in enumerate(items)]

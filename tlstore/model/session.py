@@ -1,0 +1,368 @@
+"""`Session`: a mutable snapshot that remembers the stored state it came from."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
+
+from tlstore._fastmerge import bodies, copy_tree, merge, patch, same, swap, tail_after, unwrapped
+from tlstore.errors import InvalidInput
+from tlstore.model import control, history, staging
+from tlstore.model.codec import freeze
+from tlstore.model.control import ARCHIVES, CONSUMED, GUARDED, METADATA
+from tlstore.model.dialects import ToolCall
+from tlstore.model.header import STATUSES, Header, Status
+from tlstore.model.limits import ID_BYTES, check_id, check_text
+from tlstore.model.merge import SCALARS, Content, LostEdit, State, merge_scalars, replay_messages, scalars_of
+from tlstore.model.message import Body, Message, MessageLike
+from tlstore.model.repair import open_calls
+from tlstore.model.transcript import Transcript, positional_ids
+
+T = TypeVar("T")
+
+
+class _Stored(Generic[T]):
+    """A field that is read from the base, and whose assignment names the call to use instead."""
+
+    def __init__(self, read: Callable[[State], T] | None = None, changed_by: str = "the store") -> None:
+        self._read, self._changed_by = read, changed_by
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, session: "Session", owner: type | None = None) -> T:
+        if session is None:
+            return self
+        if self._read is not None:
+            return self._read(session._base)
+        value: T = getattr(session._base.header, self._name)
+        return value
+
+    def __set__(self, session: "Session", value: NoReturn) -> None:
+        raise InvalidInput(f"session {session.id!r}: {self._name} is changed only by {self._changed_by}")
+
+
+def _guarded(key: str, kind: Callable[..., Any] | None = None, default: Any = None) -> Callable[[State], Any]:
+    def read(state: State) -> Any:
+        stored = copy_tree(state.fields.get(GUARDED, {}).get(key, default))
+        return stored if stored is None or kind is None else kind(**stored)
+
+    return read
+
+
+def _questions(state: State) -> list[control.Question]:
+    return [control.Question(**copy_tree(stored)) for stored in state.fields.get(control.QUESTIONS, {}).values()]
+
+
+def _archives(state: State) -> list[control.ArchiveEvent]:
+    return [control.ArchiveEvent(**stored) for stored in state.fields.get(ARCHIVES, {}).values()]
+
+
+class Pending(NamedTuple):
+    """A save whose transaction has not committed yet: what it saw, and how to get what it made."""
+
+    seen: Content
+    result: Callable[[], State]
+
+
+def new_header(id: str, parent: Header | None = None) -> Header:
+    """The header of a session that has never been stored."""
+    header, digits = Header(), os.urandom(16).hex()
+    header.id = header.root_id = id
+    header.uuid = f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-a{digits[17:20]}-{digits[20:]}"
+    header.created_at = header.updated_at = time.time()
+    if parent is not None:
+        header.parent_id, header.root_id = parent.id, parent.root_id
+    return header
+
+
+def checked_metadata(metadata: object) -> dict[str, Any]:
+    """A private copy of a caller's metadata."""
+    if not isinstance(metadata, dict):
+        raise InvalidInput(f"metadata must be a dict, not {type(metadata).__name__}")
+    frozen: dict[str, Any] = freeze(metadata, "metadata")
+    return frozen
+
+
+class Session:
+    """A private snapshot of one session.
+
+    Assign `messages`, `metadata`, `title`, `pinned`, `model` and `status`, then save it: only what you changed
+    is written. The other fields are read-only. `Session(id)` makes one that the first save creates.
+    """
+
+    __slots__ = (
+        "_base",
+        "_consumed",
+        "_messages",
+        "_metadata",
+        "_pending",
+        "model",
+        "pinned",
+        "status",
+        "title",
+    )
+
+    title: str | None
+    pinned: bool
+    model: str | None
+    status: Status
+
+    id: _Stored[str] = _Stored()
+    uuid: _Stored[str] = _Stored()
+    parent_id: _Stored[str | None] = _Stored()
+    root_id: _Stored[str] = _Stored()
+    created_at: _Stored[float] = _Stored()
+    updated_at: _Stored[float] = _Stored()
+    revision: _Stored[int] = _Stored()
+    head: _Stored[int] = _Stored(lambda state: state.transcript.head)
+    title_version: _Stored[int] = _Stored()
+    metadata_version: _Stored[int] = _Stored()
+    context_epoch: _Stored[int] = _Stored()
+
+    tasks: _Stored[list[Any]] = _Stored(_guarded("tasks", default=[]), "repo.tasks.set")
+    task_version: _Stored[int] = _Stored(_guarded("task_version", default=0), "repo.tasks.set")
+    permission: _Stored[control.Posture | None] = _Stored(
+        _guarded("permission", control.Posture), "repo.permissions.set_mode"
+    )
+    child_wait: _Stored[control.ChildWait | None] = _Stored(
+        _guarded("child_wait", control.ChildWait), "repo.children.wait"
+    )
+    questions: _Stored[list[control.Question]] = _Stored(_questions, "repo.questions.ask")
+    loop: _Stored[control.Loop | None] = _Stored(_guarded("loop", control.Loop), "repo.loops.start")
+    archives: _Stored[list[control.ArchiveEvent]] = _Stored(_archives, "repo.checkpoint_retrieval_window")
+
+    def __init__(
+        self,
+        id: str,
+        *,
+        model: str | None = None,
+        metadata: dict[str, Any] | None = None,
+        messages: Iterable[MessageLike] = (),
+    ) -> None:
+        self._reset(State(new_header(check_id(id)), {}, Transcript([], 0, 0, 0)))
+        self.model, self.messages = model, messages
+        self.metadata = {} if metadata is None else checked_metadata(metadata)
+
+    @classmethod
+    def _of(cls, state: State) -> "Session":
+        session = cls.__new__(cls)
+        session._reset(state)
+        return session
+
+    def _reset(self, state: State) -> None:
+        self._base = state
+        self.title, self.pinned, self.model, self.status = scalars_of(state.header)
+        # Both are copied from the base on first use, so a write that ignores them never pays for them.
+        self._messages: list[Any] | None = None
+        self._metadata: dict[str, Any] | None = None
+        self._consumed: dict[str, str] = {}
+        self._pending: Pending | None = None
+
+    @property
+    def messages(self) -> list[Any]:
+        """Every `Message`, archived ones too. Dicts and SDK objects put here become messages when saved."""
+        if self._messages is None:
+            base = self._base
+            # A log of its own, so that this snapshot's messages do not pile up in the cache's.
+            self._base = base._replace(transcript=base.transcript._replace(log=base.transcript.messages()))
+            self._messages = base.transcript.messages()
+        return self._messages
+
+    @messages.setter
+    def messages(self, messages: Iterable[MessageLike]) -> None:
+        if isinstance(messages, Mapping | str) or not isinstance(messages, Iterable):
+            raise InvalidInput(f"messages must be a list, not {type(messages).__name__}")
+        if messages is not self.messages:
+            self._messages = list(messages)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """The host's own JSON values, merged key by key."""
+        if self._metadata is None:
+            self._metadata = copy_tree(self._base.fields.get(METADATA, {}))
+        return self._metadata
+
+    @metadata.setter
+    def metadata(self, metadata: dict[str, Any]) -> None:
+        if not isinstance(metadata, dict):
+            raise InvalidInput(f"metadata must be a dict, not {type(metadata).__name__}")
+        self._metadata = metadata if type(metadata) is dict else dict(metadata)
+
+    def read_messages(self, *, repair: bool = True) -> list[Body]:
+        """This snapshot's active messages as fresh dicts, ready for the provider."""
+        messages = self._capture().messages()
+        return copy_tree(history.repaired(messages, self._held_calls()) if repair else bodies(messages))
+
+    def open_calls(self) -> list[ToolCall]:
+        """The tool calls at the end of the transcript that have no result yet."""
+        calls = open_calls(bodies(self._capture().messages()))
+        return [call._replace(arguments=copy_tree(call.arguments)) for call in calls]
+
+    def copy(self) -> "Session":
+        """An independent snapshot with the same base and the same unsaved changes."""
+        content, twin = self._capture(), Session._of(self._base)
+        twin.title, twin.pinned, twin.model, twin.status = content.scalars
+        twin._messages = None if self._messages is None else content.messages()
+        twin._metadata, twin._consumed = copy_tree(content.metadata), dict(self._consumed)
+        twin._pending = self._pending
+        if self._pending is not None:
+            twin._publish(self._pending.seen, self._pending.result())
+            twin._pending = None
+        return twin
+
+    __copy__ = copy
+
+    def to_dict(self) -> dict[str, Any]:
+        """The snapshot as JSON values, with enough of its base for `from_dict` to restore unsaved changes."""
+        from tlstore.model.serial import dump
+
+        return dump(self)
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "Session":
+        """Restore a snapshot from `to_dict`. Raises `InvalidInput` if the dict is not one."""
+        from tlstore.model.serial import restore
+
+        return restore(data)
+
+    def archive(self, through: str, summary: str | MessageLike | None = None) -> None:
+        """Stage an archive of the messages up to one id, for `checkpoint_retrieval_window`.
+
+        System messages stay. The range ends earlier if it would split a call group or cover an open one.
+        Raises `NotFound` for an unknown id, and `InvalidInput` if nothing can be archived.
+        """
+        self.messages[:] = staging.archive(self._capture().messages(), through, summary, self._held_calls())
+
+    def archive_requests(self) -> list[str]:
+        """The ids of the answered `archive_context` calls that are not marked consumed."""
+        consumed = self._base.fields.get(CONSUMED, {}) | self._consumed
+        requests = staging.archive_requests(self._capture().messages())
+        return [request.call_id for request in requests if request.key not in consumed]
+
+    def consume_archive_request(self, call_id: str) -> None:
+        """Stage the consumed mark of an `archive_context` call. Raises `NotFound` if it has no result."""
+        self._consumed[staging.archive_request(self._capture().messages(), call_id).key] = call_id
+
+    def reject_archive_request(self, call_id: str, reason: str) -> None:
+        """Stage turning the result of an `archive_context` call into an error, and its consumed mark."""
+        self.messages[:] = staging.reject(self._capture().messages(), call_id, check_text(reason, "the reason"))
+        self.consume_archive_request(call_id)
+
+    def merge(self, latest: "Session", *, keep_stored: bool = False) -> list[LostEdit]:
+        """Redo this snapshot's changes on top of a later one, in memory, by the rules of `save`.
+
+        This is for custom persisters. With `keep_stored`, no message of `latest` is removed.
+        """
+        old, mine, new = self._base.content(), self._capture(), latest._capture()
+        before, current = old.messages(), mine.messages()
+        if keep_stored:
+            held = {message.id for message in current}
+            before = [message for message in before if message.id in held]
+        metadata, conflicts = merge(old.metadata, mine.metadata, new.metadata)
+        lost = [LostEdit(("metadata", *path), copy_tree(kept), copy_tree(loser)) for path, kept, loser in conflicts]
+        self.title, self.pinned, self.model, self.status = merge_scalars(old.scalars, mine.scalars, new.scalars, lost)
+        patch(self.metadata, mine.metadata, metadata)
+        self.messages[:] = replay_messages(before, new.messages(), current, ours_win=False)
+        base = latest._base if latest.revision else latest._settled(new)
+        if self.task_version > latest.task_version:
+            tasks = {key: self._base.fields[GUARDED][key] for key in ("tasks", "task_version")}
+            base = base._replace(fields=base.fields | {GUARDED: base.fields.get(GUARDED, {}) | tasks})
+        self._base = base
+        return lost
+
+    def mark_saved(self) -> None:
+        """Make the present contents the base, after a custom persister has written them.
+
+        A snapshot that came from a repository is left alone: only a repository's save moves its base.
+        """
+        if not self.revision:
+            self._base = self._settled(self._capture())
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Session):
+            return NotImplemented
+        mine, theirs = self._capture(), other._capture()
+        return (
+            (self.uuid, self.revision, mine.scalars) == (other.uuid, other.revision, theirs.scalars)
+            and same(mine.metadata, theirs.metadata)
+            and mine.messages() == theirs.messages()
+        )
+
+    def __repr__(self) -> str:
+        count = self._base.transcript.length if self._messages is None else len(self._messages)
+        return f"<Session {self.id!r} revision={self.revision} messages={count} status={self.status}>"
+
+    def _held_calls(self) -> frozenset[str]:
+        return control.held_calls(self._base.fields, time.time())
+
+    def _settled(self, content: Content) -> State:
+        header = self._base.header.copy()
+        header.title, header.pinned, header.model, header.status = content.scalars
+        fields = self._base.fields | {METADATA: content.metadata}
+        return State(header, fields, Transcript.of(content.messages(), 0, 0))
+
+    def _capture(self, *, messages: bool = True) -> Content:
+        """Check the merged fields and freeze them. New dicts become messages, and so get their ids, here."""
+        base = self._base
+        scalars = title, pinned, model, status = self.title, self.pinned, self.model, self.status
+        if title is not None and title is not base.header.title:
+            check_text(title, "the title")
+        if model is not None and model is not base.header.model:
+            check_text(model, "the model", ID_BYTES)
+        if type(pinned) is not bool:
+            raise InvalidInput(f"pinned must be True or False, not {pinned!r:.60}")
+        if status not in STATUSES:
+            raise InvalidInput(f"status must be one of {', '.join(STATUSES)}, not {status!r:.60}")
+        metadata = base.fields.get(METADATA, {})
+        if self._metadata is not None and not same(metadata, self._metadata):
+            metadata = checked_metadata(self._metadata)
+            # Tuples and SDK objects take their stored form now, or they would look edited for ever.
+            for key, value in metadata.items():
+                if not same(value, self._metadata.get(key, value)):
+                    self._metadata[key] = copy_tree(value)
+        log, length = base.transcript[:2]
+        live = self._messages
+        if live is None or not messages:
+            return Content(scalars, metadata, log, length, [])
+        tail = tail_after(live, log, length)
+        if tail is not None:
+            return Content(scalars, metadata, log, length, self._wrap(live, length, tail))
+        items = self._wrap(live, 0, live[:])
+        return Content(scalars, metadata, items, len(items), [])
+
+    def _wrap(self, live: list[Any], start: int, items: list[Any]) -> list[Message]:
+        indexes = unwrapped(items)
+        if indexes:
+            now, ids = time.time(), positional_ids(self._base.transcript.last_position, len(indexes))
+            for index, id in zip(indexes, ids, strict=True):
+                message = Message._wrap(items[index], f"messages[{start + index}]", id, now)
+                swap(live, start + index, [items[index]], [message])
+                items[index] = message
+        return items
+
+    def _publish(self, seen: Content, state: State) -> None:
+        """Move to a committed state, keeping whatever was edited since `seen` was captured."""
+        for name, before, after in zip(SCALARS, seen.scalars, scalars_of(state.header), strict=True):
+            if after != before and getattr(self, name) == before:
+                setattr(self, name, after)
+        if self._metadata is not None and (metadata := state.fields.get(METADATA, {})) is not seen.metadata:
+            patch(self._metadata, seen.metadata, metadata)
+        log, length = state.transcript[:2]
+        unchanged = log is seen.log and length == seen.length and not seen.tail
+        if (live := self._messages) is not None and not unchanged:
+            grown = tail_after(log, seen.log, seen.length) if length >= seen.length else None
+            added = None if grown is None else grown[: length - seen.length]
+            if added is None or not _swap_tail(live, seen, added):
+                before, after = seen.messages(), state.transcript.messages()
+                if not swap(live, 0, before, after):
+                    while not swap(live, 0, now := live[:], replay_messages(before, after, now, ours_win=True)):
+                        pass
+        self._base, self._consumed = state, {}
+
+
+def _swap_tail(live: list[Any], seen: Content, added: list[Message]) -> bool:
+    """Replace the captured tail, if it and the message before it are still in place."""
+    start = max(seen.length - 1, 0)
+    anchor = seen.log[start : seen.length]
+    return swap(live, start, anchor + seen.tail, anchor + added)
