@@ -1,0 +1,99 @@
+"""The file format, and the ladder that brings an older file up to it."""
+
+from tlstore.errors import Unsupported
+from tlstore.storage._cursor import Cursor
+
+APPLICATION_ID = 0x544C5354  # "TLST"
+
+# `at` is (sid << 32) + position, so a session's rows are contiguous and in order.
+_MESSAGE_COLUMNS = """
+    at INTEGER PRIMARY KEY, id TEXT NOT NULL, created_at REAL NOT NULL, turn_id TEXT, born INTEGER NOT NULL,
+    archived INTEGER NOT NULL, summary INTEGER NOT NULL, blob INTEGER, body TEXT
+"""
+
+_FORMAT_1 = f"""
+CREATE TABLE settings (name TEXT PRIMARY KEY, value) WITHOUT ROWID;
+
+CREATE TABLE sessions (
+    sid INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, uuid TEXT NOT NULL, parent_id TEXT, root_id TEXT NOT NULL,
+    created_at REAL, updated_at REAL, born INTEGER, revision INTEGER, head INTEGER, control INTEGER,
+    rewound INTEGER, context_epoch INTEGER, last_position INTEGER, message_count INTEGER, archived_count INTEGER,
+    title TEXT, title_by_person INTEGER, title_version INTEGER, metadata_version INTEGER, pinned INTEGER,
+    model TEXT, status TEXT, holds INTEGER, drafting INTEGER, delivered INTEGER,
+    woken_at REAL, ready_at REAL, due_at REAL, epoch INTEGER, run_id TEXT, attempt INTEGER, interrupted INTEGER
+);
+CREATE INDEX sessions_by_revision ON sessions (revision);
+CREATE INDEX sessions_by_parent ON sessions (parent_id) WHERE parent_id IS NOT NULL;
+CREATE INDEX sessions_pinned ON sessions (pinned) WHERE pinned = 1;
+CREATE INDEX sessions_ready ON sessions (ready_at) WHERE ready_at IS NOT NULL;
+CREATE INDEX sessions_due ON sessions (due_at) WHERE due_at IS NOT NULL;
+CREATE TABLE deletions (revision INTEGER PRIMARY KEY, id TEXT NOT NULL, uuid TEXT NOT NULL);
+
+CREATE TABLE messages ({_MESSAGE_COLUMNS});
+CREATE TABLE archive ({_MESSAGE_COLUMNS});
+CREATE VIEW history AS SELECT * FROM messages UNION ALL SELECT * FROM archive;
+CREATE TABLE message_ids (
+    sid INTEGER, id TEXT, position INTEGER, removed INTEGER, PRIMARY KEY (sid, id)
+) WITHOUT ROWID;
+CREATE TABLE edits (at INTEGER PRIMARY KEY, sid INTEGER NOT NULL, revision INTEGER NOT NULL);
+CREATE INDEX edits_by_revision ON edits (sid, revision);
+CREATE TABLE blobs (id INTEGER PRIMARY KEY, body TEXT NOT NULL);
+CREATE TABLE blob_refs (hash INTEGER PRIMARY KEY, blob INTEGER NOT NULL, refs INTEGER NOT NULL);
+
+CREATE TABLE turns (
+    sid INTEGER, id TEXT, outcome TEXT NOT NULL, head INTEGER, digest BLOB, entries BLOB, PRIMARY KEY (sid, id)
+) WITHOUT ROWID;
+CREATE TABLE drafts (
+    sid INTEGER, turn_id TEXT, sequence INTEGER, text TEXT NOT NULL, PRIMARY KEY (sid, turn_id, sequence)
+) WITHOUT ROWID;
+
+CREATE TABLE fields (
+    sid INTEGER, space TEXT, key TEXT, revision INTEGER NOT NULL, value BLOB NOT NULL, UNIQUE (sid, space, key)
+);
+CREATE TABLE inbox (
+    at INTEGER PRIMARY KEY, sid INTEGER NOT NULL, kind TEXT NOT NULL, id TEXT NOT NULL, state TEXT NOT NULL,
+    wake INTEGER NOT NULL, delivered_at REAL NOT NULL, digest BLOB NOT NULL, body BLOB, UNIQUE (sid, kind, id)
+);
+CREATE INDEX inbox_pending ON inbox (sid, kind, at, wake, delivered_at, state) WHERE state = 'pending';
+CREATE TABLE usage (
+    at INTEGER PRIMARY KEY, sid INTEGER NOT NULL, key TEXT, model TEXT, created_at REAL, record BLOB NOT NULL
+);
+CREATE UNIQUE INDEX usage_by_key ON usage (sid, key) WHERE key IS NOT NULL;
+CREATE TABLE state (namespace TEXT, key TEXT, value BLOB NOT NULL, UNIQUE (namespace, key));
+CREATE TABLE records (sid INTEGER, space TEXT, key TEXT, value BLOB NOT NULL, UNIQUE (sid, space, key));
+"""
+
+# Step n turns format n into format n + 1. A released step never changes.
+LADDER = (_FORMAT_1,)
+
+# The tables that hold a session's rows, by how they are keyed.
+TABLES_BY_AT = ("messages", "archive", "edits", "inbox", "usage")
+TABLES_BY_SID = ("message_ids", "turns", "drafts", "fields", "records", "sessions")
+
+MAX_POSITION = (1 << 32) - 1
+
+
+def span(sid: int) -> tuple[int, int]:
+    """The first and last `at` that a session can use."""
+    return sid << 32, (sid << 32) + MAX_POSITION
+
+
+def version_of(cursor: Cursor, path: str) -> int:
+    """The file's format, 0 if it is empty. Raises `Unsupported` for a foreign or newer file."""
+    ((application, version, tables),) = cursor.rows(
+        "SELECT *, (SELECT count(*) FROM sqlite_schema) FROM pragma_application_id, pragma_user_version"
+    )
+    if application != APPLICATION_ID and (application or version or tables):
+        raise Unsupported(f"{path} is another program's SQLite database; give tlstore a file of its own")
+    if version > len(LADDER):
+        raise Unsupported(
+            f"{path} has format {version}, newer than this tlstore's format {len(LADDER)}; upgrade tlstore"
+        )
+    return int(version)
+
+
+def upgrade(cursor: Cursor, path: str) -> None:
+    """Climb the ladder inside the caller's write transaction, from wherever the file is by now."""
+    for version in range(version_of(cursor, path), len(LADDER)):
+        cursor.rows(LADDER[version])
+        cursor.rows(f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {version + 1}")
