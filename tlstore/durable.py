@@ -1,0 +1,173 @@
+"""`DurableSession`: one conversation, written turn by turn."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NamedTuple
+
+from tlstore.model.header import Header
+from tlstore.model.history import TranscriptEntry
+from tlstore.model.message import Body, Message, MessageLike
+from tlstore.model.policy import PersistencePolicy
+from tlstore.model.session import Session
+from tlstore.operations import reading, removal, snapshots, turns
+from tlstore.operations.access import Access
+from tlstore.operations.removal import Deletion
+from tlstore.operations.turns import Turn, TurnCommit, TurnOutcome
+from tlstore.storage.connection import MEMORY
+from tlstore.storage.schema import LADDER
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+
+class Capabilities(NamedTuple):
+    """What this handle's store guarantees, as it was opened."""
+
+    format_version: int
+    writable: bool
+    survives_process_crash: bool
+    survives_power_loss: bool
+    fenced: bool
+    policy: PersistencePolicy
+
+
+class DurableSession:
+    """A handle on one lifetime of a session. It holds no state, so it is never stale.
+
+    Every call raises `SessionDeleted` once that lifetime is over. A change to the transcript raises
+    `SessionBusy` while another run holds the lease, and any call through a run that lost it raises `Fenced`.
+    """
+
+    __slots__ = ("_access", "_header")
+
+    def __init__(self, access: Access, header: Header) -> None:
+        self._access, self._header = access, header
+
+    @property
+    def id(self) -> str:
+        """The host's key."""
+        return self._header.id
+
+    @property
+    def uuid(self) -> str:
+        """This lifetime of that key."""
+        return self._header.uuid
+
+    @property
+    def file_path(self) -> "Path":
+        """The database file."""
+        from pathlib import Path
+
+        return Path(self._access.database.path)
+
+    def capabilities(self) -> Capabilities:
+        """The format, durability and policy behind this handle."""
+        access = self._access
+        options = access.database.options
+        on_disk = options.path != MEMORY
+        return Capabilities(
+            format_version=len(LADDER),
+            writable=not options.readonly,
+            survives_process_crash=on_disk,
+            survives_power_loss=on_disk and options.durability == "full",
+            fenced=access.fence_on(self._header) is not None,
+            policy=access.policy or PersistencePolicy(),
+        )
+
+    def session(self) -> Session:
+        """A fresh snapshot."""
+        return snapshots.load_lifetime(self._access, self._header)
+
+    def commit_turn(
+        self,
+        turn_id: str,
+        messages: Iterable[MessageLike],
+        policy: PersistencePolicy | None = None,
+        *,
+        expected_head: int | None = None,
+    ) -> TurnCommit:
+        """`finalize_turn` with `TurnOutcome.SUCCESS`."""
+        return turns.finalize(self._access, self._header, turn_id, messages, policy, _SUCCESS, expected_head)
+
+    def finalize_turn(
+        self,
+        turn_id: str,
+        messages: Iterable[MessageLike],
+        policy: PersistencePolicy | None = None,
+        outcome: TurnOutcome = TurnOutcome.SUCCESS,
+        *,
+        expected_head: int | None = None,
+    ) -> TurnCommit:
+        """Store a turn's messages and its outcome, whole and once.
+
+        A retry with the same outcome and equal messages returns the first result and writes nothing. Any other
+        reuse of the id raises `TurnConflict`. Raises `Conflict` if the head is not `expected_head`. `policy` can
+        only tighten the repository's.
+        """
+        return turns.finalize(self._access, self._header, turn_id, messages, policy, outcome, expected_head)
+
+    def abort_turn(self, turn_id: str, reason: str = "") -> None:
+        """Make any later commit of a turn conflict, and drop its draft. The reason is not stored.
+
+        Raises `TurnConflict` if the turn is already finalized.
+        """
+        turns.abort(self._access, self._header, turn_id, reason)
+
+    def get_turn(self, turn_id: str) -> Turn | None:
+        """What a retried request should replay, or None if the turn is unknown, aborted or rewound."""
+        return turns.get(self._access, self._header, turn_id)
+
+    def committed_turn_entry_ids(self, turn_id: str) -> list[str]:
+        """The turn's entry ids; one token if it has an outcome and no entries; empty if unknown or aborted."""
+        return turns.entry_ids(self._access, self._header, turn_id)
+
+    def append(self, messages: Iterable[MessageLike], *, expected_head: int | None = None) -> TurnCommit:
+        """Add messages atomically, outside any turn. The result lists the ids of those that were new.
+
+        A `Message` whose id is already stored is skipped, so pass messages, not dicts, to make a retry safe.
+        """
+        return turns.append(self._access, self._header, messages, expected_head)
+
+    def pop(self) -> Body | None:
+        """Remove and return the last active message, or None if there is none."""
+        return turns.pop(self._access, self._header)
+
+    def append_draft(self, turn_id: str, text: str) -> None:
+        """Add a chunk of streamed text that survives a crash. Raises `TurnConflict` if the turn has ended."""
+        turns.append_draft(self._access, self._header, turn_id, text)
+
+    def drafts(self) -> dict[str, str]:
+        """The text so far of each turn that has been neither finalized nor aborted, oldest first."""
+        return turns.drafts(self._access, self._header)
+
+    def read_messages(self, limit: int | None = None, *, repair: bool = True) -> list[Body]:
+        """The active messages as fresh dicts, with every tool call beside its result.
+
+        `limit` widens back to a user's message and keeps the leading instructions and summary. With
+        `repair=False` the result is exactly the last `limit` messages as stored.
+        """
+        return reading.read_messages(self._access, self._header, limit, repair)
+
+    def transcript(
+        self, cursor: str | None = None, limit: int = 200, *, reverse: bool = False
+    ) -> list[TranscriptEntry]:
+        """A page of the person's view after an entry id, with credentials masked and archived messages included.
+
+        With `reverse` it pages backwards, newest first. Raises `NotFound` for an unknown cursor.
+        """
+        return reading.transcript(self._access, self._header, cursor, limit, reverse)
+
+    def messages(
+        self, cursor: str | None = None, limit: int = 200, *, reverse: bool = False, archived: bool = True
+    ) -> list[Message]:
+        """A page of messages exactly as stored, with their ids. It pages as `transcript` does."""
+        return reading.page(self._access, self._header, cursor, limit, reverse, active=not archived)
+
+    def delete(self) -> Deletion:
+        """Delete this lifetime of the session, as `SessionRepository.delete` does."""
+        return removal.delete(self._access, self._header)
+
+    def __repr__(self) -> str:
+        return f"<DurableSession {self.id!r}>"
+
+
+_SUCCESS = TurnOutcome.SUCCESS

@@ -1,0 +1,100 @@
+"""`Execution`: a run that owns one session."""
+
+from collections.abc import Callable
+from types import TracebackType
+from typing import Self, TypeVar
+
+from tlstore._fastmerge import copy_tree
+from tlstore.errors import Conflict, Error
+from tlstore.model.control import ChildWait
+from tlstore.model.session import Session
+from tlstore.operations import leases, startup
+from tlstore.operations.inbox import Receipt
+from tlstore.operations.leases import Lease
+from tlstore.operations.saving import SaveResult
+from tlstore.operations.startup import BootstrapProof
+from tlstore.sessions import Sessions
+
+T = TypeVar("T")
+
+
+class Execution(Sessions):
+    """The session operations under a lease. Each one, loads included, raises `Fenced` once the lease is lost.
+
+    `id` is the session's. `attempt` counts the runs since one last ended cleanly, this one included. The lease
+    renews itself until the `with` block ends. If the block raises after taking work, the session stays ready.
+    """
+
+    def __init__(self, lease: Lease) -> None:
+        super().__init__(lease.access)
+        start = lease.fence.start
+        self.id: str = start.id
+        self.run_id: str = start.run_id or ""
+        self.epoch: int = start.epoch
+        self.attempt: int = start.attempt
+        self._lease = lease
+        self._receipt: Receipt | None = None
+        self._stop_renewing = leases.keep_alive(lease)
+
+    @property
+    def inherited_child_wait(self) -> ChildWait | None:
+        """The wait that was stored when this run began."""
+        wait = self._lease.wait
+        return wait and wait._replace(child_ids=copy_tree(wait.child_ids))
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether to stop: `interrupt` was called for this run, or it has lost the session."""
+        try:
+            return bool(self._access.database.read(self._lease.fence.check).interrupted)
+        except Conflict:
+            return True
+
+    @property
+    def inbox_receipt(self) -> Receipt | None:
+        """The one input that this run may admit, if it is restricted."""
+        return self._receipt
+
+    def restrict_inbox(self, receipt: Receipt) -> None:
+        """Admit only this delivery from now on. Raises `Conflict` if the run is restricted to another."""
+        startup.restrict_inbox(self._access, self._lease.fence, receipt)
+        self._receipt = receipt
+
+    def save_startup(self, session: Session, expected: Session) -> SaveResult:
+        """Checkpoint, unless `metadata_version`, the permission or the questions differ from `expected`'s.
+
+        Raises `Conflict` if they do.
+        """
+        return startup.save_startup(self._access, self._lease.fence, session, expected)
+
+    def checkpoint_live_bootstrap(self, session: Session) -> BootstrapProof:
+        """Checkpoint, and return a one-shot proof that no input is pending. Raises `Conflict` if some is."""
+        return startup.checkpoint_bootstrap(self._access, self._lease.fence, session)
+
+    def confirm_live_bootstrap(self, proof: BootstrapProof, publish: Callable[[], T]) -> T:
+        """Use up the proof, call `publish` under the write lock, and return its result.
+
+        Raises `Conflict` without calling it if the owner or the transcript has changed, or anything has been
+        delivered since, even if it was cancelled.
+        """
+        return startup.confirm_bootstrap(self._access, self._lease.fence, proof, publish)
+
+    def release(self, *, failed: bool = False) -> None:
+        """Give the lease up. It does nothing if the lease is already lost, or in a forked child."""
+        if self._lease.fence.is_ours():
+            self._stop_renewing.set()
+            leases.release(self._lease, failed)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        try:
+            self.release(failed=error is not None)
+        except Error:
+            # The block's own error is the one to report. The lease will expire.
+            if error is None:
+                raise
+
+    def __repr__(self) -> str:
+        return f"<Execution {self.run_id!r} of {self.id!r} epoch={self.epoch}>"

@@ -1,0 +1,78 @@
+"""Rewinding and forking."""
+
+from tlstore.errors import Conflict
+from tlstore.model.control import ARCHIVES, CONSUMED, METADATA, ArchiveEvent, questions_in, wait_in
+from tlstore.model.dialects import tool_calls
+from tlstore.model.header import Header
+from tlstore.model.limits import check_id
+from tlstore.model.session import Session, new_header
+from tlstore.operations import leases, readiness, reading, snapshots
+from tlstore.operations.access import Access
+from tlstore.storage import fields, messages, sessions, turns
+from tlstore.storage.connection import Tx
+from tlstore.storage.editor import Editor, copy_transcript
+from tlstore.storage.schema import MAX_POSITION
+
+
+def _archives_ending_from(tx: Tx, header: Header, position: int) -> set[int]:
+    """The archive events whose summary, or else whose last message, is at or after a position."""
+    events = (ArchiveEvent(**stored) for stored in fields.items(tx, header, ARCHIVES).values())
+    ends = {event.number: messages.position_of(tx, header, event.summary_id or event.through)[0] for event in events}
+    return {number for number, end in ends.items() if end is not None and end >= position}
+
+
+def _unarchive(editor: Editor, events: set[int]) -> None:
+    tx, header = editor.tx, editor.header
+    for message in messages.scan(tx, header) if events else ():
+        if message._archived in events:
+            editor.set_archived(message, 0)
+    for number in events:
+        fields.remove(tx, header, ARCHIVES, str(number))
+
+
+def rewind(access: Access, id: str, before: str) -> int:
+    def body(tx: Tx) -> int:
+        header = sessions.get(tx, check_id(id))
+        cut = reading.position_of(tx, header, before)
+        editor, count = leases.edit(access, tx, header), header.message_count
+        events, calls, turn_ids = _archives_ending_from(tx, header, cut), set[str | None](), set[str]()
+        for message in messages.scan(tx, header, cut - 1):
+            if message.turn_id is not None and message.turn_id not in turn_ids:
+                turn_ids.add(message.turn_id)
+                turns.put(tx, header, message.turn_id, turns.REWOUND, editor.revision, [])
+            if header.holds:
+                calls.update(call.id for call in tool_calls(message._body))
+            editor.remove(message)
+        _unarchive(editor, events)
+        leases.finish_edit(editor, rewound=editor.revision)
+        sessions.touch_control(tx, header, context_epoch=header.context_epoch + 1)
+        holds = readiness.holds_of(tx, header)
+        wait = wait_in(holds)
+        asked = [question for question in questions_in(holds) if question.position >= cut or question.call_id in calls]
+        ends_wait = wait is not None and (wait.position >= cut or wait.call_id in calls)
+        readiness.clear(tx, header, asked, wait if ends_wait else None)
+        return count - header.message_count
+
+    return access.write(body)
+
+
+def fork(access: Access, id: str, new_id: str, before: str | None) -> Session:
+    def body(tx: Tx) -> Header:
+        source = sessions.get(tx, check_id(id))
+        if sessions.find(tx, check_id(new_id)) is not None:
+            raise Conflict(f"session {new_id!r} already exists; fork to a new id")
+        cut = MAX_POSITION if before is None else reading.position_of(tx, source, before)
+        target = new_header(new_id)
+        target.title, target.model, target.context_epoch = source.title, source.model, source.context_epoch
+        target = sessions.insert(tx, target)
+        copy_transcript(tx, source, target, cut)
+        turns.copy(tx, source, target, cut)
+        for space in (METADATA, ARCHIVES, CONSUMED):
+            fields.copy(tx, source, target, space)
+        if events := _archives_ending_from(tx, source, cut):
+            editor = Editor(tx, target)
+            _unarchive(editor, events)
+            editor.finish()
+        return target.copy()
+
+    return snapshots.load_lifetime(access, access.write(body))

@@ -1,0 +1,138 @@
+"""Waiting for child sessions."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from typing import get_args
+
+from tlstore.errors import Conflict, InvalidInput
+from tlstore.model.control import GUARDED, ChildStatus, ChildWait, WaitPolicy, wait_in
+from tlstore.model.header import Header
+from tlstore.model.limits import check_id, check_moment
+from tlstore.model.message import MessageLike
+from tlstore.operations import readiness
+from tlstore.operations.access import Access
+from tlstore.operations.inbox import encode_input
+from tlstore.storage import fields, inbox, sessions
+from tlstore.storage.connection import Tx
+
+
+def _outcome(tx: Tx, id: str) -> ChildStatus | None:
+    """How a child finished, if it has. One that was deleted counts as cancelled."""
+    child = sessions.find(tx, id)
+    outcome: ChildStatus | None = "cancelled" if child is None else fields.get(tx, child, GUARDED, "outcome")
+    return outcome
+
+
+def _is_satisfied(tx: Tx, wait: ChildWait) -> bool:
+    if wait.policy == "any":
+        return any(_outcome(tx, id) for id in wait.child_ids)
+    if wait.policy == "first_error" and any(_outcome(tx, id) == "error" for id in wait.child_ids):
+        return True
+    return all(_outcome(tx, id) for id in reversed(wait.child_ids))
+
+
+def wake_if_satisfied(tx: Tx, parent: Header) -> None:
+    """Clear the parent's wait and make it ready, if its children have done enough."""
+    wait = wait_in(readiness.holds_of(tx, parent))
+    if wait is None or not _is_satisfied(tx, wait):
+        return
+    if not inbox.make_last_waking(tx, parent):
+        sessions.update(tx, parent, woken_at=parent.woken_at or tx.now)
+    readiness.clear(tx, parent, [], wait)
+    if parent.status == "suspended" and not parent.holds:
+        sessions.touch_control(tx, parent, status="idle")
+
+
+class Children:
+    """A parent's wait for its child sessions, and their reports back."""
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    def wait(
+        self,
+        parent_id: str,
+        child_ids: Iterable[str],
+        policy: WaitPolicy = "all",
+        *,
+        deadline: float | datetime | None = None,
+        call_id: str | None = None,
+    ) -> bool:
+        """Arm the parent's wait, in place of any other. Returns False, and arms nothing, if it is satisfied.
+
+        `first_error` is satisfied by one error, or by all finishing. The parent becomes ready when the wait is
+        satisfied or overdue, and until then the tool call `call_id` stays open. Raises `NotFound`.
+        """
+        if policy not in get_args(WaitPolicy):
+            raise InvalidInput(f"policy must be one of {', '.join(get_args(WaitPolicy))}, not {policy!r:.60}")
+        listed = isinstance(child_ids, Iterable) and not isinstance(child_ids, str)
+        ids = list(dict.fromkeys(check_id(id, "child id") for id in child_ids)) if listed else []
+        if not ids:
+            raise InvalidInput("child_ids must be a list of at least one session id")
+        wait = ChildWait(ids, policy, check_moment(deadline), call_id and check_id(call_id, "call id"), 0)
+
+        def body(tx: Tx) -> bool:
+            parent = sessions.get(tx, check_id(parent_id))
+            for id in ids:
+                if sessions.get(tx, id).parent_id != parent_id:
+                    raise InvalidInput(f"session {id!r} is not a child of {parent_id!r}; create it with parent_id")
+            if _is_satisfied(tx, wait):
+                return False
+            earlier = wait_in(readiness.holds_of(tx, parent))
+            if earlier is None or earlier._replace(position=0) != wait:
+                sessions.touch_control(tx, parent, holds=parent.holds + (earlier is None))
+                fields.put(tx, parent, GUARDED, "child_wait", wait._replace(position=parent.last_position)._asdict())
+                readiness.reschedule(tx, parent)
+            return True
+
+        return self._access.write(body)
+
+    def finish(self, child_id: str, status: ChildStatus, message: MessageLike | None = None) -> bool:
+        """Record a child's outcome, deliver its message, and wake the parent if it has nothing left to wait for.
+
+        The first outcome stands until the child gets new waking input: a repeat returns False and delivers
+        nothing, and another status raises `Conflict`.
+        """
+        if status not in get_args(ChildStatus):
+            raise InvalidInput(f"status must be one of {', '.join(get_args(ChildStatus))}, not {status!r:.60}")
+        report = None if message is None else encode_input(self._access, message)
+
+        def body(tx: Tx) -> bool:
+            child = sessions.get(tx, check_id(child_id))
+            if child.parent_id is None:
+                raise InvalidInput(f"session {child_id!r} has no parent to report to")
+            if (earlier := _outcome(tx, child_id)) is not None:
+                if earlier != status:
+                    raise Conflict(f"session {child_id!r} has already finished as {earlier}")
+                return False
+            sessions.touch_control(tx, child, status=status)
+            fields.put(tx, child, GUARDED, "outcome", status)
+            parent = sessions.get(tx, child.parent_id)
+            if report is not None:
+                wait = wait_in(readiness.holds_of(tx, parent))
+                wake = wait is None or child_id not in wait.child_ids
+                inbox.add(tx, parent, inbox.INPUT, f"{child.uuid}:{child.revision}", wake, *report)
+                readiness.reschedule(tx, parent)
+            wake_if_satisfied(tx, parent)
+            return True
+
+        return self._access.write(body)
+
+    def outcomes(self, parent_id: str) -> dict[str, ChildStatus | None]:
+        """How each child has finished, oldest first; None for one that has not."""
+
+        def body(tx: Tx) -> dict[str, ChildStatus | None]:
+            return {id: _outcome(tx, id) for id in sessions.children(tx, sessions.get(tx, check_id(parent_id)).id)}
+
+        return self._access.read(body)
+
+    def cancel_wait(self, parent_id: str) -> bool:
+        """Drop the parent's wait without waking it, and return whether it had one."""
+
+        def body(tx: Tx) -> bool:
+            parent = sessions.get(tx, check_id(parent_id))
+            wait = wait_in(readiness.holds_of(tx, parent))
+            readiness.clear(tx, parent, [], wait)
+            return wait is not None
+
+        return self._access.write(body)

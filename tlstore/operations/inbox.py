@@ -1,0 +1,170 @@
+"""The inbox: input that reaches a transcript exactly once."""
+
+from typing import NamedTuple
+
+from tlstore._fastmerge import same
+from tlstore.errors import Conflict, InvalidInput, NotFound
+from tlstore.model.codec import digest
+from tlstore.model.control import GUARDED, held_calls
+from tlstore.model.header import Header
+from tlstore.model.limits import PENDING_INPUTS, check_id
+from tlstore.model.message import Encoded, Message, MessageLike, encode_message, new_id
+from tlstore.model.session import Session
+from tlstore.operations import readiness, reading
+from tlstore.operations.access import Access
+from tlstore.operations.saving import Save
+from tlstore.storage import fields, inbox, messages, sessions
+from tlstore.storage.connection import Tx
+from tlstore.storage.inbox import INPUT
+
+
+class Receipt(NamedTuple):
+    """Proof of one delivery. The message keeps `message_id` in the transcript."""
+
+    session_id: str
+    message_id: str
+    sequence: int
+    delivered_at: float
+
+
+class PendingInput(NamedTuple):
+    """Input that has not been admitted yet."""
+
+    receipt: Receipt
+    message: Message
+    wake: bool
+
+
+def _receipt(header: Header, item: inbox.Item) -> Receipt:
+    return Receipt(header.id, item.id, item.sequence, item.delivered_at)
+
+
+def _message(item: inbox.Item, id: str) -> Message:
+    return Message._wrap(item.body(), f"inbox item {item.id!r}", id, item.delivered_at)
+
+
+def encode_input(access: Access, message: MessageLike) -> tuple[bytes, bytes]:
+    """The digest and the JSON of a message on its way to an inbox."""
+    _, body, raw = encode_message(message, "message", access.policy)
+    if body is None:
+        raise InvalidInput("the store's policy keeps nothing of this message, so it cannot be delivered")
+    return digest(body), raw
+
+
+def require_room(tx: Tx, header: Header, kind: str) -> None:
+    if header.delivered >= PENDING_INPUTS and inbox.pending_count(tx, header, kind) >= PENDING_INPUTS:
+        raise InvalidInput(f"session {header.id!r} has {PENDING_INPUTS:,} unread inbox items; admit or cancel some")
+
+
+def _reopen(tx: Tx, header: Header) -> None:
+    """New work for a child that has finished lets it finish again."""
+    if header.parent_id is not None and fields.get(tx, header, GUARDED, "outcome") is not None:
+        sessions.touch_control(tx, header)
+        fields.remove(tx, header, GUARDED, "outcome")
+
+
+class Inbox:
+    """Input for a session from any thread or process, whether or not a run holds it."""
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    def deliver(self, id: str, message: MessageLike, *, message_id: str | None = None, wake: bool = True) -> Receipt:
+        """Queue a message. With `wake` the session becomes ready for `acquire_next`.
+
+        The same id and content give the original receipt for ever; other content raises `Conflict`. The id
+        defaults to that of a `Message`, or to a new one. Raises `InvalidInput` past 1,024 unread items.
+        """
+        check_id(id)
+        fingerprint, raw = encode_input(self._access, message)
+        default = message.id if isinstance(message, Message) else new_id()
+        key = default if message_id is None else check_id(message_id, "message id")
+
+        def body(tx: Tx) -> Receipt:
+            header = sessions.get(tx, id)
+            item = inbox.find(tx, header, INPUT, key)
+            if item is None:
+                require_room(tx, header, INPUT)
+                item = inbox.add(tx, header, INPUT, key, bool(wake), fingerprint, raw)
+                if wake:
+                    _reopen(tx, header)
+                    readiness.reschedule(tx, header)
+            elif item.digest != fingerprint:
+                raise Conflict(f"input {key!r} was delivered to session {id!r} with other content; use a new id")
+            return _receipt(header, item)
+
+        return self._access.write(body)
+
+    def pending(self, id: str) -> list[PendingInput]:
+        """The unread input, oldest first."""
+
+        def body(tx: Tx) -> list[PendingInput]:
+            header = sessions.get(tx, check_id(id))
+            items = inbox.pending(tx, header, INPUT)
+            return [PendingInput(_receipt(header, item), _message(item, item.id), bool(item.wake)) for item in items]
+
+        return self._access.read(body)
+
+    def cancel(self, id: str, message_id: str | Receipt) -> bool:
+        """Withdraw unread input. Returns False if it was already admitted or cancelled; raises `NotFound`."""
+        key = message_id.message_id if isinstance(message_id, Receipt) else check_id(message_id, "message id")
+
+        def body(tx: Tx) -> bool:
+            header = sessions.get(tx, check_id(id))
+            item = inbox.find(tx, header, INPUT, key)
+            if item is None:
+                raise NotFound(f"nothing was delivered to session {id!r} as {key!r}")
+            if item.state == "pending":
+                sessions.touch(tx, header)
+                inbox.settle(tx, header, item, "cancelled")
+                readiness.reschedule(tx, header)
+            return item.state == "pending"
+
+        return self._access.write(body)
+
+    def admit(self, session: Session) -> list[Message]:
+        """Checkpoint the snapshot, append the unread input to it and acknowledge that input, together.
+
+        Returns the admitted messages, oldest first. While a tool call is open it admits nothing, unless the call
+        was left by a run that died.
+        """
+        access, job, admitted = self._access, Save(self._access, session, keep=True), list[Message]()
+
+        def step(tx: Tx, header: Header) -> None:
+            fence = access.fence_on(header)
+            items = inbox.pending(tx, header, INPUT)
+            if fence is not None and fence.only_input is not None:
+                items = [item for item in items if item.id == fence.only_input]
+            if not items or self._call_is_open(tx, header):
+                return
+            editor = job.transcript.editor
+            ids = set(editor.append([entry for item in items if (entry := self._entry(tx, header, item))]))
+            admitted.extend(message for message in editor.delta.values() if message and message.id in ids)
+            for item in items:
+                inbox.settle(tx, header, item, "admitted")
+            if any(item.wake for item in items):
+                _reopen(tx, header)
+            readiness.reschedule(tx, header)
+            if fence is not None:
+                fence.took_work = True
+
+        job.run(after=step)
+        return admitted
+
+    def _entry(self, tx: Tx, header: Header, item: inbox.Item) -> Encoded | None:
+        message = _message(item, item.id)
+        if (stored := messages.find(tx, header, item.id)) is not None:
+            if same(stored._body, message._body):
+                return None
+            message = _message(item, new_id())
+        return encode_message(message, f"inbox item {item.id!r}", self._access.policy)
+
+    def _call_is_open(self, tx: Tx, header: Header) -> bool:
+        calls = reading.open_calls_after(tx, header, 0)
+        fence = self._access.fence_on(header)
+        if not calls or fence is None or fence.start.attempt == 1:
+            return bool(calls)
+        # The last run died. A call that it left gets no result unless a question or a wait supplies one.
+        held = held_calls(readiness.holds_of(tx, header), tx.now)
+        own = reading.open_calls_after(tx, header, fence.start.last_position)
+        return bool(own) or any(call.id in held for call in calls)

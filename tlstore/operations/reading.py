@@ -1,0 +1,156 @@
+"""Reading transcripts, through the revision-checked cache."""
+
+import time
+from typing import Any, NamedTuple
+
+from tlstore._fastmerge import bodies, copy_tree, footprint
+from tlstore.errors import NotFound
+from tlstore.model import history
+from tlstore.model.control import Fields, held_calls
+from tlstore.model.dialects import ToolCall, is_user_turn, role, tool_calls
+from tlstore.model.header import Header
+from tlstore.model.history import TranscriptEntry
+from tlstore.model.limits import check_count, check_id
+from tlstore.model.message import Body, Message
+from tlstore.model.repair import open_calls
+from tlstore.model.transcript import Transcript
+from tlstore.operations import readiness
+from tlstore.operations.access import Access, live_header
+from tlstore.storage import fields, messages
+from tlstore.storage.cache import Cache
+from tlstore.storage.connection import Tx
+from tlstore.storage.schema import MAX_POSITION
+
+# The cache's views of a session: every message, the bodies of the active ones, and its fields.
+WHOLE, BRIEF, FIELDS = "whole", "brief", "fields"
+
+# How far back a group whose calls and results alternate is followed.
+_INTERLEAVED_GROUP = 64
+
+
+class _Entry(NamedTuple):
+    """A cached transcript, with the lists of bodies that have been worked out from it."""
+
+    transcript: Transcript
+    views: dict[frozenset[str] | None, list[Body]]
+
+
+def _entry(cache: Cache | None, tx: Tx, header: Header, view: str) -> _Entry:
+    """A session's transcript, fetching only what has changed since it was cached."""
+    key, brief = (header.born, view), view == BRIEF
+    entry: _Entry | None = None if cache is None else cache.get(key)
+    if entry is not None and entry.transcript.head == header.head:
+        return entry
+    if entry is not None and entry.transcript.head < header.head:
+        old = entry.transcript
+        delta = messages.delta(tx, header, old.head, old.last_position, brief=brief)
+        transcript = old.apply(delta, header.head, header.last_position)
+    else:
+        transcript = Transcript.of(messages.between(tx, header, brief=brief), header.head, header.last_position)
+    fresh = _Entry(transcript, {})
+    if cache is not None and tx.is_committed(header.head) and (entry is None or entry.transcript.head < header.head):
+        cache.put(key, fresh, transcript.size)
+    return fresh
+
+
+def whole_transcript(cache: Cache | None, tx: Tx, header: Header) -> Transcript:
+    return _entry(cache, tx, header, WHOLE).transcript
+
+
+def current_fields(cache: Cache | None, tx: Tx, header: Header) -> Fields:
+    key = header.born, FIELDS
+    known, revision = (None if cache is None else cache.get(key)) or ({}, 0)
+    if revision > header.control:
+        return fields.load(tx, header, {}, 0)
+    current = fields.load(tx, header, known, revision)
+    if cache is not None and revision != header.control and tx.is_committed(header.control):
+        cache.put(key, (current, header.control), footprint(current))
+    return current
+
+
+def evict(cache: Cache, header: Header) -> None:
+    for view in (WHOLE, BRIEF, FIELDS):
+        cache.discard((header.born, view))
+
+
+def read_messages(access: Access, known: Header, limit: int | None, repair: bool) -> list[Body]:
+    cache = access.database.cache
+
+    def body(tx: Tx) -> list[Body]:
+        header = live_header(tx, known)
+        held = held_calls(readiness.holds_of(tx, header), time.time()) if repair else None
+        if limit is not None and limit < header.message_count - header.archived_count:
+            return _view(_tail(cache, tx, header, limit, repair), held)
+        transcript, views = _entry(cache, tx, header, BRIEF)
+        view = views.get(held)
+        if view is None:
+            view = _view(transcript.messages(), held)
+            views.clear()
+            views[held] = view
+        return view
+
+    if limit is not None:
+        check_count(limit, "limit")
+    return copy_tree(access.read(body))
+
+
+def _view(found: list[Message], held: frozenset[str] | None) -> list[Body]:
+    return bodies(found) if held is None else history.repaired(found, held)
+
+
+def _tail(cache: Cache, tx: Tx, header: Header, limit: int, widen: bool) -> list[Message]:
+    if cache.get((header.born, BRIEF)) is not None:
+        log, length = _entry(cache, tx, header, BRIEF).transcript[:2]
+        if not widen:
+            return log[length - limit : length]
+        return history.window((log[i] for i in range(length - 1, -1, -1)), (log[i] for i in range(length)), limit)
+    if not widen:
+        return messages.between(tx, header, limit=limit, reverse=True, brief=True)[::-1]
+    newest_first = messages.scan(tx, header, page=limit + 4, reverse=True, brief=True)
+    return history.window(newest_first, messages.scan(tx, header, page=2, brief=True), limit)
+
+
+def position_of(tx: Tx, header: Header, id: Any) -> int:
+    position = messages.position_of(tx, header, check_id(id, "message id"))[0]
+    if position is None:
+        raise NotFound(f"session {header.id!r} has no message {id!r}")
+    return position
+
+
+def page(
+    access: Access, known: Header, cursor: str | None, limit: int, reverse: bool, active: bool = False
+) -> list[Message]:
+    def body(tx: Tx) -> list[Message]:
+        header = live_header(tx, known)
+        after, before = 0, MAX_POSITION
+        if cursor is not None:
+            position = position_of(tx, header, cursor)
+            after, before = (after, position) if reverse else (position, before)
+        return messages.between(tx, header, after, before, limit, reverse=reverse, active=active)
+
+    check_count(limit, "limit")
+    return access.read(body)
+
+
+def transcript(access: Access, known: Header, cursor: str | None, limit: int, reverse: bool) -> list[TranscriptEntry]:
+    return [history.entry_for(message) for message in page(access, known, cursor, limit, reverse)]
+
+
+def has_call_after(tx: Tx, header: Header, call_id: str | None, position: int) -> bool:
+    """Whether the transcript ends in an open call with this id, stored after a position."""
+    if call_id is None or header.last_position <= position:
+        return False
+    return any(call.id == call_id for call in open_calls_after(tx, header, position))
+
+
+def open_calls_after(tx: Tx, header: Header, position: int) -> list[ToolCall]:
+    """The calls at the end of the transcript that have no result, leaving out those up to a position."""
+    tail, seen_call = list[Body](), False
+    for message in messages.scan(tx, header, position, page=4, reverse=True, brief=True):
+        body = message._body
+        # The last group starts after a user's message, or after the results of the group before it.
+        if is_user_turn(body) or (seen_call and role(body) == "tool" and len(tail) >= _INTERLEAVED_GROUP):
+            break
+        tail.append(body)
+        seen_call = seen_call or bool(tool_calls(body))
+    return open_calls(tail[::-1])

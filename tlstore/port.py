@@ -1,0 +1,146 @@
+"""`RuntimeSessionPersistence`: what an agent loop needs of any store."""
+
+import abc
+from typing import Any
+
+from tlstore._fastmerge import same
+from tlstore.errors import NotFound, Unsupported
+from tlstore.model.codec import freeze
+from tlstore.model.session import Session
+from tlstore.operations import saving, snapshots
+from tlstore.operations.access import Access
+from tlstore.operations.permissions import Permissions, Seed
+from tlstore.operations.saving import Save
+from tlstore.operations.tasks import Tasks, set_in_memory
+from tlstore.operations.usage import Usage
+
+_LEGACY_QUEUE = "pending_messages"
+
+
+def _clear_legacy_queue(session: Session, expected: list[Any]) -> bool:
+    if not same(session.metadata.get(_LEGACY_QUEUE), freeze(expected, "expected")):
+        return False
+    del session.metadata[_LEGACY_QUEUE]
+    return True
+
+
+class RuntimeSessionPersistence(abc.ABC):
+    """The port between an agent loop and its storage. Only `save_runtime_session` is required.
+
+    The defaults load, merge and save in separate steps, so they are not atomic; `repo.persistence` is. Most need
+    `load_runtime_session`. A persister serializes the saves of one session and calls `Session.merge` with what
+    it has stored, so that it never overwrites a person's edit.
+    """
+
+    @abc.abstractmethod
+    def save_runtime_session(self, session: Session) -> None:
+        """Store the session, merged with whatever has been stored since it was loaded."""
+
+    def load_runtime_session(self, session_id: str) -> Session | None:
+        """The latest snapshot, or None. The default cannot read, and always returns None."""
+        return None
+
+    def checkpoint_runtime_session(self, session: Session) -> None:
+        """Store the session without removing any stored message."""
+        if (latest := self.load_runtime_session(session.id)) is not None:
+            session.merge(latest, keep_stored=True)
+        self.save_runtime_session(session)
+        session.mark_saved()
+
+    def load_runtime_control_plane(self, session_id: str) -> Session | None:
+        """What `save_runtime_control_plane` takes. The default is the whole session, as its pair saves it whole."""
+        return self.load_runtime_session(session_id)
+
+    def save_runtime_control_plane(self, session: Session) -> None:
+        """Store everything but the messages, which callers must not expect it to store. The default stores all."""
+        self.save_runtime_session(session)
+
+    def update_task_list_control_plane(self, session_id: str, task_list: list[Any], version: int) -> bool:
+        """Change only the task list. Returns False if the session cannot be loaded.
+
+        Raises `Conflict` unless the version rises, or this repeats the stored pair.
+        """
+        if (session := self.load_runtime_session(session_id)) is None:
+            return False
+        set_in_memory(session, task_list, version)
+        self.save_runtime_control_plane(session)
+        return True
+
+    def seed_runtime_activation(self, session: Session, seed: Seed) -> None:
+        """Store the session and replace the posture of any earlier run. The default raises `Unsupported`."""
+        raise Unsupported(f"{type(self).__name__} cannot seed a posture; implement seed_runtime_activation")
+
+    def record_permission_posture_activation(
+        self, session_id: str, expected_audit_revision: int | None, seed: Seed
+    ) -> Session | None:
+        """Record an executor mapping if the posture has not moved, and return the session, or None if absent.
+
+        Raises `Conflict` if it has moved. The default raises `Unsupported`.
+        """
+        raise Unsupported(
+            f"{type(self).__name__} cannot compare postures; implement record_permission_posture_activation"
+        )
+
+    def clear_legacy_pending_messages(self, session_id: str, expected: list[Any]) -> bool:
+        """Remove `metadata["pending_messages"]` if it still equals `expected`, and return whether it did."""
+        session = self.load_runtime_session(session_id)
+        if session is None or not _clear_legacy_queue(session, expected):
+            return False
+        self.save_runtime_session(session)
+        return True
+
+    def append_token_usage_record(self, session_id: str, json_line: str) -> None:
+        """Add a line to the session's usage log. The default keeps no log."""
+        return
+
+
+class StorePersistence(RuntimeSessionPersistence):
+    """The port over a repository or a run. Each method is one transaction."""
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    def save_runtime_session(self, session: Session) -> None:
+        saving.save(self._access, session, strict=False)
+
+    def load_runtime_session(self, session_id: str) -> Session | None:
+        return snapshots.load(self._access, session_id)
+
+    def checkpoint_runtime_session(self, session: Session) -> None:
+        Save(self._access, session, keep=True).run()
+
+    def load_runtime_control_plane(self, session_id: str) -> Session | None:
+        return snapshots.load(self._access, session_id, messages=False)
+
+    def save_runtime_control_plane(self, session: Session) -> None:
+        Save(self._access, session, keep=True, messages=False).run()
+
+    def update_task_list_control_plane(self, session_id: str, task_list: list[Any], version: int) -> bool:
+        try:
+            Tasks(self._access).set(session_id, task_list, version)
+        except NotFound:
+            return False
+        return True
+
+    def seed_runtime_activation(self, session: Session, seed: Seed) -> None:
+        Permissions(self._access).seed_activation(session, seed)
+
+    def record_permission_posture_activation(
+        self, session_id: str, expected_audit_revision: int | None, seed: Seed
+    ) -> Session | None:
+        try:
+            Permissions(self._access).record_activation(session_id, expected_audit_revision, seed)
+        except NotFound:
+            return None
+        return self.load_runtime_session(session_id)
+
+    def clear_legacy_pending_messages(self, session_id: str, expected: list[Any]) -> bool:
+        with self._access.database.transaction():
+            session = self.load_runtime_control_plane(session_id)
+            if session is None or not _clear_legacy_queue(session, expected):
+                return False
+            self.save_runtime_control_plane(session)
+        return True
+
+    def append_token_usage_record(self, session_id: str, json_line: str) -> None:
+        Usage(self._access).append(session_id, json_line)

@@ -1,0 +1,102 @@
+"""`open` and `SessionRepository`."""
+
+import os
+import time
+from typing import Literal, Self
+
+from tlstore.errors import InvalidInput, SessionBusy
+from tlstore.execution import Execution
+from tlstore.model.limits import check_count, check_seconds
+from tlstore.model.policy import PersistencePolicy, tighten
+from tlstore.operations import leases
+from tlstore.operations.access import Access
+from tlstore.sessions import Sessions
+from tlstore.storage.database import Database
+from tlstore.storage.opening import Options, resolve
+
+
+class SessionRepository(Sessions):
+    """An open store. Share it between threads; it may also cross `os.fork()`."""
+
+    @property
+    def path(self) -> str:
+        """The real path of the database file, or `":memory:"`."""
+        return self._access.database.path
+
+    def acquire(self, id: str, run_id: str, *, ttl: float = 15.0, wait: float = 0.0, force: bool = False) -> Execution:
+        """Take a session's lease, waiting up to `wait` seconds for it. Use the result in a `with` block.
+
+        Others may take the session `ttl` seconds after this process stops renewing. `force` fences a live holder.
+        Raises `NotFound`, or `SessionBusy` naming the holder.
+        """
+        for pause in leases.pauses(wait):
+            if pause:
+                time.sleep(pause)
+            taken = leases.try_acquire(self._access, id, run_id, ttl, force)
+            if not isinstance(taken, SessionBusy):
+                return Execution(taken)
+            refusal = taken
+        raise refusal
+
+    def acquire_next(self, run_id: str, *, ttl: float = 15.0, wait: float = 0.0) -> Execution | None:
+        """Take the lease of the session that has been ready longest, or return None after `wait` seconds.
+
+        Ready means waking input, an unclaimed answer, a satisfied or overdue wait, or a lease that expired.
+        """
+        for pause in leases.pauses(wait):
+            if pause:
+                time.sleep(pause)
+            if (lease := leases.try_acquire_next(self._access, run_id, ttl)) is not None:
+                return Execution(lease)
+        return None
+
+    def close(self) -> None:
+        """Wait for a write in progress, and close the file. Later calls raise `InvalidInput`."""
+        self._access.database.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<SessionRepository {self.path!r}>"
+
+
+def open(
+    path: str | os.PathLike[str],
+    *,
+    policy: PersistencePolicy | None = None,
+    durability: Literal["full", "process"] = "full",
+    timeout: float = 30.0,
+    cache_bytes: int = 128 << 20,
+    readonly: bool = False,
+    require_lease: bool | None = None,
+    allow_network_mount: bool = False,
+) -> SessionRepository:
+    """Open a store, creating the file with mode 0600 if it is missing. `":memory:"` keeps one in memory.
+
+    `policy` filters every write. `durability="full"` survives power loss, and `"process"` only a crash of the
+    process. `timeout` is the seconds that a write waits for the lock. `require_lease` is recorded in the file,
+    and None leaves it as it is.
+
+    Raises `Unsupported`, leaving the file untouched, if it is another program's, has a newer format or is on a
+    network mount; `NotFound` if its directory is missing, or with `readonly` the file.
+    """
+    if durability not in ("full", "process"):
+        raise InvalidInput(f"durability must be 'full' or 'process', not {durability!r:.60}")
+    if require_lease not in (None, True, False):
+        raise InvalidInput(f"require_lease must be True, False or None, not {require_lease!r:.60}")
+    policy = tighten(policy, None)
+    options = Options(
+        resolve(path, readonly, allow_network_mount), durability, check_seconds(timeout, "timeout"), readonly
+    )
+    repository = SessionRepository(Access(Database(options, check_count(cache_bytes, "cache_bytes")), policy))
+    if require_lease is not None:
+        try:
+            leases.require_lease(repository._access, require_lease)
+        except BaseException:
+            repository.close()
+            raise
+    return repository

@@ -1,0 +1,196 @@
+"""`Sessions`: the operations that a repository and a run share."""
+
+import builtins
+import contextlib
+from collections.abc import Callable, Iterator
+from types import EllipsisType
+from typing import Any
+
+from tlstore.durable import DurableSession
+from tlstore.model.session import Session
+from tlstore.operations import branching, leases, listing, removal, rewrites, saving, snapshots
+from tlstore.operations.access import Access
+from tlstore.operations.children import Children
+from tlstore.operations.inbox import Inbox
+from tlstore.operations.listing import Change, SessionSummary
+from tlstore.operations.loops import Loops
+from tlstore.operations.permissions import Permissions
+from tlstore.operations.questions import Questions
+from tlstore.operations.records import Records
+from tlstore.operations.removal import Deletion
+from tlstore.operations.saving import Save, SaveResult
+from tlstore.operations.state import SharedState
+from tlstore.operations.tasks import Tasks
+from tlstore.operations.usage import Usage
+from tlstore.port import StorePersistence
+
+
+class Sessions:
+    """Each call is one transaction, and may be made from any thread.
+
+    A write raises `Timeout` if the lock stays taken, and `StorageError` if the disk fails. A change to a
+    transcript raises `SessionBusy` while another run holds its lease. Saving a snapshot of a deleted session
+    raises `SessionDeleted`.
+    """
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+        self.tasks = Tasks(access)
+        self.permissions = Permissions(access)
+        self.questions = Questions(access)
+        self.children = Children(access)
+        self.inbox = Inbox(access)
+        self.loops = Loops(access)
+        self.usage = Usage(access)
+        self.state = SharedState(access)
+        self.records = Records(access)
+        self.persistence = StorePersistence(access)
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Commit every call that this thread makes inside the block together, or none of them.
+
+        The block holds the write lock, so keep it short. Snapshots are updated when the outermost block commits.
+        """
+        with self._access.database.transaction() as tx:
+            if self._access.fence is not None:
+                self._access.fence.check(tx)
+            yield
+
+    def durable(self, id: str, *, create: bool = True) -> DurableSession:
+        """A handle for writing a session turn by turn. Without `create`, a missing one raises `NotFound`."""
+        return DurableSession(self._access, snapshots.lifetime(self._access, id, create))
+
+    def load(self, id: str, *, cached: bool = True) -> Session | None:
+        """A private snapshot of the latest state, or None. The cache is checked against the store every time."""
+        return snapshots.load(self._access, id, cached=cached)
+
+    def load_control_plane(self, id: str) -> Session | None:
+        """A snapshot without the messages, or None. No save of it can remove any."""
+        return snapshots.load(self._access, id, messages=False)
+
+    def create(
+        self,
+        id: str,
+        *,
+        model: str | None = None,
+        parent_id: str | None = None,
+        metadata: dict[str, Any] | None = None,
+    ) -> Session:
+        """Create a session. Raises `Conflict` if the id exists, and `NotFound` if the parent does not."""
+        return snapshots.create(self._access, id, model, parent_id, metadata, exist_ok=False)
+
+    def load_or_create(
+        self,
+        id: str,
+        *,
+        model: str | None = None,
+        parent_id: str | None = None,
+        metadata: dict[str, Any] | None = None,
+    ) -> Session:
+        """Load a session, or atomically create it with these values."""
+        return snapshots.create(self._access, id, model, parent_id, metadata, exist_ok=True)
+
+    def save(self, session: Session, *, strict: bool = False) -> SaveResult:
+        """Merge the snapshot's changes with everyone else's, and bring it up to date in place.
+
+        Where both changed the same thing, the store wins the title, pin, status and messages and the caller wins
+        the rest; the result lists each. With `strict`, any other change since the load raises `Conflict`.
+        Reordering messages raises `InvalidInput`, and adding some after a rewind raises `Conflict`.
+        """
+        return saving.save(self._access, session, strict)
+
+    def checkpoint(self, session: Session) -> SaveResult:
+        """`save`, except that messages trimmed from the snapshot stay stored, and are not loaded into it again."""
+        return Save(self._access, session, keep=True).run()
+
+    def finalize(self, session: Session) -> SaveResult:
+        """A run's last checkpoint, which settles the status against the store.
+
+        `running` becomes `suspended` if a wait or question remains, and `completed` if not. `suspended` with none
+        left becomes `idle`, and so does `completed` while waking input is unread.
+        """
+        return saving.finalize(self._access, session)
+
+    def save_control_plane(self, session: Session) -> SaveResult:
+        """`save` of everything but the messages, which it neither reads nor writes."""
+        return Save(self._access, session, keep=True, messages=False).run()
+
+    def update(self, id: str, mutate: Callable[[Session], object]) -> Session | None:
+        """Call `mutate` once on the latest state, under the write lock, and save it. Returns None if absent.
+
+        If `mutate` raises, nothing is written.
+        """
+        return saving.update(self._access, id, mutate)
+
+    def rename(self, id: str, title: str | None, *, generated: bool = False) -> bool:
+        """Set the title. A generated one never replaces a person's, and then returns False. Raises `NotFound`."""
+        return snapshots.rename(self._access, id, title, generated)
+
+    def checkpoint_retrieval_window(self, base: Session, staged: Session) -> SaveResult:
+        """Commit `staged.archive(...)`, where `staged` is a copy of `base`, and update both.
+
+        As in every staged rewrite, the unsaved changes of `base` commit too and others' new messages are kept.
+        Any other difference raises `InvalidInput`. If a message of `base` has changed in the store it raises
+        `Conflict`, and nothing changes.
+        """
+        return rewrites.retrieval_window(self._access, base, staged)
+
+    def checkpoint_prompt_rewrite(self, base: Session, staged: Session) -> SaveResult:
+        """Commit a staged change to the content of system or developer messages."""
+        return rewrites.prompt_rewrite(self._access, base, staged)
+
+    def checkpoint_manual_archive_rejection(self, base: Session, staged: Session) -> SaveResult:
+        """Commit one `staged.reject_archive_request(call_id, reason)`."""
+        return rewrites.manual_archive_rejection(self._access, base, staged)
+
+    def checkpoint_manual_archive_consumption(self, base: Session, staged: Session) -> SaveResult:
+        """Commit one `staged.consume_archive_request(call_id)`, so that a restart does not repeat the request."""
+        return rewrites.manual_archive_consumption(self._access, base, staged)
+
+    def interrupt(self, id: str) -> bool:
+        """Set `interrupted` on the session's present run and no later one. Returns whether it has a run."""
+        return leases.interrupt(self._access, id)
+
+    def list(
+        self,
+        *,
+        prefix: str | None = None,
+        parent_id: str | EllipsisType | None = ...,
+        pinned: bool | None = None,
+        cursor: int | SessionSummary | None = None,
+        limit: int = 50,
+    ) -> builtins.list[SessionSummary]:
+        """Sessions, newest change first, without reading any message.
+
+        `parent_id=None` lists only roots. For the next page, pass the last summary or its `cursor`.
+        """
+        return listing.summaries(self._access, prefix, parent_id, pinned, cursor, limit)
+
+    def watch(
+        self, after: int | None = None, *, id: str | None = None, timeout: float | None = None
+    ) -> Iterator[Change]:
+        """Yield changes and deletions from any process, after a revision or from now.
+
+        Changes to one session that come in quick succession may arrive as one. It ends after `timeout` seconds
+        without a change, and may be abandoned at any point.
+        """
+        return iter(listing.Feed(self._access, after, id, timeout))
+
+    def rewind(self, id: str, *, before: str) -> int:
+        """Remove one message and all later ones, with their questions and waits, and return how many.
+
+        What a removed summary covered is unarchived, and a retry of a removed turn conflicts. Raises `NotFound`.
+        """
+        return branching.rewind(self._access, id, before)
+
+    def fork(self, id: str, new_id: str, *, before: str | None = None) -> Session:
+        """Create an independent session with this one's title, model, metadata, and history before a message.
+
+        Large bodies are shared. Raises `NotFound`, or `Conflict` if `new_id` exists.
+        """
+        return branching.fork(self._access, id, new_id, before)
+
+    def delete(self, id: str) -> Deletion:
+        """Delete a session with its descendants. Raises `SessionBusy` if any of them is leased to another run."""
+        return removal.delete(self._access, id)
