@@ -1,0 +1,83 @@
+"""The control plane and the port, awaited."""
+
+from tlstore import port
+from tlstore.aio.face import Face, awaited
+from tlstore.operations import children, inbox, loops, permissions, questions, records, state, tasks, usage
+
+
+class Tasks(Face[tasks.Tasks]):
+    set = awaited(tasks.Tasks.set)
+    compare_and_set = awaited(tasks.Tasks.compare_and_set)
+
+
+class Permissions(Face[permissions.Permissions]):
+    set_mode = awaited(permissions.Permissions.set_mode)
+    seed_activation = awaited(permissions.Permissions.seed_activation)
+    record_activation = awaited(permissions.Permissions.record_activation)
+
+
+class Questions(Face[questions.Questions]):
+    ask = awaited(questions.Questions.ask)
+    pending = awaited(questions.Questions.pending, "read")
+    answer = awaited(questions.Questions.answer)
+    claim = awaited(questions.Questions.claim)
+    cancel = awaited(questions.Questions.cancel)
+
+
+class Children(Face[children.Children]):
+    wait = awaited(children.Children.wait)
+    finish = awaited(children.Children.finish)
+    outcomes = awaited(children.Children.outcomes, "read")
+    cancel_wait = awaited(children.Children.cancel_wait)
+
+
+class Inbox(Face[inbox.Inbox]):
+    deliver = awaited(inbox.Inbox.deliver)
+    pending = awaited(inbox.Inbox.pending, "read")
+    cancel = awaited(inbox.Inbox.cancel)
+    admit = awaited(inbox.Inbox.admit)
+
+
+class Loops(Face[loops.Loops]):
+    start = awaited(loops.Loops.start)
+    update = awaited(loops.Loops.update)
+    stop = awaited(loops.Loops.stop)
+    outcome = awaited(loops.Loops.outcome, "read")
+    claim = awaited(loops.Loops.claim, "read")
+    checkpoint = awaited(loops.Loops.checkpoint)
+
+
+class Usage(Face[usage.Usage]):
+    append = awaited(usage.Usage.append)
+    records = awaited(usage.Usage.records, "read")
+    totals = awaited(usage.Usage.totals, "read")
+
+
+class SharedState(Face[state.SharedState]):
+    get = awaited(state.SharedState.get, "read")
+    set = awaited(state.SharedState.set)
+    delete = awaited(state.SharedState.delete)
+    items = awaited(state.SharedState.items, "read")
+
+
+class Records(Face[records.Records]):
+    put = awaited(records.Records.put)
+    get = awaited(records.Records.get, "read")
+    scan = awaited(records.Records.scan, "read")
+    delete = awaited(records.Records.delete)
+
+
+_Port = port.StorePersistence
+
+
+class Persistence(Face[_Port]):
+    save_runtime_session = awaited(_Port.save_runtime_session)
+    load_runtime_session = awaited(_Port.load_runtime_session, "read")
+    checkpoint_runtime_session = awaited(_Port.checkpoint_runtime_session)
+    load_runtime_control_plane = awaited(_Port.load_runtime_control_plane, "read")
+    save_runtime_control_plane = awaited(_Port.save_runtime_control_plane)
+    update_task_list_control_plane = awaited(_Port.update_task_list_control_plane)
+    seed_runtime_activation = awaited(_Port.seed_runtime_activation)
+    record_permission_posture_activation = awaited(_Port.record_permission_posture_activation)
+    clear_legacy_pending_messages = awaited(_Port.clear_legacy_pending_messages)
+    append_token_usage_record = awaited(_Port.append_token_usage_record)

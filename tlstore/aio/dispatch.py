@@ -1,0 +1,194 @@
+"""The threads behind the async interface, and group commit."""
+
+import asyncio
+import contextlib
+import contextvars
+import os
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from tlstore.errors import Error, Timeout
+from tlstore.storage.database import Database
+
+T = TypeVar("T")
+
+_LARGEST_GROUP = 128
+_IDLE_SECONDS = 2.0
+
+
+class _Job:
+    __slots__ = ("call", "context", "deadline", "discard", "error", "future", "loop", "result")
+
+    def __init__(self, call: Callable[[], Any], timeout: float, discard: Callable[[Any], object] | None) -> None:
+        self.call, self.discard = call, discard
+        self.context = contextvars.copy_context()
+        self.deadline = time.monotonic() + timeout
+        self.loop = asyncio.get_running_loop()
+        self.future: asyncio.Future[Any] = self.loop.create_future()
+        self.result: Any = None
+        self.error: BaseException | None = None
+
+    def run(self) -> None:
+        """Make the call, unless its caller has gone. Once begun, it finishes."""
+        if not self.future.cancelled():
+            try:
+                self.result = self.context.run(self.call)
+            except StopIteration as error:  # A future refuses it.
+                self.error = RuntimeError(f"the callback raised {error!r}")
+            except BaseException as error:
+                self.error = error
+
+
+def _resolve(jobs: list[_Job]) -> None:
+    for job in jobs:
+        if job.future.cancelled():
+            if job.discard is not None and job.result is not None:
+                job.discard(job.result)
+        elif job.error is None:
+            job.future.set_result(job.result)
+        else:
+            job.future.set_exception(job.error)
+
+
+def _report(jobs: list[_Job]) -> None:
+    """Wake each event loop once for all of its jobs."""
+    for loop in {job.loop for job in jobs}:
+        with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+            loop.call_soon_threadsafe(_resolve, [job for job in jobs if job.loop is loop])
+
+
+class _Pool:
+    """Threads that start on demand and end when idle."""
+
+    def __init__(self, size: int, serve: Callable[[_Job], None]) -> None:
+        self.jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._size, self._serve = size, serve
+        self._lock = threading.Lock()
+        self._threads = self._unfinished = 0
+
+    def submit(self, job: _Job) -> "asyncio.Future[Any]":
+        with self._lock:
+            self.jobs.put(job)
+            self._unfinished += 1
+            if self._threads < self._size and self._unfinished > self._threads:
+                threading.Thread(target=self._work, name="tlstore-aio", daemon=True).start()
+                self._threads += 1
+        return job.future
+
+    def finish(self, jobs: list[_Job]) -> None:
+        with self._lock:
+            self._unfinished -= len(jobs)
+        _report(jobs)
+
+    def stop(self) -> None:
+        for _ in range(self._threads):
+            self.jobs.put(None)
+
+    def _work(self) -> None:
+        while True:
+            try:
+                job = self.jobs.get(timeout=_IDLE_SECONDS)
+            except queue.Empty:
+                job = None
+            if job is not None:
+                self._serve(job)
+                continue
+            with self._lock:
+                if self.jobs.empty():
+                    self._threads -= 1
+                    return
+
+
+class Dispatcher:
+    """Runs the sync interface off the event loop, for one database. Each method returns a future."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = weakref.proxy(database)
+        self._timeout = database.options.timeout
+        self._writes = _Pool(1, self._write_group)
+        self._reads = _Pool(4, lambda job: self._run_alone(self._reads, job))
+        self._long = _Pool(16, lambda job: self._run_alone(self._long, job))
+
+    def read(self, call: Callable[[], T]) -> "asyncio.Future[T]":
+        """For a call that never waits for the write lock."""
+        return self._reads.submit(_Job(call, 0, None))
+
+    def write(self, call: Callable[[], T], discard: Callable[[T], object] | None = None) -> "asyncio.Future[T]":
+        """For a call that is one transaction. `discard` gets a result whose caller was cancelled."""
+        return self._writes.submit(_Job(call, self._timeout, discard))
+
+    def long(self, call: Callable[[], T]) -> "asyncio.Future[T]":
+        """For a call that takes the write lock as it needs it, and so cannot share a commit."""
+        return self._long.submit(_Job(call, 0, None))
+
+    async def drain(self) -> None:
+        """Wait until every write submitted so far has its outcome."""
+        with contextlib.suppress(Error):
+            await self.write(lambda: None)
+
+    def stop(self) -> None:
+        for pool in (self._writes, self._reads, self._long):
+            pool.stop()
+
+    @staticmethod
+    def _run_alone(pool: _Pool, job: _Job) -> None:
+        job.run()
+        pool.finish([job])
+
+    def _write_group(self, first: _Job) -> None:
+        pool, jobs = self._writes, [first]
+        if pool.jobs.empty() and first.deadline - time.monotonic() > 0.9 * self._timeout:
+            self._run_alone(pool, first)
+            return
+        while len(jobs) < _LARGEST_GROUP and not pool.jobs.empty():
+            if (job := pool.jobs.get()) is not None:
+                jobs.append(job)
+        while jobs:
+            done = self._commit_together(jobs)
+            pool.finish(jobs[:done])
+            del jobs[:done]
+
+    def _commit_together(self, jobs: list[_Job]) -> int:
+        """Run jobs in one transaction, each under a savepoint, and return how many have their outcome."""
+        started = 0
+        try:
+            with self._database.transaction(max(0.0, jobs[0].deadline - time.monotonic())) as tx:
+                for job in jobs:
+                    started += 1
+                    job.run()
+                    if not tx.connection.in_transaction:
+                        break
+        except Timeout as error:
+            now = time.monotonic()
+            started = max(started, 1, sum(job.deadline <= now for job in jobs))
+            _fail(jobs[:started], error)
+        except BaseException as error:
+            # With none started, there is no transaction to share, and each call reports for itself.
+            if not started:
+                jobs[0].run()
+                return 1
+            _fail(jobs[:started], error)
+        return started
+
+
+def _fail(jobs: list[_Job], error: BaseException) -> None:
+    for job in jobs:
+        if job.error is None:
+            job.result, job.error = None, type(error)(*error.args) if isinstance(error, Error) else error
+
+
+_dispatchers: "weakref.WeakKeyDictionary[Database, Dispatcher]" = weakref.WeakKeyDictionary()
+
+
+def dispatcher_for(database: Database) -> Dispatcher:
+    """The one dispatcher of a database, so that all who write to it share commits."""
+    return _dispatchers.get(database) or _dispatchers.setdefault(database, Dispatcher(database))
+
+
+if hasattr(os, "register_at_fork"):
+    # A child has none of the parent's threads.
+    os.register_at_fork(after_in_child=_dispatchers.clear)

@@ -1,0 +1,138 @@
+"""The session operations, awaited."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from tlstore import durable
+from tlstore.aio import control
+from tlstore.aio.face import Face, awaited
+from tlstore.errors import NotFound
+from tlstore.model.session import Session
+from tlstore.operations.access import run_callback
+from tlstore.operations.leases import POLL_SECONDS
+from tlstore.operations.listing import Change, Feed
+from tlstore.sessions import Sessions as _Sync
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+T = TypeVar("T")
+S = TypeVar("S", bound=_Sync, covariant=True)
+_Durable = durable.DurableSession
+
+
+class DurableSession(Face[_Durable]):
+    """`tlstore.DurableSession`, awaited."""
+
+    @property
+    def id(self) -> str:
+        """The host's key."""
+        return self._sync.id
+
+    @property
+    def uuid(self) -> str:
+        """This lifetime of that key."""
+        return self._sync.uuid
+
+    @property
+    def file_path(self) -> "Path":
+        """The database file."""
+        return self._sync.file_path
+
+    capabilities = awaited(_Durable.capabilities, "read")
+    session = awaited(_Durable.session, "read")
+    commit_turn = awaited(_Durable.commit_turn)
+    finalize_turn = awaited(_Durable.finalize_turn)
+    abort_turn = awaited(_Durable.abort_turn)
+    get_turn = awaited(_Durable.get_turn, "read")
+    committed_turn_entry_ids = awaited(_Durable.committed_turn_entry_ids, "read")
+    append = awaited(_Durable.append)
+    pop = awaited(_Durable.pop)
+    append_draft = awaited(_Durable.append_draft)
+    drafts = awaited(_Durable.drafts, "read")
+    read_messages = awaited(_Durable.read_messages, "read")
+    transcript = awaited(_Durable.transcript, "read")
+    messages = awaited(_Durable.messages, "read")
+    delete = awaited(_Durable.delete, "long")
+
+
+class Sessions(Face[S]):
+    """The operations that a repository and a run share. A cancelled write lands whole or not at all."""
+
+    def __init__(self, sync: S) -> None:
+        super().__init__(sync)
+        self.tasks = control.Tasks(sync.tasks)
+        self.permissions = control.Permissions(sync.permissions)
+        self.questions = control.Questions(sync.questions)
+        self.children = control.Children(sync.children)
+        self.inbox = control.Inbox(sync.inbox)
+        self.loops = control.Loops(sync.loops)
+        self.usage = control.Usage(sync.usage)
+        self.state = control.SharedState(sync.state)
+        self.records = control.Records(sync.records)
+        self.persistence = control.Persistence(sync.persistence)
+
+    async def atomically(self, function: Callable[[S], T]) -> T:
+        """Call a plain function with the sync interface, in a thread, inside one transaction."""
+
+        def call() -> T:
+            with self._sync.transaction():
+                return run_callback(partial(function, self._sync), "the function")
+
+        return await self._dispatcher.write(call)
+
+    async def durable(self, id: str, *, create: bool = True) -> DurableSession:
+        """A handle for writing a session turn by turn. Without `create`, a missing one raises `NotFound`."""
+        try:
+            return DurableSession(await self._dispatcher.read(partial(self._sync.durable, id, create=False)))
+        except NotFound:
+            if not create:
+                raise
+        return DurableSession(await self._dispatcher.write(partial(self._sync.durable, id)))
+
+    async def load_or_create(
+        self,
+        id: str,
+        *,
+        model: str | None = None,
+        parent_id: str | None = None,
+        metadata: dict[str, Any] | None = None,
+    ) -> Session:
+        """Load a session, or atomically create it with these values."""
+        create = partial(self._sync.load_or_create, id, model=model, parent_id=parent_id, metadata=metadata)
+        return await self.load(id) or await self._dispatcher.write(create)
+
+    def watch(
+        self, after: int | None = None, *, id: str | None = None, timeout: float | None = None
+    ) -> AsyncIterator[Change]:
+        """Yield changes and deletions from any process, after a revision or from now."""
+        # Made here, not in the generator, so that "now" is this call. That is one lookup, which takes no lock.
+        return self._follow(Feed(self._sync._access, after, id, timeout))
+
+    async def _follow(self, feed: Feed) -> AsyncIterator[Change]:
+        while (changes := await self._dispatcher.read(feed.poll)) is not None:
+            for change in changes:
+                yield change
+            if not changes:
+                await asyncio.sleep(POLL_SECONDS)
+
+    load = awaited(_Sync.load, "read")
+    load_control_plane = awaited(_Sync.load_control_plane, "read")
+    create = awaited(_Sync.create)
+    save = awaited(_Sync.save)
+    checkpoint = awaited(_Sync.checkpoint)
+    finalize = awaited(_Sync.finalize)
+    save_control_plane = awaited(_Sync.save_control_plane)
+    update = awaited(_Sync.update)
+    rename = awaited(_Sync.rename)
+    checkpoint_retrieval_window = awaited(_Sync.checkpoint_retrieval_window)
+    checkpoint_prompt_rewrite = awaited(_Sync.checkpoint_prompt_rewrite)
+    checkpoint_manual_archive_rejection = awaited(_Sync.checkpoint_manual_archive_rejection)
+    checkpoint_manual_archive_consumption = awaited(_Sync.checkpoint_manual_archive_consumption)
+    interrupt = awaited(_Sync.interrupt)
+    list = awaited(_Sync.list, "read")
+    rewind = awaited(_Sync.rewind)
+    fork = awaited(_Sync.fork)
+    delete = awaited(_Sync.delete, "long")
