@@ -6,7 +6,7 @@ from typing import Self, TypeVar
 
 from tlstore._fastmerge import copy_tree
 from tlstore.errors import Conflict, Error
-from tlstore.model.control import ChildWait
+from tlstore.model.control import ChildWait, wait_in
 from tlstore.model.session import Session
 from tlstore.operations import leases, startup
 from tlstore.operations.inbox import Receipt
@@ -39,8 +39,7 @@ class Execution(Sessions):
     @property
     def inherited_child_wait(self) -> ChildWait | None:
         """The wait that was stored when this run began."""
-        wait = self._lease.wait
-        return wait and wait._replace(child_ids=copy_tree(wait.child_ids))
+        return wait_in(copy_tree(self._lease.fence.holds))
 
     @property
     def interrupted(self) -> bool:

@@ -5,20 +5,19 @@ from typing import Any
 
 from tlstore._fastmerge import same
 from tlstore.errors import NotFound, Unsupported
-from tlstore.model.codec import freeze
 from tlstore.model.session import Session
 from tlstore.operations import saving, snapshots
 from tlstore.operations.access import Access
 from tlstore.operations.permissions import Permissions, Seed
 from tlstore.operations.saving import Save
-from tlstore.operations.tasks import Tasks, set_in_memory
+from tlstore.operations.tasks import Tasks, as_list, set_in_memory
 from tlstore.operations.usage import Usage
 
 _LEGACY_QUEUE = "pending_messages"
 
 
 def _clear_legacy_queue(session: Session, expected: list[Any]) -> bool:
-    if not same(session.metadata.get(_LEGACY_QUEUE), freeze(expected, "expected")):
+    if not same(session.metadata.get(_LEGACY_QUEUE), expected):
         return False
     del session.metadata[_LEGACY_QUEUE]
     return True
@@ -83,6 +82,7 @@ class RuntimeSessionPersistence(abc.ABC):
 
     def clear_legacy_pending_messages(self, session_id: str, expected: list[Any]) -> bool:
         """Remove `metadata["pending_messages"]` if it still equals `expected`, and return whether it did."""
+        expected = as_list(expected, "expected")
         session = self.load_runtime_session(session_id)
         if session is None or not _clear_legacy_queue(session, expected):
             return False
@@ -128,13 +128,17 @@ class StorePersistence(RuntimeSessionPersistence):
     def record_permission_posture_activation(
         self, session_id: str, expected_audit_revision: int | None, seed: Seed
     ) -> Session | None:
+        # Loading first leaves only the latest changes to be read under the lock.
+        self.load_runtime_session(session_id)
         try:
-            Permissions(self._access).record_activation(session_id, expected_audit_revision, seed)
+            with self._access.database.transaction():
+                Permissions(self._access).record_activation(session_id, expected_audit_revision, seed)
+                return self.load_runtime_session(session_id)
         except NotFound:
             return None
-        return self.load_runtime_session(session_id)
 
     def clear_legacy_pending_messages(self, session_id: str, expected: list[Any]) -> bool:
+        expected = self._access.filtered(as_list(expected, "expected"))
         with self._access.database.transaction():
             session = self.load_runtime_control_plane(session_id)
             if session is None or not _clear_legacy_queue(session, expected):

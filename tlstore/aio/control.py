@@ -42,6 +42,7 @@ class Loops(Face[loops.Loops]):
     start = awaited(loops.Loops.start)
     update = awaited(loops.Loops.update)
     stop = awaited(loops.Loops.stop)
+    epoch = awaited(loops.Loops.epoch, "read")
     outcome = awaited(loops.Loops.outcome, "read")
     claim = awaited(loops.Loops.claim, "read")
     checkpoint = awaited(loops.Loops.checkpoint)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from tlstore.errors import Fenced, InvalidInput, SessionDeleted
 from tlstore.model import codec
+from tlstore.model.control import Fields
 from tlstore.model.header import Header
 from tlstore.model.policy import PersistencePolicy
 from tlstore.model.redaction import redact, redact_text
@@ -18,14 +19,16 @@ T = TypeVar("T")
 
 
 class Fence:
-    """One run's claim on one session. `start` is the session's header just after the acquisition."""
+    """One run's claim on one session. `start` and `holds` are its header, questions and wait when it began."""
 
-    def __init__(self, start: Header, took_work: bool) -> None:
-        self.start = start
+    def __init__(self, start: Header, holds: Fields, acquired_at: float, was_ready: bool) -> None:
+        self.start, self.holds, self.acquired_at, self.was_ready = start, holds, acquired_at, was_ready
         self.pid = os.getpid()
         self.released = False
-        # Whether a failure of this run would leave work undone that nothing else would wake the session for.
-        self.took_work = took_work
+        # Whether it has admitted input or claimed an answer, which then no longer wakes the session.
+        self.took_work = False
+        # The head at which a call that nothing will answer kept it from admitting input.
+        self.stalled_at: int | None = None
         self.only_input: str | None = None
 
     def is_ours(self) -> bool:

@@ -16,28 +16,35 @@ from tlstore.storage import fields, inbox, sessions
 from tlstore.storage.connection import Tx
 
 
-def _outcome(tx: Tx, id: str) -> ChildStatus | None:
-    """How a child finished, if it has. One that was deleted counts as cancelled."""
+def _outcome(tx: Tx, parent_id: str, id: str) -> ChildStatus | None:
+    """How a child finished, if it has. One that was deleted counts as cancelled, even if its id is in use again."""
     child = sessions.find(tx, id)
-    outcome: ChildStatus | None = "cancelled" if child is None else fields.get(tx, child, GUARDED, "outcome")
+    if child is None or child.parent_id != parent_id:
+        return "cancelled"
+    outcome: ChildStatus | None = fields.get(tx, child, GUARDED, "outcome")
     return outcome
 
 
-def _is_satisfied(tx: Tx, wait: ChildWait) -> bool:
-    if wait.policy == "any":
-        return any(_outcome(tx, id) for id in wait.child_ids)
-    if wait.policy == "first_error" and any(_outcome(tx, id) == "error" for id in wait.child_ids):
+def _is_satisfied(tx: Tx, parent: Header, wait: ChildWait) -> bool:
+    if wait.policy == "first_error" and any(_outcome(tx, parent.id, id) == "error" for id in wait.child_ids):
         return True
-    return all(_outcome(tx, id) for id in reversed(wait.child_ids))
+    # The last child is the likeliest to be unfinished.
+    outcomes = (_outcome(tx, parent.id, id) for id in reversed(wait.child_ids))
+    return any(outcomes) if wait.policy == "any" else all(outcomes)
 
 
-def wake_if_satisfied(tx: Tx, parent: Header) -> None:
-    """Clear the parent's wait and make it ready, if its children have done enough."""
+def wake_if_satisfied(tx: Tx, parent: Header, report: inbox.Item | None = None) -> None:
+    """Clear the parent's wait and make it ready, if its children have done enough.
+
+    A report carries the wake-up, so that a run which admits it is not followed by one with nothing to do.
+    """
     wait = wait_in(readiness.holds_of(tx, parent))
-    if wait is None or not _is_satisfied(tx, wait):
+    if wait is None or not _is_satisfied(tx, parent, wait):
         return
-    if not inbox.make_last_waking(tx, parent):
+    if report is None:
         sessions.update(tx, parent, woken_at=parent.woken_at or tx.now)
+    else:
+        inbox.mark_ends_wait(tx, parent, report)
     readiness.clear(tx, parent, [], wait)
     if parent.status == "suspended" and not parent.holds:
         sessions.touch_control(tx, parent, status="idle")
@@ -69,14 +76,15 @@ class Children:
         ids = list(dict.fromkeys(check_id(id, "child id") for id in child_ids)) if listed else []
         if not ids:
             raise InvalidInput("child_ids must be a list of at least one session id")
-        wait = ChildWait(ids, policy, check_moment(deadline), call_id and check_id(call_id, "call id"), 0)
+        call_id = None if call_id is None else check_id(call_id, "call id")
+        wait = ChildWait(ids, policy, check_moment(deadline), call_id, 0)
 
         def body(tx: Tx) -> bool:
             parent = sessions.get(tx, check_id(parent_id))
             for id in ids:
                 if sessions.get(tx, id).parent_id != parent_id:
                     raise InvalidInput(f"session {id!r} is not a child of {parent_id!r}; create it with parent_id")
-            if _is_satisfied(tx, wait):
+            if _is_satisfied(tx, parent, wait):
                 return False
             earlier = wait_in(readiness.holds_of(tx, parent))
             if earlier is None or earlier._replace(position=0) != wait:
@@ -101,19 +109,19 @@ class Children:
             child = sessions.get(tx, check_id(child_id))
             if child.parent_id is None:
                 raise InvalidInput(f"session {child_id!r} has no parent to report to")
-            if (earlier := _outcome(tx, child_id)) is not None:
+            if (earlier := _outcome(tx, child.parent_id, child_id)) is not None:
                 if earlier != status:
                     raise Conflict(f"session {child_id!r} has already finished as {earlier}")
                 return False
             sessions.touch_control(tx, child, status=status)
             fields.put(tx, child, GUARDED, "outcome", status)
-            parent = sessions.get(tx, child.parent_id)
+            parent, item = sessions.get(tx, child.parent_id), None
             if report is not None:
                 wait = wait_in(readiness.holds_of(tx, parent))
                 wake = wait is None or child_id not in wait.child_ids
-                inbox.add(tx, parent, inbox.INPUT, f"{child.uuid}:{child.revision}", wake, *report)
+                item = inbox.add(tx, parent, inbox.INPUT, f"{child.uuid}:{child.revision}", wake, *report)
                 readiness.reschedule(tx, parent)
-            wake_if_satisfied(tx, parent)
+            wake_if_satisfied(tx, parent, item)
             return True
 
         return self._access.write(body)
@@ -122,7 +130,8 @@ class Children:
         """How each child has finished, oldest first; None for one that has not."""
 
         def body(tx: Tx) -> dict[str, ChildStatus | None]:
-            return {id: _outcome(tx, id) for id in sessions.children(tx, sessions.get(tx, check_id(parent_id)).id)}
+            parent = sessions.get(tx, check_id(parent_id))
+            return {id: _outcome(tx, parent.id, id) for id in sessions.children(tx, parent.id)}
 
         return self._access.read(body)
 

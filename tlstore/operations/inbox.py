@@ -107,7 +107,11 @@ class Inbox:
 
     def cancel(self, id: str, message_id: str | Receipt) -> bool:
         """Withdraw unread input. Returns False if it was already admitted or cancelled; raises `NotFound`."""
-        key = message_id.message_id if isinstance(message_id, Receipt) else check_id(message_id, "message id")
+        if isinstance(message_id, Receipt):
+            if message_id.session_id != id:
+                raise InvalidInput(f"this receipt is for session {message_id.session_id!r}, not {id!r:.60}")
+            message_id = message_id.message_id
+        key = check_id(message_id, "message id")
 
         def body(tx: Tx) -> bool:
             header = sessions.get(tx, check_id(id))
@@ -115,7 +119,8 @@ class Inbox:
             if item is None:
                 raise NotFound(f"nothing was delivered to session {id!r} as {key!r}")
             if item.state == "pending":
-                sessions.touch(tx, header)
+                ended_wait = item.delivered_at if item.wake == inbox.ENDS_WAIT else None
+                sessions.touch(tx, header, woken_at=header.woken_at or ended_wait)
                 inbox.settle(tx, header, item, "cancelled")
                 readiness.reschedule(tx, header)
             return item.state == "pending"
@@ -126,7 +131,7 @@ class Inbox:
         """Checkpoint the snapshot, append the unread input to it and acknowledge that input, together.
 
         Returns the admitted messages, oldest first. While a tool call is open it admits nothing, unless the call
-        was left by a run that died.
+        was abandoned: an earlier run left it, `attempt` is above 1, and no question or wait holds it.
         """
         access, job, admitted = self._access, Save(self._access, session, keep=True), list[Message]()
 
@@ -162,9 +167,12 @@ class Inbox:
     def _call_is_open(self, tx: Tx, header: Header) -> bool:
         calls = reading.open_calls_after(tx, header, 0)
         fence = self._access.fence_on(header)
-        if not calls or fence is None or fence.start.attempt == 1:
+        if not calls or fence is None:
             return bool(calls)
-        # The last run died. A call that it left gets no result unless a question or a wait supplies one.
         held = held_calls(readiness.holds_of(tx, header), tx.now)
-        own = reading.open_calls_after(tx, header, fence.start.last_position)
-        return bool(own) or any(call.id in held for call in calls)
+        if any(call.id in held for call in calls) or reading.open_calls_after(tx, header, fence.start.last_position):
+            return True
+        # An earlier run left the call. One run gets the chance to supply its result before input goes past it.
+        if fence.start.attempt == 1:
+            fence.stalled_at = header.head
+        return fence.start.attempt == 1

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tlstore.errors import Conflict, Error, InvalidInput, SessionBusy
 from tlstore.model.codec import encode
-from tlstore.model.control import ChildWait, held_calls, wait_in
+from tlstore.model.control import is_overdue
 from tlstore.model.header import Header
 from tlstore.model.limits import check_id, check_seconds
 from tlstore.operations import readiness
@@ -63,13 +63,11 @@ def _advance(tx: Tx, header: Header, **columns: Any) -> None:
 
 
 class Lease(NamedTuple):
-    """A lease just taken: the run's access, and what it found."""
+    """A lease just taken: the run's access, its fence, and how long each renewal lasts."""
 
     access: Access
     fence: Fence
     ttl: float
-    acquired_at: float
-    wait: ChildWait | None
 
 
 def check_terms(run_id: str, ttl: float) -> float:
@@ -80,7 +78,8 @@ def check_terms(run_id: str, ttl: float) -> float:
 
 
 def _take(access: Access, tx: Tx, header: Header, run_id: str, ttl: float) -> Lease:
-    was_ready = header.ready_at is not None or (header.due_at is not None and header.due_at <= tx.now)
+    # A run that is forced out hands over whatever work it had taken.
+    was_ready = header.ready_at is not None or header.run_id is not None or is_overdue(header.due_at, tx.now)
     _advance(
         tx,
         header,
@@ -90,10 +89,9 @@ def _take(access: Access, tx: Tx, header: Header, run_id: str, ttl: float) -> Le
         woken_at=None,
         attempt=header.attempt + 1,
     )
-    fence = Fence(header.copy(), was_ready)
+    fence = Fence(header.copy(), readiness.holds_of(tx, header), tx.now, was_ready)
     tx.on_rollback.append(lambda: setattr(fence, "released", True))
-    wait = wait_in(readiness.holds_of(tx, header))
-    return Lease(Access(access.database, access.policy, fence), fence, ttl, tx.now, wait)
+    return Lease(Access(access.database, access.policy, fence), fence, ttl)
 
 
 def try_acquire(access: Access, id: str, run_id: str, ttl: float, force: bool) -> Lease | SessionBusy:
@@ -136,15 +134,18 @@ def release(lease: Lease, failed: bool) -> None:
             return
         tx.on_commit.append(lambda: setattr(fence, "released", True))
         if failed:
-            woken_at = header.woken_at or (tx.now if fence.took_work else None)
+            woken_at = header.woken_at or (tx.now if fence.was_ready or fence.took_work else None)
             _advance(tx, header, run_id=None, due_at=None, woken_at=woken_at)
             readiness.reschedule(tx, header)
-            return
-        readiness.clear_spent(tx, header, lease.acquired_at)
-        _advance(tx, header, run_id=None, due_at=None, attempt=0)
-        # Input that this run saw but could not admit past a held call would otherwise wake runs without end.
-        blocked = held_calls(readiness.holds_of(tx, header), tx.now)
-        readiness.reschedule(tx, header, fence.start.delivered if blocked else 0)
+        else:
+            readiness.clear_spent(tx, header, fence.acquired_at, fence.holds)
+            # A run that gave up on an abandoned call counts as an attempt, so the next one admits input past it.
+            attempt = header.attempt if fence.stalled_at == header.head else 0
+            _advance(tx, header, run_id=None, due_at=None, attempt=attempt)
+            readiness.reschedule_after_run(tx, header, fence)
+        if header.ready_at is not None and header.ready_at <= fence.acquired_at:
+            # It has had its turn. At the head of the queue, one session that always fails would starve the rest.
+            sessions.update(tx, header, ready_at=tx.now)
 
     lease.access.database.write(body)
 

@@ -144,6 +144,11 @@ class Loops:
 
         return self._access.write(body)
 
+    def epoch(self, id: str) -> int | None:
+        """The epoch of the session's present run, or None. Pass it with a command so that no retry outlives the run."""
+        header = self._access.read(lambda tx: sessions.get(tx, check_id(id)))
+        return None if header.run_id is None else header.epoch
+
     def outcome(self, id: str, operation_id: str) -> LoopOutcome:
         """What has become of a command. Raises `NotFound`."""
         return self._access.read(lambda tx: _outcome(self._item(tx, sessions.get(tx, check_id(id)), operation_id)))
@@ -160,7 +165,7 @@ class Loops:
         if fence is None:
             raise Fenced("only a run claims loop commands; use run.loops.claim()")
         items = self._access.read(lambda tx: inbox.pending(tx, fence.check(tx), LOOP, check_count(limit, "limit")))
-        return [LoopCommand(**item.body()) for item in items]
+        return [LoopCommand(**item.body())._replace(operation_id=item.id) for item in items]
 
     def checkpoint(self, session: Session, command: LoopCommand) -> LoopOutcome:
         """Checkpoint the snapshot, and apply or reject a claimed command, together. `session.loop` follows."""

@@ -22,9 +22,14 @@ def _stored(tx: Tx, header: Header) -> Posture | None:
     return None if stored is None else Posture(**stored)
 
 
+def _completed(values: list[Any]) -> list[Any]:
+    requested, effective, *rest = values
+    return [requested, effective or requested, *rest]
+
+
 def _record(tx: Tx, header: Header, values: list[Any]) -> Posture:
     earlier = _stored(tx, header)
-    posture = Posture._make([*values, 1 if earlier is None else earlier.revision + 1, tx.now])
+    posture = Posture._make([*_completed(values), 1 if earlier is None else earlier.revision + 1, tx.now])
     sessions.touch_control(tx, header)
     fields.put(tx, header, GUARDED, "permission", posture._asdict())
     return posture
@@ -41,9 +46,15 @@ class Permissions:
         given = seed._asdict() if isinstance(seed, PermissionSeed | Posture) else seed
         if not isinstance(given, Mapping) or given.keys() - set(Posture._fields):
             raise InvalidInput(f"a seed is a PermissionSeed, or a dict of {', '.join(PermissionSeed._fields)}")
-        requested, effective, *rest = (given.get(name) for name in PermissionSeed._fields)
-        modes = [check_id(mode, "permission mode") for mode in (requested, effective or requested)]
-        return [*modes, *self._access.storable(rest, "seed")]
+        requested, effective, mapping, revision = (given.get(name) for name in PermissionSeed._fields)
+        if revision is not None and type(revision) not in (int, str):
+            raise InvalidInput(f"policy_revision must be an integer or a string, not {type(revision).__name__}")
+        return [
+            check_id(requested, "permission mode"),
+            None if effective is None else check_id(effective, "effective mode"),
+            self._access.storable(mapping, "executor_mapping"),
+            self._access.storable(revision, "policy_revision"),
+        ]
 
     def set_mode(
         self,
@@ -54,7 +65,7 @@ class Permissions:
         policy_revision: int | str | None = None,
     ) -> Posture:
         """The host's change of mode. It drops the executor mapping, which was for the old posture."""
-        values = self._checked(PermissionSeed(mode, effective_mode, None, policy_revision))
+        values = _completed(self._checked(PermissionSeed(mode, effective_mode, None, policy_revision)))
 
         def body(tx: Tx) -> Posture:
             header = sessions.get(tx, id)
@@ -72,8 +83,8 @@ class Permissions:
     def record_activation(self, id: str, expected_revision: int | None, seed: Seed) -> Posture:
         """Record a worker's executor mapping for the posture that it was dispatched with.
 
-        `expected_revision` is None if there was no posture. Raises `Conflict` if the posture has moved, or the
-        seed requests another mode.
+        `expected_revision` is None if there was no posture. What the seed leaves as None stays as the host set it.
+        Raises `Conflict` if the posture has moved, or the seed requests another mode.
         """
         values = self._checked(seed)
         expected = 0 if expected_revision is None else check_count(expected_revision, "expected_revision")
@@ -83,9 +94,11 @@ class Permissions:
             stored = _stored(tx, header)
             if expected != (0 if stored is None else stored.revision):
                 raise Conflict(f"the posture of session {id!r} has moved from revision {expected}; load it again")
-            if stored is not None and stored.requested_mode != values[0]:
+            if stored is None:
+                return _record(tx, header, values)
+            if stored.requested_mode != values[0]:
                 raise Conflict(f"session {id!r} requests mode {stored.requested_mode!r}, not {values[0]!r}")
-            return _record(tx, header, values)
+            return _record(tx, header, [old if new is None else new for new, old in zip(values, stored, strict=False)])
 
         check_id(id)
         return self._access.write(body)

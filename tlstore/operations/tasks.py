@@ -5,13 +5,16 @@ from typing import Any
 from tlstore._fastmerge import same
 from tlstore.errors import Conflict, InvalidInput
 from tlstore.model.codec import encode, freeze
-from tlstore.model.control import GUARDED
+from tlstore.model.control import GUARDED, Fields
 from tlstore.model.header import Header
 from tlstore.model.limits import check_count, check_id
 from tlstore.model.session import Session
 from tlstore.operations.access import Access
 from tlstore.storage import fields, sessions
 from tlstore.storage.connection import Tx
+
+# Marks the base of a snapshot whose tasks were set in memory.
+_STAGED = "staged-tasks"
 
 
 def _version(tx: Tx, header: Header) -> int:
@@ -28,7 +31,7 @@ def _store(tx: Tx, header: Header, raw: bytes, version: int) -> None:
     fields.put(tx, header, GUARDED, "task_version", version)
 
 
-def _as_list(tasks: object, what: str) -> list[Any]:
+def as_list(tasks: object, what: str) -> list[Any]:
     if not isinstance(tasks, list | tuple):
         raise InvalidInput(f"{what} must be a list, not {type(tasks).__name__}")
     checked: list[Any] = freeze(tasks, what)
@@ -41,13 +44,19 @@ def _does_not_rise(id: str, stored: int, version: int) -> Conflict:
 
 def set_in_memory(session: Session, tasks: list[Any], version: int) -> None:
     """`Tasks.set` on a snapshot that a custom persister is about to store."""
-    tasks = _as_list(tasks, "tasks")
+    tasks = as_list(tasks, "tasks")
     if check_count(version, "version") > session.task_version:
         base = session._base
         guarded = base.fields.get(GUARDED, {}) | {"tasks": tasks, "task_version": version}
-        session._base = base._replace(fields=base.fields | {GUARDED: guarded})
+        session._base = base._replace(fields=base.fields | {GUARDED: guarded, _STAGED: {}})
     elif version != session.task_version or not same(session.tasks, tasks):
         raise _does_not_rise(session.id, session.task_version, version)
+
+
+def store_staged(access: Access, tx: Tx, header: Header, base: Fields) -> None:
+    """Store what `set_in_memory` set, for a custom persister that hands its snapshots to a repository."""
+    if _STAGED in base and (version := base[GUARDED]["task_version"]) > _version(tx, header):
+        _store(tx, header, encode(access.filtered(base[GUARDED]["tasks"]), "tasks"), version)
 
 
 class Tasks:
@@ -57,7 +66,7 @@ class Tasks:
         self._access = access
 
     def _checked(self, tasks: object, what: str) -> list[Any]:
-        return self._access.filtered(_as_list(tasks, what))
+        return self._access.filtered(as_list(tasks, what))
 
     def set(self, id: str, tasks: list[Any], version: int) -> None:
         """Replace the list. Raises `Conflict` unless the version rises, or this repeats the stored pair."""

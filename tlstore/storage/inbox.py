@@ -10,6 +10,9 @@ from tlstore.storage.schema import MAX_POSITION
 INPUT = "input"
 LOOP = "loop"
 
+# The `wake` of a child's report that also stands for the end of its parent's wait.
+ENDS_WAIT = 2
+
 _COLUMNS = f"id, at & {MAX_POSITION}, state, wake, delivered_at, digest, body"
 _PENDING = "FROM inbox INDEXED BY inbox_pending WHERE sid = ? AND kind = ? AND state = 'pending'"
 
@@ -60,9 +63,8 @@ def waking_since(tx: Tx, header: Header, after: int = 0) -> float | None:
     return since
 
 
-def make_last_waking(tx: Tx, header: Header) -> bool:
-    """Let the newest unread input wake the session. Returns whether there is any."""
-    return tx.run(f"UPDATE inbox SET wake = 1 WHERE at = (SELECT max(at) {_PENDING})", header.sid, INPUT) > 0
+def mark_ends_wait(tx: Tx, header: Header, item: Item) -> None:
+    tx.run("UPDATE inbox SET wake = ? WHERE at = ?", ENDS_WAIT, (header.sid << 32) + item.sequence)
 
 
 def settle(tx: Tx, header: Header, item: Item, state: str, raw: bytes | None = None) -> None:
