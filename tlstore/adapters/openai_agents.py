@@ -1,0 +1,146 @@
+"""A session for the OpenAI Agents SDK."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from tlstore._fastmerge import copy_tree
+from tlstore.adapters.stores import Settled, Store, dispatcher, missing_extra, resolve
+from tlstore.model.limits import check_id
+from tlstore.model.message import Message, encode_messages
+from tlstore.operations.logs import Log
+from tlstore.storage.connection import Tx
+
+try:
+    from agents.items import TResponseInputItem
+    from agents.memory.session import SessionABC, _CompactionSnapshot
+    from agents.memory.session_settings import SessionSettings, coerce_session_settings, resolve_session_limit
+except ImportError as error:
+    raise missing_extra("openai-agents", error) from error
+
+T = TypeVar("T")
+Items = list[TResponseInputItem]
+
+
+class TLStoreSession(SessionABC):
+    """Stands in for `SQLiteSession`. The conversation is the store's session `session_id`, made on the first write.
+
+    Items come back exactly as stored. A write that has been called settles before a cancellation is raised.
+    Compaction is atomic, and archives the items that it replaces. Failures are `tlstore.Error`.
+    """
+
+    _preserves_history_on_append = True
+
+    def __init__(
+        self, session_id: str, store: Store, session_settings: SessionSettings | dict[str, Any] | None = None
+    ) -> None:
+        self.session_id = check_id(session_id)
+        self.session_settings = (
+            SessionSettings() if session_settings is None else coerce_session_settings(session_settings)
+        )
+        self._sessions = resolve(store)
+        self._access = self._sessions._access
+
+    async def get_items(self, limit: int | None = None) -> Items:
+        """The last `limit` items, oldest first. None means the settings' limit, and zero or less gives none."""
+        window = self._take_history_window()
+        limit = resolve_session_limit(limit, self.session_settings)
+        if window is not None:
+            window.limit = limit
+        count = None if limit is None else max(limit, 0)
+        return cast(Items, await self._read(lambda log: copy_tree(log.bodies(count)), []))
+
+    _windowed_get_items = get_items
+
+    async def add_items(self, items: Items) -> None:
+        """Append all of the items or none. Equal items and batches are all kept."""
+        access, id = self._access, self.session_id
+        if entries := encode_messages(items, access.policy):
+            await self._write(lambda tx: Log.open(access, tx, id).append(entries))
+
+    async def pop_item(self) -> TResponseInputItem | None:
+        """Remove and return the last item, or None if there is none."""
+        return await self._pop_item_with_validation()
+
+    _validatable_pop = pop_item
+
+    async def _pop_item_with_validation(
+        self, validate: Callable[[TResponseInputItem], None] | None = None
+    ) -> TResponseInputItem | None:
+        """`EncryptedSession` pops through this, so that a wrong key destroys nothing."""
+
+        def pop(log: Log) -> TResponseInputItem | None:
+            for last in log.tail(1):
+                item = _item(last)
+                if validate is not None:
+                    validate(item)
+                log.remove([last])
+                return item
+            return None
+
+        return await self._change(pop, None)
+
+    async def clear_session(self) -> None:
+        """Remove every item, archived ones too. The session keeps its title and metadata."""
+        await self._change(Log.clear, None)
+
+    def close(self) -> None:
+        """Accepted as on `SQLiteSession`. There is nothing to release: the store is shared, or is the caller's."""
+
+    async def _get_compaction_snapshot(
+        self, limit: int, *, prune_prefix: Callable[[TResponseInputItem], bool] | None = None
+    ) -> _CompactionSnapshot | None:
+        """The last items, and a way to replace some of them that refuses if they have changed since."""
+        if self._transforms_items():
+            return None
+        seen, length = await self._read(lambda log: (log.tail(limit), log.length), (list[Message](), 0))
+
+        async def replace_suffix(start: int, output: Items) -> bool:
+            suffix, entries = seen[start:], encode_messages(output, self._access.policy)
+
+            def replace(log: Log) -> bool:
+                if log.tail(len(suffix)) != suffix:
+                    return False
+                if prune_prefix is not None:
+                    log.remove_leading(cast(Callable[[Any], bool], prune_prefix), suffix[0])
+                log.supersede(suffix, entries)
+                return True
+
+            return bool(suffix) and await self._change(replace, False)
+
+        return _CompactionSnapshot([_item(message) for message in seen], len(seen) == length, replace_suffix)
+
+    async def _atomic_replace_items(self, items: Items) -> bool:
+        """Replace the whole history in one transaction, where the SDK would clear and then add."""
+        if self._transforms_items():
+            return False
+        entries = encode_messages(items, self._access.policy)
+
+        def replace(tx: Tx) -> None:
+            log = Log.open(self._access, tx, self.session_id)
+            log.supersede(log.tail(log.length), entries)
+
+        await self._write(replace)
+        return True
+
+    def _transforms_items(self) -> bool:
+        """Whether a subclass stands between items and the store, which the compaction hooks must not bypass."""
+        kind = type(self)
+        return kind.get_items is not TLStoreSession.get_items or kind.add_items is not TLStoreSession.add_items
+
+    def _if_present(self, body: Callable[[Log], T], absent: T) -> Callable[[Tx], T]:
+        access, id = self._access, self.session_id
+        return lambda tx: absent if (log := Log.find(access, tx, id)) is None else body(log)
+
+    async def _read(self, body: Callable[[Log], T], absent: T) -> T:
+        read = self._if_present(body, absent)
+        return await dispatcher(self._sessions).read(lambda: self._access.read(read))
+
+    def _change(self, body: Callable[[Log], T], absent: T) -> Settled[T]:
+        return self._write(self._if_present(body, absent))
+
+    def _write(self, body: Callable[[Tx], T]) -> Settled[T]:
+        return Settled(dispatcher(self._sessions).write(lambda: self._access.write(body)))
+
+
+def _item(message: Message) -> TResponseInputItem:
+    return cast(TResponseInputItem, message.to_dict())
