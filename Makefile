@@ -1,0 +1,45 @@
+PYTHON ?= python3
+NATIVE := pyproject.toml setup.py $(shell find tlstore -name '*.pyx' -o -name '*.pxi' -o -name '*.pxd')
+
+.PHONY: demo test lint bench stress asan wheel clean
+
+demo: .venv-demo/installed
+	.venv-demo/bin/tlstore demo
+
+test: .venv/installed
+	.venv/bin/pytest $(ARGS)
+
+lint: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/python -m mypy.stubtest $$(find tlstore -name '*.pyi' | sed 's/\.pyi$$//; s,/,.,g')
+	.venv/bin/lint-imports
+
+bench: .venv/installed
+	.venv/bin/pytest benchmarks -q --timeout=0 --benchmark-quiet $(ARGS)
+
+stress: .venv/installed
+	.venv/bin/python -m tests.stress $(ARGS)
+	.venv/bin/python -m tests.robustness.churn 1000000
+
+asan: .venv/installed
+	bash .ci/asan
+
+wheel: .venv/installed
+	rm -rf dist
+	.venv/bin/python -m build
+
+clean:
+	rm -rf .venv .venv-demo build dist *.egg-info
+	find tlstore -name '*.so' -delete
+
+.venv-demo/installed: $(NATIVE)
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install --quiet --disable-pip-version-check --editable .
+	touch $@
+
+.venv/installed: $(NATIVE)
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	touch $@
