@@ -1,0 +1,1 @@
+"""Speed and size beside the real peers. Run with `make bench`."""

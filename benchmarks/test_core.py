@@ -1,0 +1,160 @@
+"""Turns, reads, checkpoints, the native core, many processes, size and start-up."""
+
+import contextlib
+import copy
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+from time import perf_counter
+
+import pytest
+from agents import SQLiteSession
+
+import tlstore
+from benchmarks.timing import names
+from tests.core import reference
+from tlstore import _fastmerge
+
+
+@pytest.fixture
+def peer(tmp_path):
+    with contextlib.closing(SQLiteSession("chat", tmp_path / "openai.db")) as session:
+        yield session
+
+
+def committing(block, corpus, chat):
+    turn_id = names("turn-")
+    return block(lambda turn: chat.commit_turn(turn_id(), turn), 25, corpus.turns().__next__)
+
+
+def checkpointing(block, corpus, repo, id, calls=10):
+    session = repo.load(id)
+
+    def checkpoint(turn):
+        session.messages.extend(turn)
+        repo.checkpoint(session)
+
+    return block(checkpoint, calls, corpus.turns().__next__)
+
+
+def test_commit_turn(race, record, block, corpus, repo, peer):
+    theirs = block(peer.add_items, 25, corpus.turns().__next__)
+    times = race(committing(block, corpus, repo.durable("chat")), theirs, rounds=60)
+    record("1 commit_turn / OpenAI add_items", *times, must=1.5, goal=2.5)
+
+
+@pytest.fixture
+def long_chat(loop, corpus, repo, peer):
+    loop.run_until_complete(peer.add_items(corpus.messages(10_000)))
+    return corpus.fill(repo.durable("chat"), 10_000)
+
+
+def test_first_read(race, record, block, repo, peer, long_chat):
+    def reopened():
+        return tlstore.open(repo.path).durable("chat")
+
+    times = race(block(lambda chat: chat.read_messages(), 1, reopened), block(peer.get_items), rounds=25)
+    record("2 read_messages, 10,000, first / OpenAI get_items", *times, must=1.5, goal=3)
+
+
+def test_read_again(race, record, block, peer, long_chat):
+    long_chat.read_messages()
+    times = race(block(long_chat.read_messages, 3), block(peer.get_items, 3), rounds=12)
+    record("3 read_messages, 10,000, again / OpenAI get_items", *times, must=10, goal=25)
+
+
+def test_checkpoint(race, record, block, corpus, repo, tmp_path):
+    corpus.fill(repo.durable("chat"), 10_000)
+    file, draft = tmp_path / "session.json", tmp_path / "session.tmp"
+    file.write_text(json.dumps({"metadata": {}, "messages": corpus.messages(10_000)}))
+
+    def rewrite(turn):
+        session = json.loads(file.read_bytes())
+        session["messages"] += turn
+        with open(draft, "w") as out:
+            out.write(json.dumps(session))
+            out.flush()
+            os.fsync(out.fileno())
+        os.replace(draft, file)
+
+    times = race(checkpointing(block, corpus, repo, "chat"), block(rewrite, 1, corpus.turns().__next__), rounds=25)
+    record("4 checkpoint onto 10,000 / rewriting a JSON file", *times, must=60, goal=120)
+
+
+@pytest.mark.parametrize("operation", ["commit_turn", "checkpoint"])
+def test_writes_at_100_000(race, record, block, corpus, repo, operation):
+    def contender(id, count):
+        chat = corpus.fill(repo.durable(id), count)
+        return committing(block, corpus, chat) if operation == "commit_turn" else checkpointing(block, corpus, repo, id)
+
+    small = names("small-")
+    times = race(contender("large", 100_000), lambda: contender(small(), 100)(), rounds=30)
+    record(f"5 {operation} at 100,000 / at 100", *times, must=2, goal=1.2, ceiling=True)
+
+
+def test_diff(race, record, block, corpus, repo):
+    log = corpus.fill(repo.durable("chat"), 10_000).session().messages
+    current = [*log, *map(tlstore.Message, corpus.messages(4))]
+    current[5000] = current[5000].replace(content="edited")
+    times = race(*(block(lambda m=m: m.diff(log, len(log), current), 3) for m in (_fastmerge, reference)), rounds=20)
+    record("6 diff of 10,000 / plain Python", *times, must=10, goal=50)
+
+
+def test_merge(race, record, block):
+    base = {f"tool-{n}": {"calls": n, "tags": ["a", "b"], "limits": {"rate": 1.5, "on": True}} for n in range(200)}
+    ours, theirs = copy.deepcopy(base), copy.deepcopy(base)
+    ours["tool-3"]["calls"], theirs["tool-3"]["limits"]["on"], theirs["new"] = -1, False, 1
+    times = race(*(block(lambda m=m: m.merge(base, ours, theirs), 10) for m in (_fastmerge, reference)), rounds=20)
+    record("6 metadata merge, 200 keys / plain Python", *times, must=10, goal=50)
+
+
+def test_eight_processes(race, record, corpus, tmp_path):
+    turns, worst = json.dumps(list(itertools.islice(corpus.turns(), 400))), {}
+
+    def writers(kind):
+        processes = []
+        for number in range(8):
+            command = [sys.executable, "-m", "benchmarks.writers", kind, tmp_path / kind, f"chat-{number}", "2"]
+            processes.append(stack.enter_context(subprocess.Popen(command, stdin=-1, stdout=-1, text=True)))
+            print(turns, file=processes[-1].stdin, flush=True)
+            processes[-1].stdout.readline()
+
+        def run():
+            start = perf_counter()
+            for process in processes:
+                print(file=process.stdin, flush=True)
+            waits = [wait for process in processes for wait in json.loads(process.stdout.readline())]
+            worst.setdefault(kind, []).append(max(waits))
+            return [(perf_counter() - start) / len(waits)]
+
+        return run
+
+    with contextlib.ExitStack() as stack:
+        times = race(writers("tlstore"), writers("openai"), rounds=5)
+    record("7 eight processes, time per turn / OpenAI", *times, must=1, goal=2)
+    waits = (statistics.median(worst[kind]) for kind in ("tlstore", "openai"))
+    record("8 eight processes, worst wait / OpenAI", *waits, must=10, goal=40)
+
+
+def test_bytes_on_disk(record, loop, corpus, repo, tmp_path):
+    for number, messages in enumerate(corpus.conversations):
+        chat = repo.durable(f"chat-{number}")
+        with contextlib.closing(SQLiteSession(chat.id, tmp_path / "openai.db")) as peer:
+            for start in range(0, len(messages), 4):
+                chat.commit_turn(f"turn-{start}", messages[start : start + 4])
+                loop.run_until_complete(peer.add_items(messages[start : start + 4]))
+    repo.close()
+    sizes = (sum(file.stat().st_size for file in tmp_path.glob(f"{name}.db*")) for name in ("tlstore", "openai"))
+    record("15 bytes on disk / OpenAI", *sizes, unit="B", must=1.3, goal=0.8, ceiling=True)
+
+
+def test_import_and_open(race, record, repo):
+    def timed(source):
+        program = f"from time import perf_counter as t; s = t(); {source}; print(t() - s)"
+        return lambda: [float(subprocess.check_output([sys.executable, "-c", program]))]
+
+    times = race(timed(f"import tlstore; r = tlstore.open({repo.path!r})"), timed("import apsw, msgspec"), rounds=25)
+    record("18 import and open / import apsw, msgspec", *times, must=2, goal=1.3, ceiling=True)
