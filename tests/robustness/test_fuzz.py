@@ -1,0 +1,161 @@
+"""Hostile values against the value checks and the native code. `make asan` runs these too."""
+
+import collections
+import contextlib
+import enum
+import math
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tlstore
+from tlstore import _fastmerge
+
+text = st.text(st.characters() | st.sampled_from('\0\ud83d\ude00\uffff\u2028"\\'), max_size=8)
+scalars = st.none() | st.booleans() | st.integers() | st.floats() | text
+
+
+def trees(leaves, keys=text):
+    return st.recursive(leaves, lambda inner: st.lists(inner, max_size=4) | st.dictionaries(keys, inner, max_size=4))
+
+
+junk = trees(scalars | st.binary(max_size=2) | st.builds(object) | st.sets(st.none()), text | st.integers() | st.none())
+
+
+def exact(value):
+    """A form that compares equal only for the same types, values and key order."""
+    if isinstance(value, dict):
+        return [("key", key, exact(item)) for key, item in value.items()], "dict"
+    if isinstance(value, list):
+        return [exact(item) for item in value], "list"
+    return type(value), repr(value) if isinstance(value, float) else value
+
+
+@settings(max_examples=300)
+@given(trees(scalars), text.filter(bool))
+def test_any_json_value_and_any_name_come_back_exactly(value, name):
+    with tlstore.open(":memory:", cache_bytes=0) as repo:
+        repo.create(name, metadata={name: value})
+        repo.rename(name, name)
+        repo.durable(name).commit_turn(name, [{"value": value}, tlstore.Message({name: value}, id=name)])
+        session = repo.load(name)
+        assert exact([message.to_dict() for message in session.messages]) == exact([{"value": value}, {name: value}])
+        assert exact(session.metadata) == exact({name: value})
+        assert {session.id, session.title, session.messages[1].id, session.messages[1].turn_id} == {name}
+        assert [summary.id for summary in repo.list(prefix=name[:1])] == [name]
+
+
+@settings(max_examples=300)
+@given(junk)
+def test_any_other_value_is_stored_exactly_or_refused(value):
+    with tlstore.open(":memory:") as repo:
+        chat, expected = repo.durable("chat"), []
+        with contextlib.suppress(tlstore.InvalidInput):
+            chat.append([{"good": 1}, {"value": value}])
+            expected = [{"good": 1}, {"value": value}]
+        assert exact(chat.read_messages(repair=False)) == exact(expected)
+
+
+def cyclic():
+    value = []
+    value += [value, value]
+    return value
+
+
+def nested(depth, wrap=lambda inner: [inner]):
+    value = None
+    for _ in range(depth):
+        value = wrap(value)
+    return value
+
+
+class Endless:
+    def model_dump(self, **_):
+        return {"again": self}
+
+
+class Broken:
+    def model_dump(self, **_):
+        raise RuntimeError("no")
+
+
+HOSTILE = {
+    "cyclic": cyclic,
+    "deep lists": lambda: nested(50_000),
+    "deep dicts": lambda: nested(50_000, lambda inner: {"k": inner}),
+    "deep tuples": lambda: nested(5_000, lambda inner: (inner,)),
+    "a model that dumps itself": Endless,
+    "a model that fails": Broken,
+    "a huge integer": lambda: 10**5000,
+}
+
+
+def save_with(field):
+    def write(repo, value):
+        session = repo.load("chat")
+        session.messages.append({"v": value}) if field == "messages" else session.metadata.update(v=value)
+        repo.save(session)
+
+    return write
+
+
+WRITES = {
+    "message": lambda repo, value: tlstore.Message({"v": value}),
+    "turn": lambda repo, value: repo.durable("chat").commit_turn("t", [{"v": value}]),
+    "saved message": save_with("messages"),
+    "saved metadata": save_with("metadata"),
+    "created metadata": lambda repo, value: repo.create("new", metadata={"v": value}),
+    "tasks": lambda repo, value: repo.tasks.set("chat", [value], 1),
+    "question": lambda repo, value: repo.questions.ask("chat", "q", value),
+    "inbox": lambda repo, value: repo.inbox.deliver("chat", {"v": value}),
+    "usage": lambda repo, value: repo.usage.append("chat", {"v": value}),
+    "state": lambda repo, value: repo.state.set("app", "key", value),
+    "title": lambda repo, value: repo.rename("chat", value),
+    "id": lambda repo, value: repo.durable(value),
+    "limit": lambda repo, value: repo.list(limit=value),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("shape", HOSTILE)
+def test_a_hostile_value_gets_an_error_and_writes_nothing(shape, write):
+    with tlstore.open(":memory:", policy=tlstore.PersistencePolicy(redact_secrets=True)) as repo:
+        before = repo.create("chat").revision
+        with pytest.raises(tlstore.InvalidInput):
+            WRITES[write](repo, HOSTILE[shape]())
+        assert [summary.revision for summary in repo.list()] == [before]
+
+
+def test_subclasses_are_stored_as_their_plain_values():
+    role = enum.StrEnum("Role", {"USER": "user"}).USER
+    body = collections.OrderedDict(role=role, n=enum.IntEnum("Level", "LOW").LOW, pair=(1, math.inf))
+    assert exact(tlstore.Message(body).to_dict()) == exact({"role": "user", "n": 1, "pair": [1, math.inf]})
+
+
+def test_a_model_that_changes_its_container_while_it_is_dumped_cannot_crash():
+    class Meddler:
+        def model_dump(self, **_):
+            items.clear()
+            body.clear()
+            return {}
+
+    items = [Meddler() for _ in range(100)]
+    body = {"items": items, **{str(number): [number] for number in range(100)}}
+    assert tlstore.Message(body).to_dict()["items"] == [{}] * 100
+
+
+anything = junk | st.lists(st.builds(tlstore.Message, st.just({})) | st.none(), max_size=4) | st.integers(-3, 6)
+
+
+@settings(max_examples=1000)
+@given(
+    st.sampled_from(["diff", "merge", "patch", "locate", "swap", "extend", "tail_after", "bodies", "total_size"]),
+    st.lists(anything, min_size=4, max_size=4),
+)
+def test_native_functions_refuse_wrong_arguments_without_crashing(name, arguments):
+    count = {"swap": 4, "bodies": 1, "total_size": 1}.get(name, 3)
+    before = exact(arguments[1]) if name == "merge" else None
+    with contextlib.suppress(TypeError, IndexError, OverflowError, tlstore.InvalidInput):
+        getattr(_fastmerge, name)(*arguments[:count])
+    assert name != "merge" or exact(arguments[1]) == before
