@@ -11,24 +11,47 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tlstore.errors import Error, Timeout
+from tlstore.errors import Conflict, Error, NotFound, Timeout
 from tlstore.storage.database import Database
 
 T = TypeVar("T")
 
 _LARGEST_GROUP = 128
 _IDLE_SECONDS = 2.0
+# A lone write skips the savepoint and counts its timeout afresh, unless that would make it later than this.
+_LATENESS = 0.02
+
+
+class _Claim(asyncio.Future[Any]):
+    """The future of a result that must be given back if its caller never gets it."""
+
+    discard: Callable[[Any], object] | None = None
+
+    def cancel(self, msg: Any = None) -> bool:
+        # A task that is cancelled between the result's arrival and its own next step asks this, and drops it.
+        if self.done() and not self.cancelled() and self.exception() is None:
+            self.give_back(self.result())
+        return super().cancel(msg)
+
+    def give_back(self, result: object) -> None:
+        discard, self.discard = self.discard, None
+        if discard is not None and result is not None:
+            discard(result)
 
 
 class _Job:
-    __slots__ = ("call", "context", "deadline", "discard", "error", "future", "loop", "result")
+    __slots__ = ("call", "context", "deadline", "error", "future", "loop", "result")
 
     def __init__(self, call: Callable[[], Any], timeout: float, discard: Callable[[Any], object] | None) -> None:
-        self.call, self.discard = call, discard
+        self.call = call
         self.context = contextvars.copy_context()
         self.deadline = time.monotonic() + timeout
         self.loop = asyncio.get_running_loop()
-        self.future: asyncio.Future[Any] = self.loop.create_future()
+        if discard is None:
+            self.future: asyncio.Future[Any] = self.loop.create_future()
+        else:
+            self.future = _Claim(loop=self.loop)
+            self.future.discard = discard
         self.result: Any = None
         self.error: BaseException | None = None
 
@@ -46,8 +69,8 @@ class _Job:
 def _resolve(jobs: list[_Job]) -> None:
     for job in jobs:
         if job.future.cancelled():
-            if job.discard is not None and job.result is not None:
-                job.discard(job.result)
+            if isinstance(job.future, _Claim):
+                job.future.give_back(job.result)
         elif job.error is None:
             job.future.set_result(job.result)
         else:
@@ -72,11 +95,12 @@ class _Pool:
 
     def submit(self, job: _Job) -> "asyncio.Future[Any]":
         with self._lock:
-            self.jobs.put(job)
-            self._unfinished += 1
-            if self._threads < self._size and self._unfinished > self._threads:
+            # The thread comes first: if it cannot start, the call has failed and must not run later.
+            if self._threads < self._size and self._unfinished >= self._threads:
                 threading.Thread(target=self._work, name="tlstore-aio", daemon=True).start()
                 self._threads += 1
+            self._unfinished += 1
+            self.jobs.put(job)
         return job.future
 
     def finish(self, jobs: list[_Job]) -> None:
@@ -96,9 +120,10 @@ class _Pool:
                 job = None
             if job is not None:
                 self._serve(job)
+                del job  # An idle thread keeps no result, and no repository, alive.
                 continue
             with self._lock:
-                if self.jobs.empty():
+                if self._unfinished < self._threads:
                     self._threads -= 1
                     return
 
@@ -141,7 +166,7 @@ class Dispatcher:
 
     def _write_group(self, first: _Job) -> None:
         pool, jobs = self._writes, [first]
-        if pool.jobs.empty() and first.deadline - time.monotonic() > 0.9 * self._timeout:
+        if pool.jobs.empty() and first.deadline - time.monotonic() > self._timeout - _LATENESS:
             self._run_alone(pool, first)
             return
         while len(jobs) < _LARGEST_GROUP and not pool.jobs.empty():
@@ -160,7 +185,7 @@ class Dispatcher:
                 for job in jobs:
                     started += 1
                     job.run()
-                    if not tx.connection.in_transaction:
+                    if tx.failure is not None:
                         break
         except Timeout as error:
             now = time.monotonic()
@@ -177,7 +202,8 @@ class Dispatcher:
 
 def _fail(jobs: list[_Job], error: BaseException) -> None:
     for job in jobs:
-        if job.error is None:
+        # A refusal may rest on an earlier write of the group, which has now never happened.
+        if job.error is None or (job is not jobs[0] and isinstance(job.error, Conflict | NotFound)):
             job.result, job.error = None, type(error)(*error.args) if isinstance(error, Error) else error
 
 

@@ -1,5 +1,7 @@
 """One SQLite connection, the state of its transaction, and the translation of its errors."""
 
+import errno
+import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +11,7 @@ import apsw
 from tlstore.errors import Error, InvalidInput, OutcomeUnknown, StorageError, Timeout, Unsupported
 from tlstore.model.codec import decode
 from tlstore.model.header import Header
-from tlstore.storage import guard
+from tlstore.storage import guard, schema
 from tlstore.storage._cursor import Cursor
 
 MEMORY = ":memory:"
@@ -24,7 +26,8 @@ class Tx(Cursor):
         self.timeout = self.patience = timeout
         self._busy_since = 0.0
         flags = apsw.SQLITE_OPEN_READONLY if readonly else apsw.SQLITE_OPEN_READWRITE
-        if path != MEMORY:
+        self._protected = path != MEMORY
+        if self._protected:
             guard.protect(path)
         try:
             self.connection = apsw.Connection(
@@ -37,6 +40,9 @@ class Tx(Cursor):
         self.connection.set_busy_handler(self._keep_waiting)
         self.writing = False
         self.now = 0.0
+        self.depth = 0  # open savepoints
+        self.failure: str | None = None  # why this transaction can no longer commit
+        # A hook may be interrupted and run again, so it must be repeatable. It must not write to the store.
         self.on_commit: list[Callable[[], object]] = []
         self.on_rollback: list[Callable[[], object]] = []
         # What the writer knows of the file. It holds until another connection commits or this one rolls back.
@@ -68,6 +74,8 @@ class Tx(Cursor):
     def load_store_state(self) -> None:
         """Forget the remembered headers, and reread the store's revision and settings."""
         self.headers.clear()
+        if self.value("PRAGMA user_version") > len(schema.LADDER):  # A newer tlstore has upgraded the open file.
+            schema.version_of(self, self.path)
         ((self.revision, self.require_lease),) = self.rows(
             f"SELECT {LATEST_REVISION}, EXISTS (SELECT 1 FROM settings WHERE name = 'require_lease')"
         )
@@ -76,12 +84,15 @@ class Tx(Cursor):
         """Close. With `checkpoint`, the file's last connection folds the WAL into the database."""
         try:
             self.connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, not checkpoint)
-            self.connection.close(force=True)
+        except apsw.ConnectionClosedError:
+            pass
         finally:
+            self.connection.close(force=True)
             self._unprotect()
 
     def _unprotect(self) -> None:
-        if self.path != MEMORY:
+        if self._protected:
+            self._protected = False
             guard.unprotect(self.path)
 
 
@@ -94,16 +105,27 @@ def timed_out(path: str, timeout: float) -> Timeout:
     return Timeout(f"{path}: another writer held the lock for over {timeout:g} s; retry, or raise `timeout`")
 
 
-def translate(error: BaseException, path: str, timeout: float, *, committing: bool = False) -> Error:
+def not_a_database(path: str) -> Unsupported:
+    return Unsupported(f"{path} is not a SQLite database; give tlstore a file of its own")
+
+
+def failed_commit(error: apsw.Error, tx: Tx) -> Error:
+    """The tlstore error for a `COMMIT` that raised. Recovery may still find what a failed write or sync left."""
+    if isinstance(error, apsw.BusyError | apsw.FullError):
+        return translate(error, tx.path, tx.timeout)
+    number = tx.connection.system_errno if isinstance(error, apsw.IOError) else 0
+    cause = f"{error}: {os.strerror(number)}" if number else error
+    return OutcomeUnknown(f"{tx.path}: the commit failed ({cause}) but may have landed; retrying it is safe")
+
+
+def translate(error: BaseException, path: str, timeout: float) -> Error:
     """The tlstore error for one of `FAILURES`."""
     if isinstance(error, apsw.BusyError):
         return timed_out(path, timeout)
-    if isinstance(error, apsw.FullError):
+    if isinstance(error, apsw.FullError) or (isinstance(error, OSError) and error.errno == errno.ENOSPC):
         return StorageError(f"{path}: the disk is full, and nothing was written; free some space and retry")
-    if committing:
-        return OutcomeUnknown(f"{path}: the commit failed ({error}) but may have landed; retrying it is safe")
     if isinstance(error, apsw.NotADBError):
-        return Unsupported(f"{path} is not a SQLite database; give tlstore a file of its own")
+        return not_a_database(path)
     if isinstance(error, apsw.TooBigError):
         return InvalidInput(f"{path}: a value is too large for SQLite")
     if isinstance(error, apsw.CorruptError):

@@ -1,5 +1,6 @@
 """Finding, vetting, creating and connecting to a database file."""
 
+import contextlib
 import os
 import time
 from typing import NamedTuple
@@ -8,13 +9,14 @@ import apsw
 
 from tlstore.errors import InvalidInput, NotFound, Unsupported
 from tlstore.storage import schema
-from tlstore.storage.connection import MEMORY, Tx, timed_out
+from tlstore.storage.connection import MEMORY, Tx, not_a_database, timed_out
 from tlstore.storage.mounts import network_filesystem
 from tlstore.storage.queue import WriterQueue
 
 # A commit that grows the WAL syncs the file's size too, and takes twice as long as one that reuses it.
 _WAL_PAGES = 500
 _WAL_KEPT_BYTES = 16 << 20
+_SMALLEST_DATABASE = 512
 
 
 class Options(NamedTuple):
@@ -65,6 +67,17 @@ def connect(options: Options, *, writer: bool) -> Tx:
     return tx
 
 
+def sync_recovered(tx: Tx, options: Options) -> None:
+    """Make whatever a new connection can see durable.
+
+    A writer that died, or failed, before its sync leaves a commit that recovery makes visible without syncing it.
+    A retry would find it there and acknowledge it. A checkpoint syncs the WAL first, and this kind never waits.
+    """
+    if options.durability == "full" and not options.readonly:
+        with contextlib.suppress(apsw.Error):  # On a full disk the store must still open.
+            tx.rows("PRAGMA wal_checkpoint(PASSIVE)")
+
+
 def _refuse_foreign(path: str) -> None:
     """Look at the file without locking it, which for another program's database would leave files beside it."""
     uri = "file:" + "".join(f"%{byte:02x}" for byte in os.fsencode(path.replace(os.sep, "/"))) + "?immutable=1"
@@ -76,6 +89,10 @@ def _refuse_foreign(path: str) -> None:
             schema.version_of(tx, path)
     except (apsw.CorruptError, apsw.IOError):
         pass  # Caught halfway through a write. The locked look that follows decides.
+    except apsw.NotADBError:
+        # Power may have failed while the file was being created. Its journal then undoes that.
+        if not os.path.exists(path + "-journal"):
+            raise
     finally:
         tx.close(checkpoint=False)
 
@@ -90,7 +107,10 @@ def prepare(options: Options, queue: WriterQueue) -> Tx:
                 os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
         except FileExistsError:
             pass
-        if os.path.getsize(path):
+        if size := os.path.getsize(path):
+            # SQLite would take a file of one byte for an empty database, and overwrite it.
+            if size < _SMALLEST_DATABASE and not os.path.exists(path + "-journal"):
+                raise not_a_database(path)
             _refuse_foreign(path)
     tx = connect(options._replace(readonly=False) if path == MEMORY else options, writer=True)
     try:
@@ -107,6 +127,8 @@ def prepare(options: Options, queue: WriterQueue) -> Tx:
                 _install(tx)
             finally:
                 queue.release()
+        else:
+            sync_recovered(tx, options)
     except BaseException:
         tx.close(checkpoint=False)
         raise
