@@ -1,0 +1,274 @@
+"""A session service for Google's Agent Development Kit."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from tlstore._fastmerge import same
+from tlstore.adapters.stores import Settled, Store, dispatcher, join_key, missing_extra, resolve, split_key
+from tlstore.model import codec
+from tlstore.model.limits import MESSAGE_BYTES
+from tlstore.model.message import Body, Encoded
+from tlstore.operations.logs import Log, Values, encode_entry, encode_values, set_shared_state, shared_state
+from tlstore.storage.connection import Tx
+
+try:
+    from google.adk.errors import StaleSessionError
+    from google.adk.errors.already_exists_error import AlreadyExistsError
+    from google.adk.errors.session_not_found_error import SessionNotFoundError
+    from google.adk.events.event import Event
+    from google.adk.platform.time import get_time
+    from google.adk.platform.uuid import new_uuid
+    from google.adk.sessions._session_util import extract_json_safe_state_delta
+    from google.adk.sessions.base_session_service import BaseSessionService, GetSessionConfig, ListSessionsResponse
+    from google.adk.sessions.session import Session
+    from google.adk.sessions.state import State
+except ImportError as error:
+    raise missing_extra("adk", error) from error
+
+T = TypeVar("T")
+
+_ROOT = "adk"
+
+
+class _Delta(NamedTuple):
+    """A change of state by scope, ready for the disk."""
+
+    app: Values
+    user: Values
+    session: Values
+
+
+class _Incoming(NamedTuple):
+    """An event on its way to the store."""
+
+    event: Event
+    id: str
+    entry: Encoded
+    delta: _Delta | None
+
+
+class TLStoreSessionService(BaseSessionService):
+    """Stands in for `SqliteSessionService`.
+
+    A session is the store's session `adk/<app>/<user>/<id>`, with its events as messages and its state as metadata.
+    App and user state are in `repo.state`, under `adk/<app>` and `adk/<app>/<user>`. It raises ADK's own errors
+    where ADK has them, and otherwise `tlstore.Error`.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._sessions = resolve(store)
+        self._access = self._sessions._access
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        ours = TLStoreSessionService
+        # A batch must not slip past a subclass that hooks only `append_event`.
+        if cls.append_event is not ours.append_event and cls.append_events is ours.append_events:
+            cls.append_events = BaseSessionService.append_events  # type: ignore[method-assign]
+
+    async def create_session(
+        self, *, app_name: str, user_id: str, state: dict[str, Any] | None = None, session_id: str | None = None
+    ) -> Session:
+        """Create a session and store its first state, in every scope. Raises `AlreadyExistsError`."""
+        session_id = (session_id or "").strip() or new_uuid()
+        id, delta, now = join_key(_ROOT, app_name, user_id, session_id), self._delta(state), get_time()
+
+        def body(tx: Tx) -> Session:
+            if Log.find(self._access, tx, id) is not None:
+                raise AlreadyExistsError(f"Session with id {session_id} already exists.")
+            log = Log.open(self._access, tx, id, now=now)
+            _apply(tx, log, app_name, user_id, delta)
+            return _session(tx, log, [])
+
+        return await self._write(body)
+
+    async def get_session(
+        self, *, app_name: str, user_id: str, session_id: str, config: GetSessionConfig | None = None
+    ) -> Session | None:
+        """The session, or None. Events come in the order in which they were stored, whatever their timestamps."""
+        id = join_key(_ROOT, app_name, user_id, session_id.strip())
+
+        def body(tx: Tx) -> Session | None:
+            log = Log.find(self._access, tx, id)
+            if log is None:
+                return None
+            # Only JSON turns base64 back into the bytes of a signature.
+            raw = [codec.encode(event, "event", MESSAGE_BYTES) for event in _select(log, config or GetSessionConfig())]
+            return _session(tx, log, [Event.model_validate_json(event) for event in raw])
+
+        return await self._read(body)
+
+    async def list_sessions(self, *, app_name: str, user_id: str | None = None) -> ListSessionsResponse:
+        """The sessions of a user, or of the whole app, with their state and no events, oldest update first."""
+        prefix = join_key(_ROOT, app_name, "") if user_id is None else join_key(_ROOT, app_name, user_id, "")
+
+        def body(tx: Tx) -> list[Session]:
+            logs = Log.under(self._access, tx, prefix)
+            return [_session(tx, log, []) for log in logs if log.header.id.count("/") == 3]
+
+        found = await self._read(body)
+        return ListSessionsResponse(sessions=sorted(found, key=lambda s: (s.last_update_time, s.user_id, s.id)))
+
+    async def delete_session(self, *, app_name: str, user_id: str, session_id: str) -> None:
+        """Delete a session, if it exists, as `SessionRepository.delete` does. App and user state stay."""
+        id = join_key(_ROOT, app_name, user_id, session_id.strip())
+        await Settled(dispatcher(self._sessions).long(partial(self._sessions.delete, id)))
+
+    async def get_user_state(self, *, app_name: str, user_id: str) -> dict[str, Any]:
+        """A user's state, without the `user:` prefix."""
+        return await self._read(partial(shared_state, namespace=join_key(_ROOT, app_name, user_id)))
+
+    async def append_event(self, session: Session, event: Event) -> Event:
+        """`append_events` for one event."""
+        await self._append(session, [event])
+        return event
+
+    async def append_events(self, session: Session, events: list[Event]) -> list[Event]:
+        """Store the events that are not partial, with their state, all or none, and then update `session`.
+
+        An event that is already stored is a retry, and is not stored or applied again. Raises `StaleSessionError`
+        if the stored events have changed since `session` was read, `SessionNotFoundError`, or `AlreadyExistsError`
+        if an id belongs to a different event. A cancellation is raised only once the write has settled.
+        """
+        await self._append(session, events)
+        return list(events)
+
+    async def _append(self, session: Session, events: list[Event]) -> None:
+        incoming = [self._incoming(event) for event in events if not event.partial]
+        if not incoming:
+            return
+        id = join_key(_ROOT, session.app_name, session.user_id, session.id)
+
+        def body(tx: Tx) -> tuple[list[_Incoming], bool]:
+            log = Log.find(self._access, tx, id)
+            if log is None:
+                raise SessionNotFoundError(f"Session {session.id} not found.")
+            fresh = _unstored(log, incoming)
+            marker = getattr(session, "_storage_update_marker", None)
+            current = _is_current(log, session, marker, incoming)
+            if fresh and not current:
+                raise StaleSessionError(
+                    f"Session {session.id} has been modified in storage since it was loaded; get it again."
+                )
+            if fresh:
+                log.append([item.entry for item in fresh])
+            for item in fresh:
+                _apply(tx, log, session.app_name, session.user_id, item.delta)
+            if current:
+                # Moved now, because the next write through the same object may share this commit.
+                session._storage_update_marker = _marker(log)
+                tx.on_rollback.append(partial(setattr, session, "_storage_update_marker", marker))
+            return fresh, current
+
+        write = self._write(body)
+        try:
+            await write
+        finally:
+            # Even when cancelled: a session that has the new marker must have the events too.
+            if write.future.done() and write.future.exception() is None:
+                self._publish(session, incoming, *write.future.result())
+
+    def _publish(self, session: Session, incoming: list[_Incoming], fresh: list[_Incoming], current: bool) -> None:
+        held = set() if len(fresh) == len(incoming) else {event.id for event in session.events}
+        for event, *_ in incoming:
+            if event.id not in held:
+                held.add(event.id)
+                self._apply_temp_state(session, event)
+                self._commit_event_to_session(session, self._trim_temp_delta_state(event))
+                if current:
+                    session.last_update_time = event.timestamp
+
+    def _incoming(self, event: Event) -> _Incoming:
+        changes = event.actions.state_delta if event.actions else None
+        stored = event
+        if changes and any(key.startswith(State.TEMP_PREFIX) for key in changes):
+            # The caller's event is trimmed only after the commit, so that a retry still has its temporary state.
+            stored = self._trim_temp_delta_state(event.model_copy(update={"actions": event.actions.model_copy()}))
+        entry = encode_entry(self._access, codec.decode(stored.model_dump_json(exclude_none=True)), event.id, "event")
+        return _Incoming(event, "" if entry[0] is None else entry[0].id, entry, self._delta(changes))
+
+    def _delta(self, changes: dict[str, Any] | None) -> _Delta | None:
+        if not changes:
+            return None
+        scopes = extract_json_safe_state_delta(changes)
+        return _Delta._make(encode_values(self._access, scopes[scope]) for scope in _Delta._fields)
+
+    async def _read(self, body: Callable[[Tx], T]) -> T:
+        return await dispatcher(self._sessions).read(lambda: self._access.read(body))
+
+    def _write(self, body: Callable[[Tx], T]) -> Settled[T]:
+        return Settled(dispatcher(self._sessions).write(lambda: self._access.write(body)))
+
+
+def _apply(tx: Tx, log: Log, app_name: str, user_id: str, delta: _Delta | None) -> None:
+    if delta is not None:
+        log.set_metadata(delta.session)
+        if delta.app:
+            set_shared_state(tx, join_key(_ROOT, app_name), delta.app)
+        if delta.user:
+            set_shared_state(tx, join_key(_ROOT, app_name, user_id), delta.user)
+
+
+def _unstored(log: Log, incoming: list[_Incoming]) -> list[_Incoming]:
+    """The events that are not retries."""
+    fresh, bodies = [], dict[str, Body | None]()
+    for item in incoming:
+        earlier = bodies.get(item.id)
+        if earlier is None and item.id and (stored := log.message(item.id)) is not None:
+            earlier = stored.to_dict()
+        if earlier is None:
+            fresh.append(item)
+            bodies[item.id] = item.entry[1] if item.id else None
+        elif not same(earlier, item.entry[1]):
+            raise AlreadyExistsError(f"Session {log.header.id} already has a different event with id {item.event.id}.")
+    return fresh
+
+
+def _marker(log: Log) -> str:
+    return f"{log.header.uuid}@{log.header.head}"
+
+
+def _is_current(log: Log, session: Session, marker: str | None, incoming: list[_Incoming]) -> bool:
+    """Whether a session has seen every stored change, apart from those of these events that are being retried."""
+    if marker == _marker(log):
+        return True
+    ids = {item.id for item in incoming}
+    if marker is not None:
+        uuid, _, head = marker.partition("@")
+        return uuid == log.header.uuid and log.only_gained(int(head), ids)
+    # A session that was built by hand, or has been through JSON, can be judged only by its events or its clock.
+    others = [message.to_dict() for message in log.tail(len(ids) + 1) if message.id not in ids]
+    if others and session.events:
+        return any(event.id == others[-1].get("id") for event in reversed(session.events))
+    return not others or _timestamp(log, others[-1]) <= session.last_update_time
+
+
+def _timestamp(log: Log, event: Mapping[str, Any]) -> float:
+    return float(event.get("timestamp", log.header.created_at))
+
+
+def _select(log: Log, config: GetSessionConfig) -> list[Body]:
+    count, earliest = config.num_recent_events, config.after_timestamp
+    if earliest is None:
+        return log.bodies(count)
+    events = [event for event in log.bodies() if _timestamp(log, event) >= earliest]
+    return events if count is None else events[max(len(events) - count, 0) :]
+
+
+def _session(tx: Tx, log: Log, events: list[Event]) -> Session:
+    _, app_name, user_id, session_id = split_key(log.header.id)
+    state = log.metadata()
+    for prefix, scope in ((State.APP_PREFIX, (app_name,)), (State.USER_PREFIX, (app_name, user_id))):
+        state.update({prefix + key: value for key, value in shared_state(tx, join_key(_ROOT, *scope)).items()})
+    last = log.bodies(1) if log.length else [{}]
+    session = Session(
+        app_name=app_name,
+        user_id=user_id,
+        id=session_id,
+        state=state,
+        events=events,
+        last_update_time=_timestamp(log, last[0]),
+    )
+    session._storage_update_marker = _marker(log)
+    return session

@@ -1,0 +1,198 @@
+"""A session store for the Claude Agent SDK."""
+
+import asyncio
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, TypeVar, cast
+
+from tlstore._fastmerge import copy_tree
+from tlstore.adapters.stores import Store, dispatcher, join_key, missing_extra, resolve, split_key
+from tlstore.model.limits import TITLE_CHARACTERS
+from tlstore.model.message import Body
+from tlstore.operations.logs import Log, encode_entry, encode_values
+from tlstore.storage.connection import Tx
+
+try:
+    import anyio
+    import anyio.to_thread
+    import sniffio
+    from claude_agent_sdk import (
+        SessionKey,
+        SessionListSubkeysKey,
+        SessionStore,
+        SessionStoreEntry,
+        SessionStoreListEntry,
+        SessionSummaryEntry,
+        fold_session_summary,
+    )
+except ImportError as error:
+    raise missing_extra("claude-agent", error) from error
+
+T = TypeVar("T")
+
+_ROOT = "claude"
+_SUMMARY = "claude_summary"
+# The summary's fields that can name a session, best first.
+_TITLES = ("custom_title", "ai_title", "summary_hint", "first_prompt")
+
+
+class TLStoreSessionStore(SessionStore):
+    """A `SessionStore` with every optional method, for asyncio and trio.
+
+    A transcript is the store's session `claude/<project_key>/<session_id>`, and each subpath is a child of it.
+    Failures are `tlstore.Error`.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._sessions = resolve(store)
+        self._access = self._sessions._access
+        self._line = _Line()
+
+    async def append(self, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
+        """Store a batch and its effect on the summary together, in call order, even if the caller is cancelled.
+
+        An entry whose `uuid` the transcript has already had is skipped. One without a `uuid` is always added.
+        """
+        access, id, main_id = self._access, _id(key), _main_id(key)
+        encoded = [
+            encode_entry(access, entry, entry.get("uuid") if isinstance(entry, dict) else None, f"entries[{index}]")
+            for index, entry in enumerate(entries)
+        ]
+
+        def body(tx: Tx) -> None:
+            main = Log.open(access, tx, main_id)
+            log = main if id == main_id else Log.open(access, tx, id, main)
+            if fresh := log.unseen(encoded):
+                if log is main:
+                    self._summarize(log, [entry for _, entry, _ in fresh if entry is not None])
+                log.append(fresh)
+
+        if not encoded:
+            return
+        call = partial(access.write, body)
+        if _on_asyncio():
+            await asyncio.shield(dispatcher(self._sessions).write(call))
+        else:
+            await self._line.run(call)
+
+    def _summarize(self, log: Log, added: list[Body]) -> None:
+        stored = log.metadata().get(_SUMMARY)
+        before = _summary(log, stored)
+        after = _fold(before, added)
+        if (value := {"epoch": log.header.context_epoch, "data": after}) != stored:
+            log.set_metadata(encode_values(self._access, {_SUMMARY: value}))
+        source = next((name for name in _TITLES if after.get(name)), None)
+        if source is not None and after[source] != before.get(source):
+            log.rename(after[source][:TITLE_CHARACTERS], generated=source != "custom_title")
+
+    async def load(self, key: SessionKey) -> list[SessionStoreEntry] | None:
+        """Fresh copies of the entries, or None if there are none."""
+        id = _id(key)
+
+        def body(tx: Tx) -> list[SessionStoreEntry] | None:
+            log = Log.find(self._access, tx, id)
+            return cast(list[SessionStoreEntry], copy_tree(log.bodies())) if log and log.length else None
+
+        return await self._read(body)
+
+    async def list_sessions(self, project_key: str) -> list[SessionStoreListEntry]:
+        """The project's main transcripts. It reads no entries."""
+        return await self._read(
+            lambda tx: [{"session_id": id, "mtime": _mtime(log)} for id, log in self._project(tx, project_key)]
+        )
+
+    async def list_session_summaries(self, project_key: str) -> list[SessionSummaryEntry]:
+        """The summary of each main transcript, as kept up by `append`."""
+        return await self._read(
+            lambda tx: [
+                {"session_id": id, "mtime": _mtime(log), "data": _summary(log, log.metadata().get(_SUMMARY))}
+                for id, log in self._project(tx, project_key)
+            ]
+        )
+
+    async def list_subkeys(self, key: SessionListSubkeysKey) -> list[str]:
+        """The subpaths that have entries, oldest first."""
+        id = _main_id(key)
+
+        def body(tx: Tx) -> list[str]:
+            main = Log.find(self._access, tx, id)
+            children = [child.header.id for child in main.children() if child.length] if main else []
+            return [split_key(child)[3] for child in children if child.startswith(f"{id}/")]
+
+        return await self._read(body)
+
+    async def delete(self, key: SessionKey) -> None:
+        """Delete one subpath, or a main transcript with all of its subpaths, as `SessionRepository.delete` does."""
+        call = partial(self._sessions.delete, _id(key))
+        await (dispatcher(self._sessions).long(call) if _on_asyncio() else self._line.run(call))
+
+    def _project(self, tx: Tx, project_key: str) -> list[tuple[str, Log]]:
+        logs = Log.under(self._access, tx, join_key(_ROOT, project_key, ""))
+        return [(key[2], log) for log in logs if log.length and len(key := split_key(log.header.id)) == 3]
+
+    async def _read(self, body: Callable[[Tx], T]) -> T:
+        call: Callable[[], T] = partial(self._access.read, body)
+        return await (dispatcher(self._sessions).read(call) if _on_asyncio() else anyio.to_thread.run_sync(call))
+
+
+class _Line:
+    """Runs calls on trio's threads, which may start in any order, in the order in which they were made."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._waiting: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+
+    async def run(self, call: Callable[[], T]) -> T:
+        if self._pid != os.getpid():
+            # The calls that a forked child inherits are its parent's to make.
+            self._pid, self._lock, self._waiting = os.getpid(), threading.Lock(), deque()
+        outcome = Future[T]()
+        self._waiting.append((call, outcome))
+        with anyio.CancelScope(shield=True):
+            await anyio.to_thread.run_sync(self._run_until, outcome)
+        return outcome.result()
+
+    def _run_until(self, wanted: Future[Any]) -> None:
+        with self._lock:
+            while not wanted.done():
+                call, outcome = self._waiting.popleft()
+                try:
+                    outcome.set_result(call())
+                except Exception as error:
+                    outcome.set_exception(error)
+
+
+def _on_asyncio() -> bool:
+    return sniffio.current_async_library() == "asyncio"
+
+
+def _main_id(key: SessionKey | SessionListSubkeysKey) -> str:
+    return join_key(_ROOT, key["project_key"], key["session_id"])
+
+
+def _id(key: SessionKey) -> str:
+    subpath = key.get("subpath")
+    return join_key(_ROOT, key["project_key"], key["session_id"], subpath) if subpath else _main_id(key)
+
+
+def _mtime(log: Log) -> int:
+    return int(log.header.updated_at * 1000)
+
+
+def _fold(data: dict[str, Any], entries: list[Body]) -> dict[str, Any]:
+    # The fold only copies the key and the time into its result, and neither is stored.
+    previous: SessionSummaryEntry = {"session_id": "", "mtime": 0, "data": data}
+    key: SessionKey = {"project_key": "", "session_id": ""}
+    return fold_session_summary(previous, key, cast(list[SessionStoreEntry], entries))["data"]
+
+
+def _summary(log: Log, stored: object) -> dict[str, Any]:
+    """The stored summary, or one folded anew if a rewind, an archive or a scrub has outdated it."""
+    if isinstance(stored, dict) and stored.get("epoch") == log.header.context_epoch and log.length:
+        return dict(stored["data"])
+    return _fold({}, log.bodies() if log.length else [])
