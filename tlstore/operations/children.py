@@ -15,6 +15,9 @@ from tlstore.operations.inbox import encode_input
 from tlstore.storage import fields, inbox, sessions
 from tlstore.storage.connection import Tx
 
+# Where in a wait the last search for an unfinished child stopped. It is only a hint, and no snapshot holds it.
+_CURSOR = "wait-cursor"
+
 
 def _outcome(tx: Tx, parent_id: str, id: str) -> ChildStatus | None:
     """How a child finished, if it has. One that was deleted counts as cancelled, even if its id is in use again."""
@@ -25,22 +28,42 @@ def _outcome(tx: Tx, parent_id: str, id: str) -> ChildStatus | None:
     return outcome
 
 
+def _unfinished(tx: Tx, parent: Header, wait: ChildWait, start: int = 0) -> int | None:
+    """The index of a child that has not finished, searching from one index round to the one before it."""
+    ids = wait.child_ids
+    indexes = ((start + step) % len(ids) for step in range(len(ids)))
+    return next((index for index in indexes if _outcome(tx, parent.id, ids[index]) is None), None)
+
+
+def _ends_early(wait: ChildWait, outcome: ChildStatus | None) -> bool:
+    return outcome is not None and (wait.policy == "any" or (wait.policy == "first_error" and outcome == "error"))
+
+
 def _is_satisfied(tx: Tx, parent: Header, wait: ChildWait) -> bool:
-    if wait.policy == "first_error" and any(_outcome(tx, parent.id, id) == "error" for id in wait.child_ids):
+    early = wait.policy != "all" and any(_ends_early(wait, _outcome(tx, parent.id, id)) for id in wait.child_ids)
+    return early or _unfinished(tx, parent, wait) is None
+
+
+def _is_satisfied_by(tx: Tx, parent: Header, wait: ChildWait, outcome: ChildStatus) -> bool:
+    """`_is_satisfied` after one more awaited child finishes, without looking at every other child again."""
+    if _ends_early(wait, outcome):
         return True
-    # The last child is the likeliest to be unfinished.
-    outcomes = (_outcome(tx, parent.id, id) for id in reversed(wait.child_ids))
-    return any(outcomes) if wait.policy == "any" else all(outcomes)
+    start = fields.get(tx, parent, _CURSOR, "", 0)
+    index = _unfinished(tx, parent, wait, start)
+    if index not in (None, start):
+        fields.put(tx, parent, _CURSOR, "", index)
+    return index is None
 
 
-def wake_if_satisfied(tx: Tx, parent: Header, report: inbox.Item | None = None) -> None:
-    """Clear the parent's wait and make it ready, if its children have done enough.
-
-    A report carries the wake-up, so that a run which admits it is not followed by one with nothing to do.
-    """
+def wake_if_satisfied(tx: Tx, parent: Header) -> None:
+    """Clear the parent's wait and make it ready, if its children have done enough."""
     wait = wait_in(readiness.holds_of(tx, parent))
-    if wait is None or not _is_satisfied(tx, parent, wait):
-        return
+    if wait is not None and _is_satisfied(tx, parent, wait):
+        _end_wait(tx, parent, wait, None)
+
+
+def _end_wait(tx: Tx, parent: Header, wait: ChildWait, report: inbox.Item | None) -> None:
+    # A report carries the wake-up, so that a run which admits it is not followed by one with nothing to do.
     if report is None:
         sessions.update(tx, parent, woken_at=parent.woken_at or tx.now)
     else:
@@ -116,12 +139,15 @@ class Children:
             sessions.touch_control(tx, child, status=status)
             fields.put(tx, child, GUARDED, "outcome", status)
             parent, item = sessions.get(tx, child.parent_id), None
+            wait = wait_in(readiness.holds_of(tx, parent))
+            if wait is not None and child_id not in wait.child_ids:
+                wait = None
             if report is not None:
-                wait = wait_in(readiness.holds_of(tx, parent))
-                wake = wait is None or child_id not in wait.child_ids
-                item = inbox.add(tx, parent, inbox.INPUT, f"{child.uuid}:{child.revision}", wake, *report)
+                item = inbox.add(tx, parent, inbox.INPUT, f"{child.uuid}:{child.revision}", wait is None, *report)
+            if wait is not None and _is_satisfied_by(tx, parent, wait, status):
+                _end_wait(tx, parent, wait, item)
+            elif wait is None and item is not None:
                 readiness.reschedule(tx, parent)
-            wake_if_satisfied(tx, parent, item)
             return True
 
         return self._access.write(body)

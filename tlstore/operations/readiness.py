@@ -57,14 +57,16 @@ def fingerprint(question: Question) -> str:
     return digest([question.payload, question.call_id, question.to_parent]).hex()
 
 
-def clear(tx: Tx, header: Header, questions: list[Question], wait: ChildWait | None) -> None:
-    """Remove some questions, and the wait if it is given."""
+def clear(tx: Tx, header: Header, questions: list[Question], wait: ChildWait | None, answered: bool = False) -> None:
+    """Remove some questions, and the wait if it is given. With `answered`, their calls have results."""
     if not questions and wait is None:
         return
     sessions.touch_control(tx, header, holds=header.holds - len(questions) - (wait is not None))
     for question in questions:
         fields.remove(tx, header, QUESTIONS, question.id)
-        fields.put(tx, header, CLOSED_QUESTIONS, question.id, [fingerprint(question), header.last_position])
+        # An open call with the same id after this position is a new one.
+        position = question.position if answered else header.last_position
+        fields.put(tx, header, CLOSED_QUESTIONS, question.id, [fingerprint(question), position])
     if wait is not None:
         fields.remove(tx, header, GUARDED, "child_wait")
     reschedule(tx, header)
@@ -72,15 +74,21 @@ def clear(tx: Tx, header: Header, questions: list[Question], wait: ChildWait | N
 
 def clear_answered_calls(tx: Tx, header: Header, stored: list[Body]) -> None:
     """Clear the questions and the wait whose calls have just got their results."""
-    answered: set[str | None] = set()
+    # Providers reuse ids. A result for an earlier call always counts, so that its approval never passes to a new one.
+    answered, earlier, called = set[str | None](), set[str | None](), set[str]()
     for body in stored:
-        answered.update(result.call_id for result in dialects.tool_results(body))
-        answered.difference_update(call.id for call in dialects.tool_calls(body))
+        results = {result.call_id for result in dialects.tool_results(body)}
+        calls = {call.id for call in dialects.tool_calls(body)}
+        earlier |= results - called
+        called |= calls
+        answered |= results
+        answered -= calls
+    answered |= earlier
     if answered:
         holds = holds_of(tx, header)
         wait = wait_in(holds)
         questions = [question for question in questions_in(holds) if question.call_id in answered]
-        clear(tx, header, questions, wait if wait is not None and wait.call_id in answered else None)
+        clear(tx, header, questions, wait if wait is not None and wait.call_id in answered else None, answered=True)
 
 
 def clear_spent(tx: Tx, header: Header, as_of: float, known: Fields | None = None) -> None:

@@ -22,7 +22,7 @@ def parse_record(record: object) -> dict[str, Any]:
             record = codec.decode(line)
         except (ValueError, RecursionError) as error:
             raise InvalidInput(f"the usage record is not one line of JSON: {error}") from None
-    parsed = codec.freeze(record, "record")
+    parsed = codec.freeze(dict(record) if isinstance(record, Mapping) else record, "record")
     if not isinstance(parsed, dict):
         raise InvalidInput(f"a usage record is a JSON object, not {type(parsed).__name__}")
     return parsed
