@@ -1,0 +1,129 @@
+import time
+
+import pytest
+
+import tlstore
+from tests.control.probes import race, rows, run_until_killed, woken
+from tests.messages import call, contents, result, user
+
+
+@pytest.fixture
+def asked(store):
+    store.durable("s").append([user("Deploy"), call("c1", "deploy")])
+    assert store.questions.ask("s", "q", {"text": "May I?"}, call_id="c1") is True
+    return store
+
+
+def test_a_retried_question_is_stored_once_and_another_under_its_id_conflicts(asked, path):
+    before = rows(path)
+    assert asked.questions.ask("s", "q", {"text": "May I?"}, call_id="c1") is False
+    with pytest.raises(tlstore.Conflict):
+        asked.questions.ask("s", "q", {"text": "Other"}, call_id="c1")
+    assert rows(path) == before
+
+
+def test_several_questions_are_pending_oldest_first(asked):
+    asked.questions.ask("s", "another", "Which region?")
+    assert [question.id for question in asked.questions.pending("s")] == ["q", "another"]
+    assert asked.load("s").questions == asked.questions.pending("s")
+
+
+def test_of_racing_answers_one_wins(asked, path, spawn):
+    said = race(spawn, path, "print(repo.questions.answer('s', 'q', me))")
+    assert sorted(said) == ["False", "False", "False", "True"]
+    assert asked.questions.claim("s", "q") == str(said.index("True"))
+
+
+def test_of_racing_claims_one_gets_the_answer(asked, path, spawn):
+    asked.questions.answer("s", "q", "yes")
+    assert sorted(race(spawn, path, "print(repo.questions.claim('s', 'q'))")) == ["None", "None", "None", "yes"]
+
+
+def test_an_answer_wakes_the_session_and_touches_no_transcript(asked):
+    head = asked.load("s").head
+    assert asked.questions.claim("s", "q") is None
+    assert woken(asked) is None
+    asked.questions.answer("s", "q", False)
+    assert asked.load("s").head == head
+    with asked.acquire_next("worker") as run:
+        assert run.questions.claim("s", "q") is False
+    assert woken(asked) is None
+
+
+def test_a_call_is_held_open_until_its_answer_is_claimed(asked):
+    stored = [user("Deploy"), call("c1", "deploy")]
+    assert asked.durable("s").read_messages() == stored
+    asked.questions.answer("s", "q", "yes")
+    assert asked.durable("s").read_messages() == stored
+
+
+def test_a_call_claimed_by_a_worker_that_died_is_not_run_again(asked, path, spawn):
+    asked.questions.answer("s", "q", "yes")
+    source = """
+        run = repo.acquire_next("doomed", ttl=0.1)
+        assert run.questions.claim("s", "q") == "yes"
+        die()
+    """
+    run_until_killed(spawn, path, source)
+    with asked.acquire_next("heir", wait=30) as run:
+        assert run.questions.claim("s", "q") is None
+        assert run.questions.answer("s", "q", "yes") is False
+        closing = run.durable("s").read_messages()[-1]
+        assert closing["tool_call_id"] == "c1"
+        assert "unknown" in closing["content"]
+        assert run.load("s").read_messages()[-1] == closing
+    assert asked.questions.pending("s") == []
+    assert woken(asked) is None
+
+
+@pytest.mark.parametrize("way", ["turn", "append", "save"])
+def test_storing_the_result_clears_the_question_for_good(asked, way):
+    asked.questions.answer("s", "q", "yes")
+    if way == "turn":
+        asked.durable("s").commit_turn("t", [result("c1")])
+    elif way == "append":
+        asked.durable("s").append([result("c1")])
+    else:
+        assert asked.update("s", lambda session: session.messages.append(result("c1"))).questions == []
+    assert asked.questions.ask("s", "q", {"text": "May I?"}, call_id="c1") is False
+    assert asked.questions.claim("s", "q") is None
+    assert asked.questions.pending("s") == []
+    assert woken(asked) is None
+
+
+def test_a_reused_call_id_needs_a_new_approval(asked):
+    asked.questions.answer("s", "q", "yes")
+    asked.durable("s").append([result("c1"), call("c1", "deploy")])
+    assert asked.questions.ask("s", "q", {"text": "May I?"}, call_id="c1") is True
+    assert asked.questions.claim("s", "q") is None
+
+
+def test_only_the_parent_answers_a_childs_question_and_only_in_time(store, path, skip_ahead):
+    for id in ("early", "late"):
+        store.questions.ask("a", id, "May I?", to_parent=True, deadline=time.time() + 100)
+    before = rows(path)
+    for by in (None, "a", "b"):
+        with pytest.raises(tlstore.Conflict, match="only its parent"):
+            store.questions.answer("a", "early", "yes", by=by)
+    assert rows(path) == before
+    assert store.questions.answer("a", "early", "yes", by="s") is True
+    skip_ahead(200)
+    with pytest.raises(tlstore.Conflict, match="deadline"):
+        store.questions.answer("a", "late", "yes", by="s")
+    assert store.questions.claim("a", "early") == "yes"
+
+
+def test_a_cancelled_question_cannot_be_answered_and_releases_its_call(asked):
+    assert [asked.questions.cancel("s", "q") for _ in range(2)] == [True, False]
+    assert asked.questions.answer("s", "q", "yes") is False
+    assert "unknown" in contents(asked.durable("s").read_messages())[-1]
+
+
+def test_a_session_is_suspended_only_while_a_question_remains(asked):
+    session = asked.load("s")
+    session.status = "running"
+    asked.finalize(session)
+    assert session.status == "suspended"
+    asked.questions.cancel("s", "q")
+    asked.finalize(session)
+    assert session.status == "idle"

@@ -1,0 +1,186 @@
+"""`acquire_next` neither loses a wake-up nor hands out a session without end."""
+
+import asyncio
+import time
+
+import pytest
+
+import tlstore
+from tests.control.probes import hear, program, race, woken
+from tests.messages import call, contents, result, user
+
+
+def admit(run):
+    return contents(run.inbox.admit(run.load(run.id)))
+
+
+def test_the_longest_waiting_session_comes_first(store):
+    store.inbox.deliver("s", user("quiet"), wake=False)
+    assert woken(store) is None
+    for id in "bsab":
+        store.inbox.deliver(id, user("Hi"))
+    runs = [store.acquire_next("worker") for _ in range(4)]
+    assert [run and run.id for run in runs] == ["b", "s", "a", None]
+
+
+def test_racing_workers_never_share_a_session(store, path, spawn):
+    for id in "sab":
+        store.inbox.deliver(id, user("Hi"))
+    assert sorted(race(spawn, path, "run = repo.acquire_next(me); print(run and run.id)")) == ["None", "a", "b", "s"]
+
+
+def test_a_waiting_worker_wakes_for_a_delivery_from_another_process(store, path, spawn):
+    worker = spawn(program("print('waiting'); print(repo.acquire_next('worker', wait=60).id)"), path)
+    assert hear(worker) == "waiting"
+    store.inbox.deliver("a", user("Hi"))
+    assert hear(worker) == "a"
+
+
+def test_an_idle_worker_sleeps_between_looks_and_never_takes_the_write_lock(store, path, monkeypatch):
+    naps, sleep = [], time.sleep
+    monkeypatch.setattr(time, "sleep", lambda seconds: (naps.append(seconds), sleep(seconds)))
+    with tlstore.open(path, timeout=0) as worker, store.transaction():
+        assert worker.acquire_next("worker", wait=0.3) is None
+    assert 1 <= len(naps) <= 30
+    assert max(naps) <= 0.02
+
+
+def test_a_cancelled_async_worker_leaves_the_session_for_another(store, path):
+    async def main():
+        async with tlstore.aio.open(path) as repo:
+            await repo.inbox.deliver("s", user("Hi"))
+            for steps in range(12):
+                waiting = asyncio.ensure_future(repo.acquire_next("impatient", ttl=600, wait=30))
+                await asyncio.sleep(steps * 0.0003)
+                if not waiting.cancel():
+                    await waiting.result().release()
+                async with await repo.acquire_next("patient", wait=30) as run:
+                    assert run.id == "s"
+
+    asyncio.run(main())
+
+
+def test_input_that_arrives_after_a_runs_last_admit_wakes_the_next(store):
+    with store.acquire("s", "run") as run:
+        admit(run)
+        store.inbox.deliver("s", user("Late"))
+        assert woken(store) is None
+    assert woken(store) == "s"
+
+
+@pytest.mark.parametrize("work", ["admitted", "claimed", "woken", "taken over"])
+def test_a_run_that_raises_leaves_the_work_it_took_for_another(store, work):
+    store.questions.ask("s", "q", "May I?")
+    if work == "woken":
+        store.children.wait("s", ["a"])
+        store.children.finish("a", "completed")
+    run = store.acquire("s", "run")
+    if work == "claimed":
+        store.questions.answer("s", "q", "yes")
+        run.questions.claim("s", "q")
+    elif work != "woken":
+        store.inbox.deliver("s", user("Hi"))
+        admit(run)
+    with pytest.raises(KeyError), store.acquire("s", "rival", force=True) if work == "taken over" else run:
+        raise KeyError
+    assert [woken(store), woken(store)] == ["s", None]
+
+
+def test_a_run_that_raises_with_no_work_wakes_nobody(store):
+    with pytest.raises(KeyError), store.acquire("s", "run"):
+        raise KeyError
+    assert woken(store) is None
+
+
+def test_a_session_that_always_fails_does_not_starve_the_others(store):
+    for id in "sab":
+        store.inbox.deliver(id, user("Hi"))
+    served = []
+    for _ in range(4):
+        run = store.acquire_next("worker")
+        served.append(run.id)
+        run.release(failed=True)
+    assert served == ["s", "a", "b", "s"]
+
+
+HOLDS = {
+    "wait": lambda repo, deadline: repo.children.wait("s", ["a"], deadline=deadline),
+    "question": lambda repo, deadline: repo.questions.ask("s", "q", "May I?", deadline=deadline),
+}
+
+
+@pytest.mark.parametrize("hold", HOLDS)
+@pytest.mark.parametrize("passes", ["before the run", "before finalize", "before release", "after release"])
+def test_a_deadline_wakes_the_session_exactly_once(store, skip_ahead, hold, passes):
+    with store.acquire("s", "run", ttl=600) as run:
+        HOLDS[hold](run, time.time() + (-100 if passes == "before the run" else 100))
+        skip_ahead(200 * (passes == "before finalize"))
+        run.finalize(run.load("s"))
+        skip_ahead(200 * (passes == "before release"))
+    if passes == "after release":
+        assert woken(store) is None
+        skip_ahead(200)
+    assert [woken(store), woken(store)] == ["s", None]
+    assert (store.load("s").child_wait, store.load("s").questions) == (None, [])
+
+
+def test_cancelling_the_report_that_ended_a_wait_does_not_cancel_the_wake_up(store):
+    store.children.wait("s", ["a"])
+    store.children.finish("a", "completed", user("42"))
+    store.inbox.cancel("s", store.inbox.pending("s")[0].receipt)
+    assert [woken(store), woken(store)] == ["s", None]
+
+
+def test_cancelling_unrelated_input_does_not_cancel_the_end_of_a_wait(store):
+    receipt = store.inbox.deliver("s", user("note"), wake=False)
+    store.children.wait("s", ["a"])
+    store.children.finish("a", "completed")
+    store.inbox.cancel("s", receipt)
+    assert [woken(store), woken(store)] == ["s", None]
+
+
+@pytest.mark.parametrize("ending", ["answer", "cancel"])
+def test_input_behind_a_held_call_wakes_one_run_and_then_waits_for_the_hold(store, ending):
+    store.durable("s").append([user("Go"), call("c1")])
+    store.questions.ask("s", "q", "May I?", call_id="c1")
+    store.inbox.deliver("s", user("Hello?"))
+    with store.acquire_next("worker") as run:
+        assert admit(run) == []
+    assert woken(store) is None
+    store.questions.answer("s", "q", "yes") if ending == "answer" else store.questions.cancel("s", "q")
+    with store.acquire_next("worker") as run:
+        run.durable("s").append([result("c1")])
+        assert admit(run) == ["Hello?"]
+    assert woken(store) is None
+
+
+def test_input_behind_an_abandoned_call_gets_in_on_the_second_run(store):
+    store.durable("s").append([user("Go"), call("c1")])
+    store.inbox.deliver("s", user("Hello?"))
+    admitted = []
+    for _ in range(2):
+        with store.acquire_next("worker") as run:
+            admitted.append(admit(run))
+    assert admitted == [[], ["Hello?"]]
+    assert woken(store) is None
+    assert [each["role"] for each in store.durable("s").read_messages()] == ["user", "assistant", "tool", "user"]
+
+
+def test_a_worker_may_leave_an_answer_until_the_other_questions_have_theirs(store):
+    for id in "pq":
+        store.questions.ask("s", id, "May I?")
+    store.questions.answer("s", "p", "yes")
+    assert [woken(store), woken(store)] == ["s", None]
+    store.questions.answer("s", "q", "no")
+    assert [woken(store), woken(store)] == ["s", "s"]
+
+
+def test_a_worker_may_claim_one_answer_a_run(store):
+    for id in "pqr":
+        store.questions.ask("s", id, "May I?")
+    for id in "pq":
+        store.questions.answer("s", id, "yes")
+    for id in "pq":
+        with store.acquire_next("worker") as run:
+            assert run.questions.claim("s", id) == "yes"
+    assert woken(store) is None
