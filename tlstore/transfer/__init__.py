@@ -1,0 +1,7 @@
+"""Moving sessions into and out of a store."""
+
+from tlstore.transfer.exporting import Exported, export
+from tlstore.transfer.importing import import_paths
+from tlstore.transfer.job import Imported, LeftOut
+
+__all__ = ["Exported", "Imported", "LeftOut", "export", "import_paths"]

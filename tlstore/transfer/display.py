@@ -1,0 +1,86 @@
+"""Messages as people see them: credentials masked, and nothing that a terminal would obey."""
+
+import json
+import re
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any, Literal, NamedTuple
+
+from tlstore.model import dialects
+from tlstore.model.redaction import redact, redact_text
+
+# Control characters, line separators, overrides of the writing direction, and lone surrogates.
+_UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_MEDIA = ("image", "input_image", "image_url", "document", "file", "input_file", "input_audio")
+
+
+def printable(text: str) -> str:
+    """Text with each control character, other than a newline or a tab, spelled out."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def when(seconds: float, pattern: str = "%Y-%m-%d %H:%M") -> str:
+    """A time in the local zone."""
+    try:
+        return datetime.fromtimestamp(seconds).strftime(pattern)
+    except (ValueError, OverflowError, OSError):
+        return f"{seconds:g}"
+
+
+class Part(NamedTuple):
+    """One piece of a message. `name` is the tool of a call."""
+
+    kind: Literal["reasoning", "text", "note", "call", "result", "error"]
+    text: str
+    call_id: str = ""
+    name: str = ""
+
+
+def _arguments(arguments: Any, mask: bool) -> str:
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except (ValueError, RecursionError):
+            return arguments
+    if mask:
+        arguments = redact(arguments)
+    if not isinstance(arguments, dict):
+        return "" if arguments is None else json.dumps(arguments, ensure_ascii=False)
+    return "\n".join(
+        f"{key}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+        for key, value in arguments.items()
+    )
+
+
+def _parts(body: dict[str, Any], mask: bool) -> Iterator[Part]:
+    if reasoning := dialects.reasoning(body):
+        yield Part("reasoning", reasoning)
+    results, text = dialects.tool_results(body), dialects.text(body)
+    for result in results:
+        yield Part("error" if result.is_error else "result", result.text, result.call_id)
+        text = text.replace(result.text, "", 1)
+    if text.strip():
+        yield Part("text", text.strip("\n"))
+    for block in content if isinstance(content := body.get("content"), list) else ():
+        if isinstance(block, dict) and block.get("type") in _MEDIA:
+            yield Part("note", f"[{block['type'].removeprefix('input_').removesuffix('_url')}]")
+    for call in dialects.tool_calls(body):
+        yield Part("call", _arguments(call.arguments, mask), call.id, call.name)
+
+
+def parts_of(body: dict[str, Any], mask: bool = True) -> list[Part]:
+    """What there is to show of a message in any dialect. The texts are printable."""
+    parts = list(_parts(body, mask))
+    if not parts:
+        content = body.get("content")
+        first = content[0] if isinstance(content, list) and content and isinstance(content[0], dict) else body
+        if dialects.role(body) is None and "type" not in body:
+            parts = [Part("note", json.dumps(redact(body) if mask else body, ensure_ascii=False))]
+        else:
+            parts = [Part("note", f"[{first.get('type', 'empty')!s:.40}]")]
+    hide = redact_text if mask else str
+    return [Part(kind, printable(hide(text)), call_id, one_line(hide(name))) for kind, text, call_id, name in parts]

@@ -1,0 +1,195 @@
+"""Finding files, telling their kinds apart, and reading each."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
+from typing import IO, Any, NamedTuple
+
+from tlstore.errors import InvalidInput, NotFound, Unsupported
+from tlstore.repository import SessionRepository
+from tlstore.storage import openai_file
+from tlstore.transfer import claude_code, codex, native, openai_agents, provider
+from tlstore.transfer.job import Imported, Job, LeftOut
+from tlstore.transfer.scanning import PIECE_BYTES, Lines, Scanner, parse
+
+StrPath = str | os.PathLike[str]
+_Reader = native.Reader | claude_code.Reader | codex.Reader | provider.Reader
+
+# How many lines may be unreadable before one says what kind of file this is.
+_PATIENCE = 20
+_UNKNOWN = "not a tlstore export, a Claude Code or Codex transcript, or provider messages, as UTF-8 JSON"
+
+
+class _File(NamedTuple):
+    path: str
+    size: int
+    named: bool  # by the caller, not found in a folder
+
+
+def import_paths(
+    repo: SessionRepository,
+    paths: StrPath | Iterable[StrPath],
+    *,
+    progress: Callable[[int, int], object] | None = None,
+    report: Callable[[LeftOut], object] | None = None,
+) -> Imported:
+    """Import files and folders, whose kinds are told by their content. `"-"` is standard input.
+
+    Repeating an import adds only what is new, and a different session with the same id is never changed. Bad
+    input raises nothing: it is passed to `report` and listed in the result. `progress` gets the bytes done
+    and in all. Raises `NotFound`, before anything is stored, if a path does not exist.
+    """
+    job = Job(repo._access, report)
+    if repo._access.database.options.readonly:
+        raise Unsupported(f"{repo.path} was opened with readonly=True")
+    names = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    require_paths(names)
+    files = [file for name in names for file in _files(job, name, repo.path)]
+    total, done = sum(file.size for file in files), 0
+
+    def advance(count: int) -> None:
+        nonlocal done
+        done += count
+        if progress is not None:
+            progress(min(done, total) if total else done, total)
+
+    for _, neighbours in groupby(files, lambda file: os.path.dirname(file.path)):
+        summaries = claude_code.Summaries(job)
+        for file in neighbours:
+            job.path, end = file.path, done + file.size
+            _import_file(job, file, summaries, advance)
+            advance(max(0, end - done))
+        summaries.apply()
+    return job.result()
+
+
+def require_paths(names: Iterable[str]) -> None:
+    for name in names:
+        if name != "-" and not os.path.exists(name):
+            raise NotFound(f"{name} does not exist")
+
+
+def _files(job: Job, name: str, store: str) -> Iterator[_File]:
+    def unreadable(error: OSError) -> None:
+        job.leave_out(None, error.strerror, path=error.filename)
+
+    if name != "-" and os.path.realpath(name) == store:
+        job.leave_out(None, "this is the store that is being imported into", path=name)
+    elif name == "-" or not os.path.isdir(name):
+        yield _File(name, 0 if name == "-" else os.path.getsize(name), True)
+    else:
+        for folder, folders, names in os.walk(name, onerror=unreadable):
+            folders.sort()
+            for path in (os.path.join(folder, each) for each in sorted(names)):
+                real = os.path.realpath(path)
+                # Closing one of the store's own files could drop this process's locks on it.
+                beside = real == store or (real.startswith(f"{store}-") and "." not in real[len(store) :])
+                if os.path.isfile(path) and not beside and not path.endswith(("-wal", "-shm", "-journal")):
+                    yield _File(path, os.path.getsize(path), False)
+
+
+def _import_file(job: Job, file: _File, summaries: claude_code.Summaries, advance: Callable[[int], object]) -> None:
+    with contextlib.ExitStack() as stack:
+        try:
+            stream: IO[bytes] = sys.stdin.buffer if file.path == "-" else stack.enter_context(open(file.path, "rb"))
+        except OSError as error:
+            job.leave_out(None, error.strerror)
+            return
+        try:
+            lines = Lines(stream, advance)
+            head = lines.preview(2)
+            if head and head[0].startswith(openai_file.MAGIC):
+                if not os.path.isfile(file.path):
+                    raise InvalidInput("a SQLite database cannot be read from a pipe; name its file")
+                openai_agents.read(job, advance)
+            elif head and _is_document(head):
+                first = lines.piece()
+                provider.Reader(job).read_document(Scanner(lines.piece, first, lines.number))
+            elif head:
+                _read_lines(job, lines, summaries)
+            else:
+                job.leave_out(None, "the file is empty", harmless=file.path != "-")
+        except (InvalidInput, Unsupported) as error:
+            expected = (".jsonl",) if isinstance(error, Unsupported) else (".jsonl", ".json", ".db", ".sqlite")
+            job.leave_out(None, error, harmless=not file.named and not file.path.endswith(expected))
+
+
+def _is_document(head: list[bytes]) -> bool:
+    """Whether the file is a list or an object over many lines, as opposed to an object on each."""
+    first = head[0].lstrip()
+    if not first.startswith(b"{") or len(head[0]) >= PIECE_BYTES - 3:
+        return first.startswith(b"[")
+    with contextlib.suppress(InvalidInput):
+        parse(first)
+        return False
+    return len(head) > 1 and (first.rstrip().endswith(b"[") or not head[1].startswith(b"{"))
+
+
+def _reader_for(job: Job, entry: dict[str, Any], summaries: claude_code.Summaries) -> _Reader | None:
+    if native.recognises(entry):
+        return native.Reader(job)
+    if codex.recognises(entry):
+        return codex.Reader(job)
+    if claude_code.recognises(entry):
+        return claude_code.Reader(job, summaries)
+    return provider.Reader(job) if provider.recognises(entry) else None
+
+
+def _entry(lines: Lines, piece: bytes, reader: _Reader | None) -> dict[str, Any]:
+    """The object on a line. A long one that may be a whole conversation is never held in memory."""
+    may_be_conversation = reader is None or isinstance(reader, provider.Reader)
+    if may_be_conversation and not piece.endswith(b"\n") and len(piece) > PIECE_BYTES // 2:
+        scanner, entry = Scanner(lines.more_of_line, piece, lines.number), dict[str, Any]()
+        try:
+            if scanner.peek() == b"{":
+                provider.scan_object(scanner, entry)
+            if scanner.peek():
+                raise InvalidInput("the line is not one JSON object")
+        except BaseException:
+            provider.discard(entry)
+            raise
+        return entry
+    parsed = parse(lines.whole(piece))
+    if not isinstance(parsed, dict):
+        raise InvalidInput("the line is not a JSON object")
+    return parsed
+
+
+def _read_lines(job: Job, lines: Lines, summaries: claude_code.Summaries) -> None:
+    reader: _Reader | None = None
+    unread: list[tuple[int, str]] = []
+
+    def lose(line: int, reason: str) -> None:
+        job.leave_out(line, reason)
+        if isinstance(reader, native.Reader | provider.Reader):
+            reader.lost()
+
+    for piece in lines:
+        line = lines.number
+        try:
+            entry = _entry(lines, piece, reader)
+        except InvalidInput as error:
+            unread.append((line, str(error)))
+        else:
+            reader = reader or _reader_for(job, entry, summaries)
+            if reader is None:
+                unread.append((line, ""))
+            else:
+                while unread:
+                    number, reason = unread.pop(0)
+                    lose(number, reason or "an entry of no known kind")
+                with job.at(line):
+                    reader.feed(line, entry)
+            provider.discard(entry)
+        if reader is not None and unread:
+            lose(*unread.pop())
+        elif len(unread) >= _PATIENCE:
+            break
+    if reader is not None:
+        reader.finish()
+    elif unread and unread[0][1]:
+        raise InvalidInput(f"{_UNKNOWN}; line {unread[0][0]}: {unread[0][1]}")
+    else:
+        raise Unsupported(_UNKNOWN)

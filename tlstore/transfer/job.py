@@ -1,0 +1,74 @@
+"""One import: its target, its counts, and what it has left out."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from tlstore.errors import InvalidInput
+from tlstore.operations.access import Access
+
+_LISTED = 10_000
+
+
+class LeftOut(NamedTuple):
+    """Something that was not imported. `line` is a row's id in a database, and None for a whole file.
+
+    It is `harmless` if no part of a conversation was lost: a program's bookkeeping, or an unrelated file.
+    """
+
+    path: str
+    line: int | None
+    reason: str
+    harmless: bool
+
+
+class Imported(NamedTuple):
+    """The new sessions and messages, and how many sessions the store had already.
+
+    `problems` counts what was left out and is not harmless. `left_out` lists up to 10,000 of each sort.
+    """
+
+    sessions: int
+    messages: int
+    existing: int
+    problems: int
+    left_out: list[LeftOut]
+
+
+class Job:
+    """`path` is the file being read."""
+
+    def __init__(self, access: Access, report: Callable[[LeftOut], object] | None) -> None:
+        self.access, self._report = access, report
+        self.path = ""
+        self._created: set[str] = set()
+        self._existing: set[str] = set()
+        self._messages = 0
+        self._counts = {False: 0, True: 0}
+        self._left_out: list[LeftOut] = []
+
+    def stored(self, id: str, created: bool, messages: int) -> None:
+        if created:
+            self._created.add(id)
+        elif id not in self._created:
+            self._existing.add(id)
+        self._messages += messages
+
+    def leave_out(self, line: int | None, reason: object, *, harmless: bool = False, path: str | None = None) -> None:
+        item = LeftOut(path or self.path, line, str(reason), harmless)
+        self._counts[harmless] += 1
+        if self._counts[harmless] <= _LISTED:
+            self._left_out.append(item)
+        if self._report is not None:
+            self._report(item)
+
+    @contextlib.contextmanager
+    def at(self, line: int | None) -> Iterator[None]:
+        """Report bad input inside the block against a line, and carry on after it."""
+        try:
+            yield
+        except InvalidInput as error:
+            self.leave_out(line, error)
+
+    def result(self) -> Imported:
+        return Imported(len(self._created), self._messages, len(self._existing), self._counts[False], self._left_out)

@@ -1,0 +1,176 @@
+"""Cutting a stream into lines or JSON values, holding only one at a time."""
+
+import codecs
+import re
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+from tlstore.errors import InvalidInput
+from tlstore.model import codec
+from tlstore.model.limits import MESSAGE_BYTES
+
+PIECE_BYTES = 1 << 20
+# The largest value in base64, and room for what surrounds it.
+LINE_BYTES = MESSAGE_BYTES * 4 // 3 + PIECE_BYTES
+
+_STRING = rb'"(?:[^"\\]++|\\.)*+"'
+_UP_TO_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|' + _STRING + rb")*+", re.DOTALL)
+_SCALAR = re.compile(_STRING + rb'|[^\s,:"\[\]{}]++', re.DOTALL)
+_SPACE = re.compile(rb"\s*+")
+
+
+def parse(raw: bytes) -> Any:
+    """Decode JSON, or raise `InvalidInput` with the reason."""
+    try:
+        return codec.decode(raw)
+    except UnicodeDecodeError:
+        raise InvalidInput("not UTF-8 text; save the file as UTF-8") from None
+    except ValueError as error:
+        raise InvalidInput(f"torn or invalid JSON ({getattr(error, 'msg', error)})".replace(" at)", ")")) from None
+    except RecursionError:
+        raise InvalidInput("nested too deeply") from None
+
+
+class Lines:
+    """A binary stream as pieces of lines. `number` is the line that the last piece came from."""
+
+    def __init__(self, stream: IO[bytes], advance: Callable[[int], object]) -> None:
+        self._stream, self._advance = stream, advance
+        self._ahead: deque[bytes] = deque()
+        self._started = False
+        self._inside = False
+        self.number = 0
+
+    def _read(self) -> bytes:
+        piece = self._stream.readline(PIECE_BYTES)
+        self._advance(len(piece))
+        if not self._started:
+            self._started = True
+            return piece.removeprefix(codecs.BOM_UTF8)
+        return piece
+
+    def preview(self, count: int) -> list[bytes]:
+        """The first few pieces that are not blank, which will still be read."""
+        while not self._ahead and (piece := self._read()):
+            if piece.isspace():
+                self.number += piece.endswith(b"\n")
+            else:
+                self._ahead.append(piece)
+        while len(self._ahead) < 4 * count and (piece := self._read()):
+            self._ahead.append(piece)
+        return [piece for piece in self._ahead if not piece.isspace()][:count]
+
+    def piece(self) -> bytes:
+        """The next piece, on whichever line. It is empty at the end."""
+        piece = self._ahead.popleft() if self._ahead else self._read()
+        self.number += bool(piece) and not self._inside
+        self._inside = bool(piece) and not piece.endswith(b"\n")
+        return piece
+
+    def more_of_line(self) -> bytes:
+        return self.piece() if self._inside else b""
+
+    def __iter__(self) -> Iterator[bytes]:
+        """The first piece of each line that is not blank. What the caller leaves of a line is passed over."""
+        while piece := self.piece():
+            if not piece.isspace():
+                yield piece
+                while self.more_of_line():
+                    pass
+
+    def whole(self, first: bytes) -> bytes:
+        """The line that starts with a piece. Raises `InvalidInput` as soon as it passes the limit."""
+        pieces, size = [first], len(first)
+        while piece := self.more_of_line():
+            pieces.append(piece)
+            size += len(piece)
+            if size > LINE_BYTES:
+                pieces.clear()
+                raise InvalidInput(f"the line is longer than the limit of {LINE_BYTES >> 20} MiB")
+        return b"".join(pieces)
+
+
+class Scanner:
+    """Walks the outer lists and objects of JSON of any size, and hands out what is inside undecoded.
+
+    Every method raises `InvalidInput` if the structure is broken. `line` is the line that it has reached.
+    """
+
+    def __init__(self, read: Callable[[], bytes], first: bytes, line: int) -> None:
+        self._read, self._buffer, self.line = read, bytearray(first), line
+
+    def _fill(self, wanted: int = 1) -> bool:
+        if len(self._buffer) > MESSAGE_BYTES:
+            self._buffer.clear()
+            raise InvalidInput(f"a value is larger than the limit of {MESSAGE_BYTES >> 20} MiB")
+        before = len(self._buffer)
+        goal = min(before + max(wanted, 1 << 16), MESSAGE_BYTES + 1)
+        while len(self._buffer) < goal and (piece := self._read()):
+            self._buffer += piece
+        return len(self._buffer) > before
+
+    def _take(self, count: int) -> bytes:
+        taken = bytes(self._buffer[:count])
+        del self._buffer[:count]
+        self.line += taken.count(b"\n")
+        return taken
+
+    def _end_of(self, pattern: re.Pattern[bytes], start: int = 0) -> int:
+        match = pattern.match(self._buffer, start)
+        return start if match is None else match.end()
+
+    def peek(self) -> bytes:
+        """The next byte that is not white space. It is empty at the end."""
+        while True:
+            if spaces := self._end_of(_SPACE):
+                self._take(spaces)
+            if self._buffer or not self._fill():
+                return bytes(self._buffer[:1])
+
+    def _broken(self, expected: str) -> InvalidInput:
+        return InvalidInput(f"invalid JSON (expected {expected})" if self.peek() else "torn JSON (it ends too soon)")
+
+    def _skip(self, mark: bytes) -> bool:
+        return self.peek() == mark and bool(self._take(1))
+
+    def value(self) -> bytes:
+        """The text of the next value."""
+        if self.peek() not in (b"{", b"["):
+            while (end := self._end_of(_SCALAR)) == len(self._buffer) or (not end and self.peek() == b'"'):
+                if not self._fill(len(self._buffer)):
+                    break
+            if not end:
+                raise self._broken("a value")
+            return self._take(end)
+        depth, end = 1, 1
+        while depth:
+            end = self._end_of(_UP_TO_BRACKET, end)
+            mark = self._buffer[end : end + 1]
+            if mark and mark != b'"':
+                depth, end = depth + (1 if mark in b"[{" else -1), end + 1
+            elif not self._fill(len(self._buffer) - end):  # Doubling keeps a long string from being quadratic.
+                raise InvalidInput("torn JSON (it ends too soon)")
+        return self._take(end)
+
+    def elements(self) -> Iterator[None]:
+        """Enter the list or object that is next, and stop before each element, which the caller must read."""
+        closing = b"]" if self.peek() == b"[" else b"}"
+        self._take(1)
+        if self._skip(closing):
+            return
+        while True:
+            self.peek()
+            yield
+            if self._skip(closing):
+                return
+            if not self._skip(b","):
+                raise self._broken(f"a comma or {closing.decode()}")
+
+    def key(self) -> str:
+        if self.peek() != b'"':
+            raise self._broken("a key")
+        key: str = parse(self.value())
+        if not self._skip(b":"):
+            raise self._broken("a colon")
+        return key
