@@ -149,6 +149,22 @@ async def test_changing_returned_items_changes_nothing_stored(repo):
 
 
 @on_asyncio
+async def test_the_cached_history_is_what_is_on_the_disk(path):
+    policy, thought = tlstore.PersistencePolicy(keep_reasoning=False), {"type": "reasoning", "summary": []}
+    with tlstore.open(path, policy=policy) as repo, tlstore.open(path, cache_bytes=0) as other:
+        session, items = TLStoreSession("chat", repo), [*said("a"), thought, *said("b"), thought]
+        for step in range(4):
+            await asyncio.gather(session.add_items(items), session.add_items([thought]), session.add_items(items))
+            items[0]["content"] += "!"
+            if step == 2:
+                other.durable("chat").append(said("foreign"))
+                await session.add_items(said("c"))
+            await session.pop_item()
+            assert await session.get_items() == other.durable("chat").read_messages(repair=False)
+        assert len(await session.get_items()) == 14
+
+
+@on_asyncio
 async def test_one_bad_item_stores_none(repo):
     session = TLStoreSession("chat", repo)
     with pytest.raises(tlstore.InvalidInput, match=r"messages\[1\]"):
@@ -269,6 +285,16 @@ async def test_an_encrypted_session_leaves_no_plain_text(repo, path):
     assert "drizzle in Oslo" in repr(await second_run(session))
     assert len(repo.durable("chat").transcript()) == 6
     assert not any(b"drizzle" in file.read_bytes() for file in path.parent.glob("store.db*"))
+
+
+@on_asyncio
+async def test_compaction_inside_encryption_archives_ciphertext(repo):
+    session = EncryptedSession("chat", compacting(TLStoreSession("chat", repo)), "key")
+    await session.add_items(said("a"))
+    await session.run_compaction({"force": True})
+    assert await session.get_items() == COMPACTED
+    stored = [("payload" in body, archived) for body, archived in everything(repo, "chat")]
+    assert stored == [(True, True), (True, False), (True, False)]
 
 
 @on_asyncio

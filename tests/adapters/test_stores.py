@@ -229,6 +229,9 @@ if os.fork() == 0:
 stores._lock.release()
 assert os.wait()[1] == 0
 asyncio.run(say("after"))
+if os.fork() == 0:  # This leaves the parent with a WAL and no connection.
+    os._exit(0)
+os.wait()
 """
 
 
