@@ -5,6 +5,7 @@ While a run holds the session, every inherited rule goes through that run. Set T
 
 import contextlib
 import os
+import random
 import time
 from dataclasses import dataclass, field
 from unittest import mock
@@ -12,13 +13,14 @@ from unittest import mock
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import invariant, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import initialize, invariant, precondition, rule, run_state_machine_as_test
 
 import tlstore
 from tests.core.machine import Abandon, SnapshotMachine, ids, number_of, pick, places, sides, slots
 from tests.core.oracle import View
 
 CHILDREN = ("child 1", "child 2")
+POLICIES = ("all", "any", "first_error")
 children = st.sampled_from(CHILDREN)
 flags = st.booleans()
 
@@ -83,6 +85,10 @@ class ControlMachine(SnapshotMachine):
         real_time = time.time
         self.stack.enter_context(mock.patch("time.time", lambda: real_time() + self.skipped))
         self.new_lifetime()
+
+    @initialize(seed=st.integers(0, 1 << 32))
+    def begin_with_a_burst(self, seed):
+        self.burst(seed)
 
     def new_lifetime(self):
         self.control, self.expired = Control(), False
@@ -255,7 +261,7 @@ class ControlMachine(SnapshotMachine):
     @rule(
         side=sides,
         awaited=st.lists(children, min_size=1, unique=True),
-        policy=st.sampled_from(["all", "any", "first_error"]),
+        policy=st.sampled_from(POLICIES),
         has_deadline=flags,
         holds_call=flags,
     )
@@ -289,6 +295,36 @@ class ControlMachine(SnapshotMachine):
         inbox = self.outside[side].inbox
         inbox.cancel(child, inbox.deliver(child, self.body()))
         self.control.outcomes[child] = None
+
+    @rule(seed=st.integers(0, 1 << 32))
+    def burst(self, seed):
+        """Many control-plane steps in a row, since the inherited rules would otherwise crowd their sequences out."""
+        choose = random.Random(seed).choice
+
+        def flag():
+            return choose([False, True])
+
+        for _ in range(40):
+            side, child = choose([0, 1]), choose(CHILDREN)
+            steps = [
+                (self.acquire, side, flag()),
+                (self.acquire_next, side),
+                (self.deliver, side, flag()),
+                (self.admit, 0, side),
+                (self.wait, side, choose([[child], CHILDREN]), choose(POLICIES), flag(), flag()),
+                (self.finish, side, child, choose(["completed", "error"]), flag()),
+                (self.reopen, side, child),
+                (self.time_passes, flag()),
+            ]
+            if self.run is not None:
+                steps += [(self.release, flag())] * 3
+            if self.control.questions:
+                steps += [(self.use_question, side, 0, action) for action in ("answer", "claim", "cancel")]
+            else:
+                steps.append((self.ask, side, flag(), flag()))
+            step, *arguments = choose(steps)
+            step(*arguments)
+            self.the_control_plane_matches_the_oracle()
 
     # Inherited rules that reach the control plane
 

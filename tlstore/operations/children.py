@@ -7,7 +7,7 @@ from typing import get_args
 from tlstore.errors import Conflict, InvalidInput
 from tlstore.model.control import GUARDED, ChildStatus, ChildWait, WaitPolicy, wait_in
 from tlstore.model.header import Header
-from tlstore.model.limits import check_id, check_moment
+from tlstore.model.limits import check_id, check_moment, shown
 from tlstore.model.message import MessageLike
 from tlstore.operations import readiness
 from tlstore.operations.access import Access
@@ -94,7 +94,7 @@ class Children:
         satisfied or overdue, and until then the tool call `call_id` stays open. Raises `NotFound`.
         """
         if policy not in get_args(WaitPolicy):
-            raise InvalidInput(f"policy must be one of {', '.join(get_args(WaitPolicy))}, not {policy!r:.60}")
+            raise InvalidInput(f"policy must be one of {', '.join(get_args(WaitPolicy))}, not {shown(policy)}")
         listed = isinstance(child_ids, Iterable) and not isinstance(child_ids, str)
         ids = list(dict.fromkeys(check_id(id, "child id") for id in child_ids)) if listed else []
         if not ids:
@@ -125,7 +125,7 @@ class Children:
         nothing, and another status raises `Conflict`.
         """
         if status not in get_args(ChildStatus):
-            raise InvalidInput(f"status must be one of {', '.join(get_args(ChildStatus))}, not {status!r:.60}")
+            raise InvalidInput(f"status must be one of {', '.join(get_args(ChildStatus))}, not {shown(status)}")
         report = None if message is None else encode_input(self._access, message)
 
         def body(tx: Tx) -> bool:

@@ -7,7 +7,7 @@ from tlstore.errors import Conflict, InvalidInput, NotFound
 from tlstore.model.codec import digest
 from tlstore.model.control import GUARDED, held_calls
 from tlstore.model.header import Header
-from tlstore.model.limits import PENDING_INPUTS, check_id
+from tlstore.model.limits import PENDING_INPUTS, check_id, shown
 from tlstore.model.message import Encoded, Message, MessageLike, encode_message, new_id
 from tlstore.model.session import Session
 from tlstore.operations import readiness, reading
@@ -109,7 +109,7 @@ class Inbox:
         """Withdraw unread input. Returns False if it was already admitted or cancelled; raises `NotFound`."""
         if isinstance(message_id, Receipt):
             if message_id.session_id != id:
-                raise InvalidInput(f"this receipt is for session {message_id.session_id!r}, not {id!r:.60}")
+                raise InvalidInput(f"this receipt is for session {message_id.session_id!r}, not {shown(id)}")
             message_id = message_id.message_id
         key = check_id(message_id, "message id")
 

@@ -7,7 +7,7 @@ from tlstore.errors import Conflict, Fenced, InvalidInput, NotFound
 from tlstore.model.codec import digest, encode
 from tlstore.model.control import GUARDED, Loop
 from tlstore.model.header import Header
-from tlstore.model.limits import check_count, check_id
+from tlstore.model.limits import check_count, check_id, shown
 from tlstore.model.session import Session
 from tlstore.operations.access import Access
 from tlstore.operations.inbox import require_room
@@ -131,7 +131,7 @@ class Loops:
         def body(tx: Tx) -> LoopOutcome:
             header = sessions.get(tx, check_id(id))
             if header.parent_id is None or by != header.parent_id:
-                raise Conflict(f"only its parent may steer session {id!r}, and {by!r:.60} is not its parent")
+                raise Conflict(f"only its parent may steer session {id!r}, and {shown(by)} is not its parent")
             if (item := inbox.find(tx, header, LOOP, operation_id)) is not None:
                 if item.digest != fingerprint:
                     raise Conflict(f"operation {operation_id!r} of session {id!r} was another command; use a new id")

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from tlstore.errors import InvalidInput
 from tlstore.model import codec
-from tlstore.model.limits import METADATA_BYTES, check_id, check_text
+from tlstore.model.limits import METADATA_BYTES, check_id, check_text, shown
 from tlstore.model.message import SDKObject
 from tlstore.operations.access import Access
 from tlstore.storage import sessions, usage
@@ -81,7 +81,7 @@ class Usage:
         With `by`, a dict of such sums for each session id or model.
         """
         if by not in (None, "session", "model"):
-            raise InvalidInput(f"by must be 'session', 'model' or None, not {by!r:.60}")
+            raise InvalidInput(f"by must be 'session', 'model' or None, not {shown(by)}")
         totals: dict[Any, Any] = {}
         for session_id, model, record in self._scan(id):
             _add_numbers(
