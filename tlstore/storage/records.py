@@ -39,3 +39,19 @@ def scan(
         f"ORDER BY key {'DESC' if reverse else ''} LIMIT ?4",
         *(header.sid, space, prefix, limit, *(() if cursor is None else (cursor,))),
     )
+
+
+def keys(tx: Tx, header: Header, space: str, prefix: str, before: str | None, limit: int) -> list[str]:
+    """The last keys with a prefix that are below `before`, in falling order. It reads no values."""
+    rows = tx.rows(
+        "SELECT key FROM records WHERE sid = ?1 AND space = ?2 AND key >= ?3 AND key < coalesce(?4, ?3 || x'ff') "
+        "ORDER BY key DESC LIMIT ?5",
+        *(header.sid, space, prefix, None if before is None else prefix + before, limit),
+    )
+    return [key for (key,) in rows]
+
+
+def holders(tx: Tx, space: str) -> list[str]:
+    """The ids of the sessions that have a record in a space."""
+    sql = "SELECT id FROM sessions s WHERE EXISTS (SELECT 1 FROM records WHERE sid = s.sid AND space = ?)"
+    return [id for (id,) in tx.rows(sql, space)]

@@ -1,0 +1,10 @@
+"""A LangGraph checkpointer that stores each message once. It needs the `langgraph` extra."""
+
+from tlstore.adapters.stores import missing_extra
+
+try:
+    from tlstore.adapters.langgraph.saver import TLStoreSaver
+except ImportError as error:
+    raise missing_extra("langgraph", error) from error
+
+__all__ = ["TLStoreSaver"]

@@ -1,0 +1,71 @@
+"""A `PersistencePolicy` applied to any value of a graph's state."""
+
+from typing import Any
+
+import ormsgpack
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+
+from tlstore.adapters.langgraph.bodies import class_of, is_message
+from tlstore.errors import Unsupported
+from tlstore.model.policy import PersistencePolicy, filter_message
+from tlstore.model.redaction import redact, redact_text
+
+# It loads only what it has just dumped, so every type is allowed.
+_SERIALIZER = JsonPlusSerializer(allowed_msgpack_modules=True)
+_OPTIONS = ormsgpack.OPT_NON_STR_KEYS
+
+
+class _Filtered:
+    """Hides a finished part that is not JSON from the filters of the parts around it."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+
+def filtered(value: Any, policy: PersistencePolicy | None) -> Any:
+    """What the policy lets through: the value itself if that is all of it.
+
+    The filters run over the value's msgpack form, which lays open the fields of models, dataclasses and the like.
+    """
+    if policy is None or value is None:
+        return value
+    if isinstance(value, bytes | bytearray):
+        return type(value)(_walk(bytes(value), policy))
+    try:
+        kind, packed = _SERIALIZER.dumps_typed(value)
+    except TypeError as error:
+        raise Unsupported(
+            f"the store's policy cannot look inside this {type(value).__name__} ({error}); "
+            "use dataclasses or pydantic models in the state, or open the store without a policy"
+        ) from error
+    kept = _repacked(packed, policy)
+    return value if kept == packed else _SERIALIZER.loads_typed((kind, kept))
+
+
+def _repacked(packed: bytes, policy: PersistencePolicy) -> bytes:
+    def open_object(code: int, data: bytes) -> ormsgpack.Ext:
+        return ormsgpack.Ext(code, _repacked(data, policy))
+
+    tree = _walk(ormsgpack.unpackb(packed, ext_hook=open_object, option=_OPTIONS), policy)
+    return ormsgpack.packb(redact(tree) if policy.redact_secrets else tree, lambda part: part.value, _OPTIONS)
+
+
+def _walk(value: Any, policy: PersistencePolicy) -> Any:
+    """Filter the messages in a tree, and mask credentials where `redact` would not look."""
+    if type(value) is list:
+        return [_walk(item, policy) for item in value]
+    if type(value) is bytes and policy.redact_secrets:
+        return redact_text(value.decode("latin-1")).encode("latin-1")
+    if type(value) is not dict:
+        return value
+    value = {key: _walk(item, policy) for key, item in value.items()}
+    if not all(type(key) is str for key in value):
+        if policy.redact_secrets:
+            pairs = (redact({k: v}).popitem() if type(k) is str else (k, redact(v)) for k, v in value.items())
+            value = dict(pairs)
+        return _Filtered(value)
+    if not is_message(value) and class_of(value) is dict:
+        return value
+    kept = filter_message(value, policy._replace(redact_secrets=False))
+    # A graph counts on its messages, so one that was nothing but reasoning stays, empty.
+    return kept or {**{k: v for k, v in value.items() if k in ("type", "role", "id")}, "content": ""}
