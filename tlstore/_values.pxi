@@ -70,7 +70,7 @@ cdef int _inspect(value, int depth, Py_ssize_t* budget) except -1:
         flags = 0 if type(value) is dict else FOREIGN
         for key, item in dict.items(<dict>value):
             if not isinstance(key, str):
-                raise _Refusal(f"the key {key!r:.60} is not a string")
+                raise _Refusal(f"a key of type {type(key).__name__} is not a string")
             flags |= _inspect_text(key, budget) if type(key) is str else FOREIGN
             try:
                 flags |= _inspect(item, depth + 1, budget)
@@ -108,10 +108,11 @@ cdef object _plain(value, int depth):
     """Rebuild an inspected value from built-in types alone."""
     if depth > MAX_DEPTH:
         _too_deep()
+    # Over copies, because a model_dump is foreign code that may change its container.
     if isinstance(value, dict):
-        return {_plain(key, depth): _plain(item, depth + 1) for key, item in value.items()}
+        return {_plain(key, depth): _plain(item, depth + 1) for key, item in list(value.items())}
     if isinstance(value, (list, tuple)):
-        return [_plain(item, depth + 1) for item in value]
+        return [_plain(item, depth + 1) for item in list(value)]
     if isinstance(value, str):
         return str.__str__(value)
     if isinstance(value, float):

@@ -36,6 +36,9 @@ scalars = st.sampled_from(
     ]
 )
 steps = st.tuples(st.sampled_from(["append", "edit", "remove", "key", "title", "turn"]), places, st.booleans())
+moves = st.tuples(
+    st.sampled_from(["insert", "crowd", "append", "edit", "remove", "copy", "archive"]), st.integers(0, 4)
+)
 
 
 @dataclass
@@ -168,6 +171,30 @@ class SnapshotMachine(RuleBasedStateMachine):
             held.base = stored.save(held.base, ours, keep)
             self.check_snapshot(held)
 
+    @rule(
+        ours=st.lists(moves, min_size=1, max_size=4), theirs=st.lists(moves, min_size=1, max_size=4), keep=st.booleans()
+    )
+    def race(self, ours, theirs, keep):
+        """Two snapshots of one base change neighbouring messages."""
+        self.load(0, 0, "main")
+        self.load(1, 1, "main")
+        for slot, chosen in enumerate((theirs, ours)):
+            for action, place in chosen:
+                match action:
+                    case "insert":
+                        self.insert_messages(slot, place, 1)
+                    case "crowd":
+                        self.insert_messages(slot, place, 70)
+                    case "copy":
+                        self.copy(slot, slot, True)
+                        self.copy(2, slot, False)
+                    case "archive":
+                        self.archive(slot, slot, place)
+                    case _:
+                        self.step(action, slot, slot, place)
+        for slot in (2, 0, 1):
+            self.save(slot, slot % 2, keep)
+
     @rule(slot=slots, side=sides, steps=st.lists(steps, min_size=1, max_size=4), commit=st.booleans())
     def transact(self, slot, side, steps, commit):
         held, repo = self.held[slot], self.repos[side]
@@ -234,6 +261,7 @@ class SnapshotMachine(RuleBasedStateMachine):
             if n in forgotten or n in ours.messages:
                 stored.archived.setdefault(n, summary["n"])
         stored.add(summary, numbers[end] if end < len(numbers) else None)
+        stored.events[summary["n"]] = number_of(through)
         held.base = stored.base(forgotten)
         self.check_snapshot(held)
         self.check_snapshot(Held(staged, held.base))

@@ -54,6 +54,7 @@ class Stored:
     view: View = field(default_factory=View)
     ever: set = field(default_factory=set)
     archived: dict = field(default_factory=dict)  # each archived message's event, known by its summary's number
+    events: dict = field(default_factory=dict)  # the last message that each event covers
     turns: dict = field(default_factory=dict)  # the bodies that each turn was committed with
     rewound_turns: set = field(default_factory=set)
     rewinds: int = 0
@@ -112,9 +113,10 @@ class Stored:
         """Drop a message and all later ones, and return their numbers."""
         numbers = list(self.view.messages)
         gone = set(numbers[numbers.index(before) :])
+        undone = {event for event, last in self.events.items() if (event if event in numbers else last) in gone}
         for n in gone:
             self.remove(n)
-        self.archived = {n: event for n, event in self.archived.items() if event not in gone}
+        self.archived = {n: event for n, event in self.archived.items() if event not in undone}
         return gone
 
     def turns_touching(self, numbers):

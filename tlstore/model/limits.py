@@ -14,10 +14,18 @@ PENDING_INPUTS = 1024
 LARGEST_INTEGER = (1 << 63) - 1
 
 
+def shown(value: object) -> str:
+    """A caller's value for an error message: short, and safe however large or deep it is."""
+    if isinstance(value, str):
+        return repr(value[:60])
+    simple = value is None or isinstance(value, float) or (isinstance(value, int) and value.bit_length() <= 64)
+    return repr(value) if simple else f"a value of type {type(value).__name__}"
+
+
 def check_id(value: object, what: str = "session id") -> str:
     """Return a non-empty string of at most `ID_BYTES` bytes."""
     if not isinstance(value, str) or not value:
-        raise InvalidInput(f"the {what} must be a non-empty string, not {value!r:.60}")
+        raise InvalidInput(f"the {what} must be a non-empty string, not {shown(value)}")
     size = len(value)
     if size > ID_BYTES or (size * 4 > ID_BYTES and len(value.encode(errors="surrogatepass")) > ID_BYTES):
         raise InvalidInput(f"the {what} {value[:40]!r}... is longer than {ID_BYTES} bytes; use a hash of it")
@@ -43,7 +51,7 @@ def check_count(value: object, what: str, least: int = 0) -> int:
 def check_seconds(value: object, what: str) -> float:
     """Return a duration, which may be infinite."""
     if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:
-        raise InvalidInput(f"{what} must be a number of seconds, zero or more, not {value!r:.60}")
+        raise InvalidInput(f"{what} must be a number of seconds, zero or more, not {shown(value)}")
     return float(min(value, 1e9))
 
 
@@ -54,7 +62,7 @@ def check_moment(value: object, what: str = "deadline") -> float | None:
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, int | float) or not -math.inf < value < 1e15:
-        raise InvalidInput(f"{what} must be a datetime or seconds since the epoch, not {value!r:.60}")
+        raise InvalidInput(f"{what} must be a datetime or seconds since the epoch, not {shown(value)}")
     return float(value)
 
 

@@ -2,13 +2,17 @@
 
 from typing import Any, NamedTuple
 
-from tlstore._fastmerge import merge
+from tlstore._fastmerge import merge, same, swap, tail_after
+from tlstore.model.codec import digest
 from tlstore.model.control import METADATA, Fields
 from tlstore.model.header import Header
-from tlstore.model.message import Message
+from tlstore.model.message import Body, Message
 from tlstore.model.transcript import Transcript
 
 SCALARS = ("title", "pinned", "model", "status")
+
+# The only key of a base message whose body a restored snapshot knows by its digest alone.
+DIGEST_ONLY = "tlstore:digest"
 
 
 class LostEdit(NamedTuple):
@@ -66,6 +70,17 @@ def merge_scalars(
     return tuple(merged)
 
 
+def digest_of(message: Message) -> str:
+    """The fingerprint of a base message's body."""
+    known: str | None = message._body.get(DIGEST_ONLY) if len(message._body) == 1 else None
+    return known or digest(message._body).hex()
+
+
+def has_body(old: Message, body: Body) -> bool:
+    """Whether a base message has this body."""
+    return same(old._body, body) or (DIGEST_ONLY in old._body and digest_of(old) == digest(body).hex())
+
+
 def replay_messages(old: list[Message], new: list[Message], current: list[Any], ours_win: bool) -> list[Any]:
     """Redo on `new` the edits, removals and insertions that turned `old` into `current`."""
     before = {message.id: message for message in old}
@@ -84,7 +99,8 @@ def replay_messages(old: list[Message], new: list[Message], current: list[Any], 
     for message in new:
         merged += runs.get(message.id, ())
         original, mine = before.get(message.id), kept.get(message.id)
-        if original is None or mine is original or mine == original or (not ours_win and message != original):
+        untouched = original is None or (mine is not None and same(mine._body, original._body))
+        if untouched or (original is not None and not ours_win and not has_body(original, message._body)):
             merged.append(message)
         elif mine is not None:
             merged.append(message._with(content=mine))
@@ -99,3 +115,20 @@ def replay(old: Content, new: Content, current: Content) -> Content:
     )
     messages = replay_messages(old.messages(), new.messages(), current.messages(), ours_win=True)
     return Content(scalars, merge(old.metadata, current.metadata, new.metadata)[0], messages, len(messages), [])
+
+
+def carry_messages(live: list[Any], seen: Content, stored: Transcript) -> None:
+    """Bring a live list up to a committed transcript, in place, keeping what was edited since `seen`."""
+    log, length = stored[:2]
+    if log is seen.log and length == seen.length and not seen.tail:
+        return
+    if length >= seen.length and (grown := tail_after(log, seen.log, seen.length)) is not None:
+        # Only the captured tail needs replacing, if it and the message before it are still in place.
+        start = max(seen.length - 1, 0)
+        anchor = seen.log[start : seen.length]
+        if swap(live, start, anchor + seen.tail, anchor + grown[: length - seen.length]):
+            return
+    before, after = seen.messages(), stored.messages()
+    if not swap(live, 0, before, after):
+        while not swap(live, 0, now := live[:], replay_messages(before, after, now, ours_win=True)):
+            pass

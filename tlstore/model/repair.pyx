@@ -8,6 +8,7 @@ cimport cython
 from tlstore.model.dialects cimport (
     CALLS,
     EMPTY,
+    GEMINI,
     OTHER,
     REASONING,
     RESULTS,
@@ -47,6 +48,20 @@ cdef struct Row:
     Py_ssize_t home  # for results: the group that they directly follow and answer, or -1
 
 
+cdef bint is_ambiguous(list calls) except -1:
+    """Whether a result was paired by name among calls that share names, so that another order could pair otherwise."""
+    cdef Link call
+    cdef bint by_name = False
+    for call in calls:
+        by_name |= call.result is not None and call.result.key != call.key
+    return by_name and len({call_keys(call)[0] for call in calls}) < len(calls)
+
+
+def arrival(Link call):
+    """Orders calls as their results came, the unanswered ones last."""
+    return float("inf") if call.result is None else <object>call.result.position
+
+
 @cython.final
 cdef class Pairing:
     """One pass over a history that gives each call its result and finds the groups that need rebuilding."""
@@ -60,6 +75,7 @@ cdef class Pairing:
     cdef Py_ssize_t expected  # the last group's first call without a result
     cdef dict index  # key -> [next, call, ...] of the latest group with that key; filled only on demand
     cdef Py_ssize_t indexed
+    cdef Py_ssize_t paired  # how many results have found a call; each keeps its turn as its position
 
     def __cinit__(self, list bodies):
         self.bodies = bodies.copy()
@@ -138,6 +154,7 @@ cdef class Pairing:
             if call is None:
                 continue
             call.result = result
+            result.position = self.paired = self.paired + 1
             self.groups[call.group].end = position
             if self.open and call.group == last:
                 placed += 1
@@ -226,8 +243,10 @@ cdef class Pairing:
 
     cdef list rebuilt_results(self, Group* group, set held):
         cdef Link call
-        cdef list nodes = []
-        for call in self.calls[group.first_call : group.end_call]:
+        cdef list nodes = [], calls = self.calls[group.first_call : group.end_call]
+        if group.dialect == GEMINI and is_ambiguous(calls):
+            calls.sort(key=arrival)
+        for call in calls:
             if call.result is not None:
                 nodes.append(call.result.node)
             elif call not in held:

@@ -9,10 +9,11 @@ from tlstore.errors import InvalidInput
 from tlstore.model.codec import digest, freeze
 from tlstore.model.control import METADATA
 from tlstore.model.header import COLUMNS, Header
-from tlstore.model.limits import LARGEST_INTEGER, check_id
-from tlstore.model.merge import SCALARS, State
+from tlstore.model.limits import LARGEST_INTEGER, check_id, check_key
+from tlstore.model.merge import DIGEST_ONLY, SCALARS, State, digest_of
 from tlstore.model.message import Message
 from tlstore.model.session import Session, new_header
+from tlstore.model.staging import STAGED
 from tlstore.model.transcript import Transcript
 
 _STORED = (
@@ -48,9 +49,14 @@ def dump(session: Session) -> dict[str, Any]:
         "transcript": [transcript.head, transcript.last_position, transcript.partial, transcript.loaded],
         # A digest is enough to tell an edited message from the stored one.
         "messages": [
-            [old.id, old._position, old._archived, old._summary, digest(old._body).hex()]
+            [old.id, old._position, old._archived, old._summary, digest_of(old)]
             for old in (transcript.messages() if header.revision else ())
         ],
+        "staged": {
+            "archived": [message.id for message in content.messages() if message._archived == STAGED],
+            "summaries": [message.id for message in content.messages() if message._summary == STAGED],
+            "consumed": dict(session._consumed),
+        },
     }
     return data
 
@@ -77,12 +83,22 @@ def _restore(data: Mapping[str, Any]) -> Session:
     if state.header.id != header.id:
         raise InvalidInput(f"the dict is a snapshot of {state.header.id!r}; use fork to copy it to {header.id!r}")
     session = Session._of(state)
+    if "base" in data:
+        _restore_staged(session, data["base"]["staged"], messages)
     for name in SCALARS:
         setattr(session, name, data.get(name, getattr(session, name)))
     session.messages = messages.values()
     session.metadata = freeze(data.get(METADATA, {}), "metadata")
     session.mark_saved()
     return session
+
+
+def _restore_staged(session: Session, staged: Mapping[str, Any], messages: dict[str, Message]) -> None:
+    for id in messages.keys() & staged["archived"]:
+        messages[id] = messages[id]._with(archived=STAGED)
+    for id in messages.keys() & staged["summaries"]:
+        messages[id] = messages[id]._with(summary=STAGED)
+    session._consumed = {check_key(key): check_key(call_id) for key, call_id in staged["consumed"].items()}
 
 
 def _restore_base(base: Mapping[str, Any], messages: dict[str, Message]) -> State:
@@ -95,7 +111,7 @@ def _restore_base(base: Mapping[str, Any], messages: dict[str, Message]) -> Stat
         if id in messages:
             messages[id] = mine
         if digest(mine._body).hex() != fingerprint:
-            old = mine._with(content=Message({"edited": fingerprint}))
+            old = mine._with(content=Message({DIGEST_ONLY: fingerprint}))
         log.append(old)
     head, last_position, partial, loaded = base["transcript"]
     transcript = Transcript.of(log, head, last_position)._replace(partial=partial, loaded=loaded)

@@ -1,61 +1,33 @@
 """`Session`: a mutable snapshot that remembers the stored state it came from."""
 
 import os
+import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple
 
 from tlstore._fastmerge import bodies, copy_tree, merge, patch, same, swap, tail_after, unwrapped
 from tlstore.errors import InvalidInput
-from tlstore.model import control, history, staging
+from tlstore.model import control, history, readonly, staging
 from tlstore.model.codec import freeze
-from tlstore.model.control import ARCHIVES, CONSUMED, GUARDED, METADATA
+from tlstore.model.control import CONSUMED, GUARDED, METADATA
 from tlstore.model.dialects import ToolCall
 from tlstore.model.header import STATUSES, Header, Status
-from tlstore.model.limits import ID_BYTES, check_id, check_text
-from tlstore.model.merge import SCALARS, Content, LostEdit, State, merge_scalars, replay_messages, scalars_of
+from tlstore.model.limits import ID_BYTES, check_id, check_text, shown
+from tlstore.model.merge import (
+    SCALARS,
+    Content,
+    LostEdit,
+    State,
+    carry_messages,
+    merge_scalars,
+    replay_messages,
+    scalars_of,
+)
 from tlstore.model.message import Body, Message, MessageLike
+from tlstore.model.readonly import Stored, guarded
 from tlstore.model.repair import open_calls
 from tlstore.model.transcript import Transcript, positional_ids
-
-T = TypeVar("T")
-
-
-class _Stored(Generic[T]):
-    """A field that is read from the base, and whose assignment names the call to use instead."""
-
-    def __init__(self, read: Callable[[State], T] | None = None, changed_by: str = "the store") -> None:
-        self._read, self._changed_by = read, changed_by
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, session: "Session", owner: type | None = None) -> T:
-        if session is None:
-            return self
-        if self._read is not None:
-            return self._read(session._base)
-        value: T = getattr(session._base.header, self._name)
-        return value
-
-    def __set__(self, session: "Session", value: NoReturn) -> None:
-        raise InvalidInput(f"session {session.id!r}: {self._name} is changed only by {self._changed_by}")
-
-
-def _guarded(key: str, kind: Callable[..., Any] | None = None, default: Any = None) -> Callable[[State], Any]:
-    def read(state: State) -> Any:
-        stored = copy_tree(state.fields.get(GUARDED, {}).get(key, default))
-        return stored if stored is None or kind is None else kind(**stored)
-
-    return read
-
-
-def _questions(state: State) -> list[control.Question]:
-    return [control.Question(**copy_tree(stored)) for stored in state.fields.get(control.QUESTIONS, {}).values()]
-
-
-def _archives(state: State) -> list[control.ArchiveEvent]:
-    return [control.ArchiveEvent(**stored) for stored in state.fields.get(ARCHIVES, {}).values()]
 
 
 class Pending(NamedTuple):
@@ -94,6 +66,7 @@ class Session:
     __slots__ = (
         "_base",
         "_consumed",
+        "_lock",
         "_messages",
         "_metadata",
         "_pending",
@@ -108,29 +81,29 @@ class Session:
     model: str | None
     status: Status
 
-    id: _Stored[str] = _Stored()
-    uuid: _Stored[str] = _Stored()
-    parent_id: _Stored[str | None] = _Stored()
-    root_id: _Stored[str] = _Stored()
-    created_at: _Stored[float] = _Stored()
-    updated_at: _Stored[float] = _Stored()
-    revision: _Stored[int] = _Stored()
-    head: _Stored[int] = _Stored(lambda state: state.transcript.head)
-    title_version: _Stored[int] = _Stored()
-    metadata_version: _Stored[int] = _Stored()
-    context_epoch: _Stored[int] = _Stored()
+    id: Stored[str] = Stored()
+    uuid: Stored[str] = Stored()
+    parent_id: Stored[str | None] = Stored()
+    root_id: Stored[str] = Stored()
+    created_at: Stored[float] = Stored()
+    updated_at: Stored[float] = Stored()
+    revision: Stored[int] = Stored()
+    head: Stored[int] = Stored(lambda state: state.transcript.head)
+    title_version: Stored[int] = Stored()
+    metadata_version: Stored[int] = Stored()
+    context_epoch: Stored[int] = Stored()
 
-    tasks: _Stored[list[Any]] = _Stored(_guarded("tasks", default=[]), "repo.tasks.set")
-    task_version: _Stored[int] = _Stored(_guarded("task_version", default=0), "repo.tasks.set")
-    permission: _Stored[control.Posture | None] = _Stored(
-        _guarded("permission", control.Posture), "repo.permissions.set_mode"
+    tasks: Stored[list[Any]] = Stored(guarded("tasks", default=[]), "repo.tasks.set")
+    task_version: Stored[int] = Stored(guarded("task_version", default=0), "repo.tasks.set")
+    permission: Stored[control.Posture | None] = Stored(
+        guarded("permission", control.Posture), "repo.permissions.set_mode"
     )
-    child_wait: _Stored[control.ChildWait | None] = _Stored(
-        _guarded("child_wait", control.ChildWait), "repo.children.wait"
+    child_wait: Stored[control.ChildWait | None] = Stored(
+        guarded("child_wait", control.ChildWait), "repo.children.wait"
     )
-    questions: _Stored[list[control.Question]] = _Stored(_questions, "repo.questions.ask")
-    loop: _Stored[control.Loop | None] = _Stored(_guarded("loop", control.Loop), "repo.loops.start")
-    archives: _Stored[list[control.ArchiveEvent]] = _Stored(_archives, "repo.checkpoint_retrieval_window")
+    questions: Stored[list[control.Question]] = Stored(readonly.questions, "repo.questions.ask")
+    loop: Stored[control.Loop | None] = Stored(guarded("loop", control.Loop), "repo.loops.start")
+    archives: Stored[list[control.ArchiveEvent]] = Stored(readonly.archives, "repo.checkpoint_retrieval_window")
 
     def __init__(
         self,
@@ -152,6 +125,8 @@ class Session:
 
     def _reset(self, state: State) -> None:
         self._base = state
+        # A save may publish from another thread. Contents paired with the wrong base would look like removals.
+        self._lock = threading.RLock()
         self.title, self.pinned, self.model, self.status = scalars_of(state.header)
         # Both are copied from the base on first use, so a write that ignores them never pays for them.
         self._messages: list[Any] | None = None
@@ -163,10 +138,12 @@ class Session:
     def messages(self) -> list[Any]:
         """Every `Message`, archived ones too. Dicts and SDK objects put here become messages when saved."""
         if self._messages is None:
-            base = self._base
-            # A log of its own, so that this snapshot's messages do not pile up in the cache's.
-            self._base = base._replace(transcript=base.transcript._replace(log=base.transcript.messages()))
-            self._messages = base.transcript.messages()
+            with self._lock:
+                if self._messages is None:
+                    base = self._base
+                    # A log of its own, so that this snapshot's messages do not pile up in the cache's.
+                    self._base = base._replace(transcript=base.transcript._replace(log=base.transcript.messages()))
+                    self._messages = base.transcript.messages()
         return self._messages
 
     @messages.setter
@@ -180,7 +157,9 @@ class Session:
     def metadata(self) -> dict[str, Any]:
         """The host's own JSON values, merged key by key."""
         if self._metadata is None:
-            self._metadata = copy_tree(self._base.fields.get(METADATA, {}))
+            with self._lock:
+                if self._metadata is None:
+                    self._metadata = copy_tree(self._base.fields.get(METADATA, {}))
         return self._metadata
 
     @metadata.setter
@@ -201,17 +180,31 @@ class Session:
 
     def copy(self) -> "Session":
         """An independent snapshot with the same base and the same unsaved changes."""
-        content, twin = self._capture(), Session._of(self._base)
+        with self._lock:
+            content, twin, pending = self._capture(), Session._of(self._base), self._pending
+            twin._messages = None if self._messages is None else content.messages()
         twin.title, twin.pinned, twin.model, twin.status = content.scalars
-        twin._messages = None if self._messages is None else content.messages()
-        twin._metadata, twin._consumed = copy_tree(content.metadata), dict(self._consumed)
-        twin._pending = self._pending
-        if self._pending is not None:
-            twin._publish(self._pending.seen, self._pending.result())
-            twin._pending = None
+        twin._metadata = copy_tree(content.metadata)
+        if pending is not None:
+            twin._publish(pending.seen, pending.result())
+        twin._consumed = dict(self._consumed)
         return twin
 
     __copy__ = copy
+
+    def __deepcopy__(self, memo: object) -> "Session":
+        return self.copy()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy has given its new messages their ids, and holds nothing of an open transaction.
+        twin = self.copy()
+        twin.messages  # noqa: B018 (detaches it from the cache's log)
+        return {name: getattr(twin, name) for name in Session.__slots__ if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._reset(state["_base"])
+        for name, value in state.items():
+            setattr(self, name, value)
 
     def to_dict(self) -> dict[str, Any]:
         """The snapshot as JSON values, with enough of its base for `from_dict` to restore unsaved changes."""
@@ -304,32 +297,33 @@ class Session:
 
     def _capture(self, *, messages: bool = True) -> Content:
         """Check the merged fields and freeze them. New dicts become messages, and so get their ids, here."""
-        base = self._base
-        scalars = title, pinned, model, status = self.title, self.pinned, self.model, self.status
-        if title is not None and title is not base.header.title:
-            check_text(title, "the title")
-        if model is not None and model is not base.header.model:
-            check_text(model, "the model", ID_BYTES)
-        if type(pinned) is not bool:
-            raise InvalidInput(f"pinned must be True or False, not {pinned!r:.60}")
-        if status not in STATUSES:
-            raise InvalidInput(f"status must be one of {', '.join(STATUSES)}, not {status!r:.60}")
-        metadata = base.fields.get(METADATA, {})
-        if self._metadata is not None and not same(metadata, self._metadata):
-            metadata = checked_metadata(self._metadata)
-            # Tuples and SDK objects take their stored form now, or they would look edited for ever.
-            for key, value in metadata.items():
-                if not same(value, self._metadata.get(key, value)):
-                    self._metadata[key] = copy_tree(value)
-        log, length = base.transcript[:2]
-        live = self._messages
-        if live is None or not messages:
-            return Content(scalars, metadata, log, length, [])
-        tail = tail_after(live, log, length)
-        if tail is not None:
-            return Content(scalars, metadata, log, length, self._wrap(live, length, tail))
-        items = self._wrap(live, 0, live[:])
-        return Content(scalars, metadata, items, len(items), [])
+        with self._lock:
+            base = self._base
+            scalars = title, pinned, model, status = self.title, self.pinned, self.model, self.status
+            if title is not None and title is not base.header.title:
+                check_text(title, "the title")
+            if model is not None and model is not base.header.model:
+                check_text(model, "the model", ID_BYTES)
+            if type(pinned) is not bool:
+                raise InvalidInput(f"pinned must be True or False, not {shown(pinned)}")
+            if status not in STATUSES:
+                raise InvalidInput(f"status must be one of {', '.join(STATUSES)}, not {shown(status)}")
+            metadata = base.fields.get(METADATA, {})
+            if self._metadata is not None and not same(metadata, self._metadata):
+                metadata = checked_metadata(self._metadata)
+                # Tuples and SDK objects take their stored form now, or they would look edited for ever.
+                for key, value in metadata.items():
+                    if not same(value, self._metadata.get(key, value)):
+                        self._metadata[key] = copy_tree(value)
+            log, length = base.transcript[:2]
+            live = self._messages
+            if live is None or not messages:
+                return Content(scalars, metadata, log, length, [])
+            tail = tail_after(live, log, length)
+            if tail is not None:
+                return Content(scalars, metadata, log, length, self._wrap(live, length, tail))
+            items = self._wrap(live, 0, live[:])
+            return Content(scalars, metadata, items, len(items), [])
 
     def _wrap(self, live: list[Any], start: int, items: list[Any]) -> list[Message]:
         indexes = unwrapped(items)
@@ -343,26 +337,12 @@ class Session:
 
     def _publish(self, seen: Content, state: State) -> None:
         """Move to a committed state, keeping whatever was edited since `seen` was captured."""
-        for name, before, after in zip(SCALARS, seen.scalars, scalars_of(state.header), strict=True):
-            if after != before and getattr(self, name) == before:
-                setattr(self, name, after)
-        if self._metadata is not None and (metadata := state.fields.get(METADATA, {})) is not seen.metadata:
-            patch(self._metadata, seen.metadata, metadata)
-        log, length = state.transcript[:2]
-        unchanged = log is seen.log and length == seen.length and not seen.tail
-        if (live := self._messages) is not None and not unchanged:
-            grown = tail_after(log, seen.log, seen.length) if length >= seen.length else None
-            added = None if grown is None else grown[: length - seen.length]
-            if added is None or not _swap_tail(live, seen, added):
-                before, after = seen.messages(), state.transcript.messages()
-                if not swap(live, 0, before, after):
-                    while not swap(live, 0, now := live[:], replay_messages(before, after, now, ours_win=True)):
-                        pass
-        self._base, self._consumed = state, {}
-
-
-def _swap_tail(live: list[Any], seen: Content, added: list[Message]) -> bool:
-    """Replace the captured tail, if it and the message before it are still in place."""
-    start = max(seen.length - 1, 0)
-    anchor = seen.log[start : seen.length]
-    return swap(live, start, anchor + seen.tail, anchor + added)
+        with self._lock:
+            for name, before, after in zip(SCALARS, seen.scalars, scalars_of(state.header), strict=True):
+                if after != before and getattr(self, name) == before:
+                    setattr(self, name, after)
+            if self._metadata is not None and (metadata := state.fields.get(METADATA, {})) is not seen.metadata:
+                patch(self._metadata, seen.metadata, metadata)
+            if self._messages is not None:
+                carry_messages(self._messages, seen, state.transcript)
+            self._base, self._consumed = state, {}

@@ -16,9 +16,13 @@ from tlstore.storage.schema import MAX_POSITION
 
 def _archives_ending_from(tx: Tx, header: Header, position: int) -> set[int]:
     """The archive events whose summary, or else whose last message, is at or after a position."""
-    events = (ArchiveEvent(**stored) for stored in fields.items(tx, header, ARCHIVES).values())
-    ends = {event.number: messages.position_of(tx, header, event.summary_id or event.through)[0] for event in events}
-    return {number for number, end in ends.items() if end is not None and end >= position}
+    found = set()
+    for stored in fields.items(tx, header, ARCHIVES).values():
+        event = ArchiveEvent(**stored)
+        ends = (messages.position_of(tx, header, id)[0] for id in (event.summary_id, event.through) if id is not None)
+        if next(filter(None, ends), 0) >= position:
+            found.add(event.number)
+    return found
 
 
 def _unarchive(editor: Editor, events: set[int]) -> None:
@@ -36,10 +40,12 @@ def rewind(access: Access, id: str, before: str) -> int:
         cut = reading.position_of(tx, header, before)
         editor, count = leases.edit(access, tx, header), header.message_count
         events, calls, turn_ids = _archives_ending_from(tx, header, cut), set[str | None](), set[str]()
+        adopters = turns.sealed_entries(tx, header)
         for message in messages.scan(tx, header, cut - 1):
-            if message.turn_id is not None and message.turn_id not in turn_ids:
-                turn_ids.add(message.turn_id)
-                turns.put(tx, header, message.turn_id, turns.REWOUND, editor.revision, [])
+            for turn_id in (message.turn_id, *adopters.get(message.id, ())):
+                if turn_id is not None and turn_id not in turn_ids:
+                    turn_ids.add(turn_id)
+                    turns.put(tx, header, turn_id, turns.REWOUND, editor.revision, [])
             if header.holds:
                 calls.update(call.id for call in tool_calls(message._body))
             editor.remove(message)
@@ -64,6 +70,7 @@ def fork(access: Access, id: str, new_id: str, before: str | None) -> Session:
         cut = MAX_POSITION if before is None else reading.position_of(tx, source, before)
         target = new_header(new_id)
         target.title, target.model, target.context_epoch = source.title, source.model, source.context_epoch
+        target.title_by_person = source.title_by_person
         target = sessions.insert(tx, target)
         copy_transcript(tx, source, target, cut)
         turns.copy(tx, source, target, cut)

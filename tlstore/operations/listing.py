@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tlstore.errors import InvalidInput
 from tlstore.model.header import Header, Status
-from tlstore.model.limits import LARGEST_INTEGER, check_count, check_id, check_key, check_seconds
+from tlstore.model.limits import LARGEST_INTEGER, check_count, check_id, check_key, check_seconds, shown
 from tlstore.operations.access import Access
 from tlstore.operations.leases import POLL_SECONDS
 from tlstore.storage import sessions
@@ -68,7 +68,7 @@ def summaries(
     if parent_id is not None and parent_id is not ...:
         check_id(parent_id, "parent id")
     if pinned not in (None, True, False):
-        raise InvalidInput(f"pinned must be True, False or None, not {pinned!r:.60}")
+        raise InvalidInput(f"pinned must be True, False or None, not {shown(pinned)}")
     if isinstance(cursor, SessionSummary):
         cursor = cursor.cursor
     before = LARGEST_INTEGER if cursor is None else check_count(cursor, "cursor, from a summary's .cursor,")
@@ -81,7 +81,7 @@ class Feed:
     """A position in the change feed. It holds nothing open between polls."""
 
     def __init__(self, access: Access, after: int | None, id: str | None, timeout: float | None) -> None:
-        self._access, self._id = access, id and check_id(id)
+        self._access, self._id = access, None if id is None else check_id(id)
         self._timeout = None if timeout is None else check_seconds(timeout, "timeout")
         self._after = access.read(sessions.latest_revision) if after is None else check_count(after, "after")
         self._idle_since: float | None = None

@@ -1,12 +1,15 @@
 """Merging a snapshot's changes to its messages into the stored transcript."""
 
-from tlstore._fastmerge import ABSENT, copy_tree, diff, same, tail_after
+from collections.abc import Iterator
+
+from tlstore._fastmerge import ABSENT, copy_tree, diff, locate, same, tail_after
 from tlstore.errors import Conflict, InvalidInput
 from tlstore.model.codec import encode
 from tlstore.model.header import Header
 from tlstore.model.limits import MESSAGE_BYTES
-from tlstore.model.merge import Content, LostEdit
+from tlstore.model.merge import Content, LostEdit, has_body
 from tlstore.model.message import Body, Encoded, Message, encode_message
+from tlstore.model.policy import filter_message
 from tlstore.model.staging import STAGED
 from tlstore.model.transcript import Transcript
 from tlstore.operations import leases
@@ -34,6 +37,8 @@ class TranscriptMerge:
             edited, removed, inserted, appended = diff(base.log, base.length, content.messages())
         self._edits = [edit for old, new in edited if (edit := self._edit(old, new)) is not None]
         self._forgotten, self._removed = (removed, []) if keep else ([], removed)
+        self._dropped = {message.id for message in removed} if inserted else ()
+        self._is_unique = False
         self._inserted = [(before, [self._encode(message) for message in run]) for before, run in inserted]
         self.appended = [self._encode(message) for message in appended]
         # This many of the appended messages go ahead of those that others appended meanwhile.
@@ -77,9 +82,10 @@ class TranscriptMerge:
         return None
 
     def _was_edited(self, old: Message, stored: Message) -> bool:
-        if stored._position not in self.delta or same(old._body, stored._body):
-            return False
-        return not same(encode_message(old, "message", self._access.policy)[1], stored._body)
+        return stored._position in self.delta and not self._is_stored_as(old, stored)
+
+    def _is_stored_as(self, mine: Message, stored: Message) -> bool:
+        return has_body(mine, stored._body) or same(filter_message(mine._body, self._access.policy), stored._body)
 
     def _lose(self, id: str, stored: Message | None, mine: Body | None) -> None:
         kept = ABSENT if stored is None else stored.to_dict()
@@ -89,6 +95,8 @@ class TranscriptMerge:
         tx, header = self._tx, self._header
         if header.rewound > self.base.head and (self.appended or self._inserted):
             raise Conflict(f"session {header.id!r} was rewound after this snapshot was loaded; load it again")
+        if header.rewound > self.base.head and self._access.policy is not None:
+            self._drop_rewound_unstored()
         for old, entry in self._edits:
             self._apply_edit(old, entry)
         for old in self._removed:
@@ -99,13 +107,60 @@ class TranscriptMerge:
                 self._lose(old.id, stored, None)
             else:
                 self.editor.remove(stored)
-        for before, run in self._inserted:
-            if run := self._unstored(run):
-                self.editor.insert(messages.position_of(tx, header, before.id)[0] or before._position, run)
-        if run := self._unstored(self.appended[: self.ahead]):
-            self.editor.insert(self.base.last_position + 1, run)
-        if run := self._unstored(self.appended[self.ahead :]):
+        last = self._place_insertions() if self._inserted else []
+        if self.ahead:
+            if run := self._place_before_stored(last + self.appended[: self.ahead]):
+                self.editor.insert(self._end_of_base() + 1, run)
+            last = []
+        if run := self._place_before_stored(last + self.appended[self.ahead :]):
             self.editor.append(run)
+
+    def _drop_rewound_unstored(self) -> None:
+        """A rewind also ends the messages after its cut that only this snapshot holds."""
+        for old in reversed(self.base.messages()):
+            if messages.position_of(self._tx, self._header, old.id)[0] is not None:
+                return
+            self.delta.setdefault(old._position, None)
+
+    def _place_insertions(self) -> list[Encoded]:
+        """Put each run before the snapshot's next message that is still stored, and return those that have none."""
+        waiting: list[Encoded] = []
+        stops = [before.id for before, _ in self._inserted[1:]]
+        for (before, run), stop in zip(self._inserted, [*stops, None], strict=True):
+            waiting = self._place_before_stored(waiting + run)
+            for follower in self._followers(before, stop) if waiting else ():
+                if position := messages.position_of(self._tx, self._header, follower)[0]:
+                    self.editor.insert(position, waiting, self._unstored_predecessor(before))
+                    waiting = []
+                    break
+        return waiting
+
+    def _followers(self, first: Message, stop: str | None) -> Iterator[str]:
+        """The ids of the base's messages that the snapshot still holds, from `first` up to `stop`."""
+        log, length = self.base[:2]
+        for index in range(locate(log, length, first._position), length):
+            if log[index].id == stop:
+                return
+            if log[index].id not in self._dropped:
+                yield log[index].id
+
+    def _unstored_predecessor(self, message: Message) -> int:
+        """The position of the base's message before this one, if the policy kept it off the disk."""
+        index = locate(self.base.log, self.base.length, message._position)
+        if not index or self._access.policy is None:
+            return 0
+        previous = self.base.log[index - 1]
+        return previous._position if messages.position_of(self._tx, self._header, previous.id) == (None, 0) else 0
+
+    def _end_of_base(self) -> int:
+        """Where the base's messages end now: an insertion may have moved them past its last position."""
+        changed = self.delta | (self._editor.delta if self._editor is not None else {})
+        held = self._content.messages()
+        own = {message.id for message in held[: len(held) - len(self.appended) + self.ahead]}
+        moved = [
+            at for at, now in changed.items() if now is not None and (now._born <= self.base.head or now.id in own)
+        ]
+        return max([self.base.last_position, *moved])
 
     def _apply_edit(self, old: Message, entry: Encoded) -> None:
         message, body, _ = entry
@@ -121,9 +176,13 @@ class TranscriptMerge:
         elif stored is None or not same(stored._body, body):
             self._lose(old.id, stored, message._body)
 
-    def _unstored(self, entries: list[Encoded]) -> list[Encoded]:
-        """Leave out what an earlier attempt or a copy of the snapshot has stored, even if it is gone again."""
-        fresh = []
+    def _place_before_stored(self, entries: list[Encoded]) -> list[Encoded]:
+        """Return the entries that are yet to be placed.
+
+        What an earlier attempt or a copy of the snapshot has stored is left out, even if it is gone again, and
+        the entries before such a message are inserted there.
+        """
+        fresh: list[Encoded] = []
         for entry in entries:
             message, body, _ = entry
             assert message is not None
@@ -132,14 +191,17 @@ class TranscriptMerge:
                 if removed <= self.base.head:
                     fresh.append(entry)
                 continue
-            if position not in self.delta:
-                # Raises if the snapshot holds the message twice.
-                diff(self.base.log, self.base.length, self._content.messages())
+            if not self._is_unique:
+                diff(self.base.log, self.base.length, self._content.messages())  # raises if it is held twice
+                self._is_unique = True
             stored = messages.at(self._tx, self._header, position)
             if stored is None or not same(stored._body, body):
                 self._lose(message.id, stored, message._body)
             elif position in self.delta:
                 self.delta[position] = stored._with(content=message)
+            if fresh:
+                self.editor.insert(position, fresh)
+                fresh = []
         return fresh
 
     def finish(self) -> None:
@@ -154,4 +216,15 @@ class TranscriptMerge:
         if self._forgotten:
             gone = dict.fromkeys(message._position for message in self._forgotten)
             base = base.apply(gone, base.head, base.last_position, forget=True)
+        if self._access.policy is not None:
+            self._unfilter()
         return base.apply(self.delta, head, last_position)
+
+    def _unfilter(self) -> None:
+        """Give the snapshot's own bodies back to the messages that were reread because they moved or were archived."""
+        end = self.base.last_position
+        if any(at <= end or now is None or now._archived for at, now in self.delta.items()):
+            own = {message.id: message for message in self._content.messages()}
+            for at, now in self.delta.items():
+                if now is not None and (mine := own.get(now.id)) is not None and self._is_stored_as(mine, now):
+                    self.delta[at] = now._with(content=mine)

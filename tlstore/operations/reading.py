@@ -94,6 +94,13 @@ def read_messages(access: Access, known: Header, limit: int | None, repair: bool
     return copy_tree(access.read(body))
 
 
+def active_bodies(cache: Cache, tx: Tx, header: Header, limit: int | None) -> list[Body]:
+    """The last `limit` active bodies, exactly as stored. They are private: copy them for a caller."""
+    if limit is not None and limit < header.message_count - header.archived_count:
+        return bodies(_tail(cache, tx, header, limit, widen=False))
+    return bodies(_entry(cache, tx, header, BRIEF).transcript.messages())
+
+
 def _view(found: list[Message], held: frozenset[str] | None) -> list[Body]:
     return bodies(found) if held is None else history.repaired(found, held)
 

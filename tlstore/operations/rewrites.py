@@ -95,7 +95,13 @@ def retrieval_window(access: Access, base: Session, staged: Session) -> SaveResu
             if message.id in rewrite.archived
             or (message.id not in seen and message._born <= known.head and staging.is_archivable(message))
         ]
-        record_archive(rewrite.save.transcript.editor, covered, end, summary)
+        editor = rewrite.save.transcript.editor
+        if unstored := rewrite.archived - {message.id for message in covered}:
+            # What the policy kept off the disk leaves the snapshot's context with its neighbours.
+            for message in (*known.messages(), *filter(None, editor.delta.values())):
+                if message.id in unstored and message._position not in rewrite.save.transcript.delta:
+                    editor.delta[message._position] = message._with(archived=header.context_epoch)
+        record_archive(editor, covered, end, summary)
 
     return rewrite.commit(archive)
 

@@ -3,18 +3,18 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tlstore._fastmerge import copy_tree, merge, same
-from tlstore.errors import Conflict, InvalidInput
+from tlstore._fastmerge import copy_tree, diff, merge, same
+from tlstore.errors import Conflict, InvalidInput, SessionDeleted
 from tlstore.model.control import METADATA
 from tlstore.model.header import Header
 from tlstore.model.limits import check_id
 from tlstore.model.merge import SCALARS, Content, LostEdit, State, merge_scalars, replay, scalars_of
 from tlstore.model.session import Pending, Session, new_header
 from tlstore.model.transcript import Transcript
-from tlstore.operations import readiness, snapshots
+from tlstore.operations import readiness, snapshots, tasks
 from tlstore.operations.access import Access, live_header, run_callback
 from tlstore.operations.merging import TranscriptMerge
-from tlstore.storage import fields, inbox, sessions
+from tlstore.storage import fields, sessions
 from tlstore.storage.connection import Tx
 
 
@@ -54,10 +54,15 @@ class Save:
         self.seen = content = session._capture(messages=self._messages)
         if self._pending is not None:
             # An earlier save in this transaction has not been published yet.
-            base = self._pending.result()
-            content = replay(self._pending.seen, base.content(), session._capture())
+            base, now = self._pending.result(), session._capture()
+            if self._messages:
+                earlier = self._pending.seen.messages()
+                diff(earlier, len(earlier), now.messages())  # raises if they were reordered
+            content = replay(self._pending.seen, base.content(), now)
         elif not base.header.revision:
             base = State(Header(), {}, Transcript([], 0, 0, 0))
+            if not self._messages:
+                self.seen = content._replace(log=[], length=0)
         self.base, self._content = base, content
         ours = content if self._messages else base.content()
         self.transcript = TranscriptMerge(self._access, base.transcript, ours, self._keep)
@@ -83,6 +88,7 @@ class Save:
             if merges:
                 self.transcript.apply()
             known, known_revision = self._merge_control(tx, header, lost), header.control
+            tasks.store_staged(self._access, tx, header, self.base.fields)
             if after is not None:
                 after(tx, header)
             self.transcript.finish()
@@ -98,6 +104,8 @@ class Save:
             if header is not None and header.uuid != known.uuid:
                 raise Conflict(f"session {known.id!r} already exists; load it and change that snapshot")
             if header is None:
+                if sessions.was_deleted(tx, known):
+                    raise SessionDeleted(f"session {known.id!r} was saved from a copy and deleted; create it again")
                 header = new_header(known.id)
                 header.uuid = known.uuid
                 header = sessions.insert(tx, header)
@@ -168,6 +176,8 @@ class Save:
                     transcript = self.transcript.result(kept.head, kept.last_position)
                 elif not transcript.loaded:
                     transcript = snapshots.unloaded(kept)
+                elif not transcript.head:
+                    transcript = transcript._replace(head=kept.born)
                 state = State(kept, current, transcript)
             return state
 
@@ -207,21 +217,10 @@ def save(access: Access, session: Session, strict: bool) -> SaveResult:
 def finalize(access: Access, session: Session) -> SaveResult:
     def settle(tx: Tx, header: Header) -> None:
         job.transcript.finish()
-        readiness.clear_spent(tx, header, tx.now)
-        status = header.status
-        if status == "running":
-            status = "suspended" if header.holds else "completed"
-        if (status == "suspended" and not header.holds) or (status == "completed" and _is_woken(tx, header)):
-            status = "idle"
-        if status != header.status:
-            sessions.touch_control(tx, header, status=status)
+        readiness.settle_status(tx, header, access.fence_on(header))
 
     job = Save(access, session, keep=True)
     return job.run(after=settle)
-
-
-def _is_woken(tx: Tx, header: Header) -> bool:
-    return inbox.waking_since(tx, header) is not None
 
 
 def update(access: Access, id: str, mutate: Callable[[Session], object]) -> Session | None:

@@ -8,7 +8,7 @@ from tlstore._fastmerge import same
 from tlstore.errors import Conflict, InvalidInput, TurnConflict
 from tlstore.model.codec import digest
 from tlstore.model.header import Header
-from tlstore.model.limits import MESSAGE_BYTES, check_count, check_id, check_text
+from tlstore.model.limits import MESSAGE_BYTES, check_count, check_id, check_text, shown
 from tlstore.model.message import Body, Encoded, MessageLike, encode_messages
 from tlstore.model.policy import PersistencePolicy, tighten
 from tlstore.model.redaction import split_stream
@@ -69,7 +69,7 @@ def finalize(
     turn_id = check_id(turn_id, "turn id")
     name = _OUTCOMES.get(outcome) if isinstance(outcome, str) else None
     if name is None:
-        raise InvalidInput(f"outcome must be a TurnOutcome, not {outcome!r:.60}")
+        raise InvalidInput(f"outcome must be a TurnOutcome, not {shown(outcome)}")
     entries = encode_messages(items, access.policy if policy is None else tighten(access.policy, policy))
 
     def body(tx: Tx) -> TurnCommit:

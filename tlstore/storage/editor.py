@@ -46,11 +46,11 @@ class Editor:
         self._extend_to(last + STRIDE * len(entries))
         return self._put(entries, positions, turn_id, positional_ids(last, len(entries)))
 
-    def insert(self, before: int, entries: list[Encoded]) -> None:
-        """Add messages ahead of whatever is at or after a position."""
+    def insert(self, before: int, entries: list[Encoded], after: int = 0) -> None:
+        """Add messages ahead of whatever is at or after a position, and behind the position `after`."""
         tx, first = self.tx, self._base
         below = "SELECT at FROM history WHERE at > ? AND at < ? ORDER BY at DESC LIMIT 1"
-        low = (tx.value(below, first, first + before) or first) - first
+        low = max((tx.value(below, first, first + before) or first) - first, after if after < before else 0)
         # Following messages make way until there is room. Asking for more room as more of them move keeps
         # repeated insertion at one spot from moving the same ones every time.
         moving: list[Message] = []
@@ -63,6 +63,10 @@ class Editor:
             high = self.header.last_position + STRIDE * (len(entries) + len(moving) + 1)
             low = self.header.last_position
             self._extend_to(high - STRIDE)
+        slot_end = low - low % STRIDE + STRIDE
+        if not moving and low + len(entries) < slot_end < high:
+            # A live snapshot may hold a message there that the policy kept off the disk.
+            high = slot_end
         step = (high - low) // (len(entries) + len(moving) + 1)
         positions = range(low + step, high, step)
         rows = [self._take(message) for message in moving]

@@ -89,14 +89,15 @@ def at(tx: Tx, header: Header, position: int) -> Message | None:
 def position_of(tx: Tx, header: Header, id: str) -> tuple[int | None, int]:
     """Where a message is, or else the revision that removed it: 0 if it was never stored."""
     row = tx.row("SELECT position, removed FROM message_ids WHERE sid = ? AND id = ?", header.sid, id)
-    if row is not None:
-        return row[0], row[1] or 0
+    if row is not None and row[0] is not None:
+        return row[0], 0
+    # Even with a tombstone: a message that comes back to the position in its id writes no index entry.
     position = position_in(id)
     if 0 < position <= header.last_position:
         stored = tx.value("SELECT id FROM history WHERE at = ?", (header.sid << 32) + position)
         if stored == id:
             return position, 0
-    return None, 0
+    return None, 0 if row is None else row[1]
 
 
 def find(tx: Tx, header: Header, id: str) -> Message | None:

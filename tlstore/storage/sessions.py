@@ -35,6 +35,10 @@ def get(tx: Tx, id: str) -> Header:
     return header
 
 
+def was_deleted(tx: Tx, known: Header) -> bool:
+    return tx.value("SELECT 1 FROM deletions WHERE id = ? AND uuid = ?", known.id, known.uuid) is not None
+
+
 def insert(tx: Tx, header: Header) -> Header:
     """Store a copy of a header as a new lifetime, under a new revision."""
     header = header.copy()

@@ -70,6 +70,15 @@ def seal(tx: Tx, header: Header, turn_id: str) -> None:
         put(tx, header, turn_id, turn.outcome, turn.head, turn.entry_ids, digest_of(tx, header, turn))
 
 
+def sealed_entries(tx: Tx, header: Header) -> dict[str, list[str]]:
+    """The sealed turns that list each message. One that a checkpoint stored before its turn has no `turn_id`."""
+    found: dict[str, list[str]] = {}
+    for turn_id, entries in tx.rows("SELECT id, entries FROM turns WHERE sid = ? AND digest NOT NULL", header.sid):
+        for id in decoded(entries, f"turn {turn_id!r} of session {header.id!r}"):
+            found.setdefault(id, []).append(turn_id)
+    return found
+
+
 def copy(tx: Tx, source: Header, target: Header, before: int) -> None:
     """Copy the turns whose messages all lie before a position."""
     low, high = span(source.sid)
