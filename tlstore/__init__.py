@@ -28,7 +28,7 @@ from tlstore.model.session import Session
 from tlstore.operations.inbox import PendingInput, Receipt
 from tlstore.operations.listing import Change, SessionSummary
 from tlstore.operations.loops import LoopCommand, LoopOutcome
-from tlstore.operations.removal import Deletion
+from tlstore.operations.results import Deletion, Problem, Scrubbed, SearchHit, Stats
 from tlstore.operations.saving import SaveResult
 from tlstore.operations.startup import BootstrapProof
 from tlstore.operations.turns import Turn, TurnCommit, TurnOutcome
@@ -61,15 +61,19 @@ __all__ = [
     "PermissionSeed",
     "PersistencePolicy",
     "Posture",
+    "Problem",
     "Question",
     "Receipt",
     "RuntimeSessionPersistence",
     "SaveResult",
+    "Scrubbed",
+    "SearchHit",
     "Session",
     "SessionBusy",
     "SessionDeleted",
     "SessionRepository",
     "SessionSummary",
+    "Stats",
     "StorageError",
     "Timeout",
     "ToolCall",

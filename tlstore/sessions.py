@@ -17,7 +17,7 @@ from tlstore.operations.loops import Loops
 from tlstore.operations.permissions import Permissions
 from tlstore.operations.questions import Questions
 from tlstore.operations.records import Records
-from tlstore.operations.removal import Deletion
+from tlstore.operations.results import Deletion, SearchHit
 from tlstore.operations.saving import Save, SaveResult
 from tlstore.operations.state import SharedState
 from tlstore.operations.tasks import Tasks
@@ -56,6 +56,7 @@ class Sessions:
             if self._access.fence is not None:
                 self._access.fence.check(tx)
             yield
+        removal.settle(self._access.database)
 
     def durable(self, id: str, *, create: bool = True) -> DurableSession:
         """A handle for writing a session turn by turn. Without `create`, a missing one raises `NotFound`."""
@@ -191,6 +192,21 @@ class Sessions:
         """
         return branching.fork(self._access, id, new_id, before)
 
-    def delete(self, id: str) -> Deletion:
-        """Delete a session with its descendants. Raises `SessionBusy` if any of them is leased to another run."""
-        return removal.delete(self._access, id)
+    def search(self, query: str, *, id: str | None = None, limit: int = 20) -> builtins.list[SearchHit]:
+        """The messages that have every word of the query, best first, archived ones included.
+
+        Words are literal and match in any case or accent; punctuation only separates. A message is found as soon as
+        its write has returned, and credentials never are. The first search builds the index. If the index cannot
+        be written or is damaged, the search reads what it lacks instead. Raises `NotFound` for an unknown `id`.
+        """
+        from tlstore.operations import search
+
+        return search.find(self._access, query, id, limit)
+
+    def delete(self, id: str, *, dry_run: bool = False) -> Deletion:
+        """Delete a session with its descendants. An unknown id deletes nothing.
+
+        Their text leaves the file, the WAL and the index, or `residue` says what is left. Their ids stay in the
+        change feed. Raises `SessionBusy` if any of them is leased to another run.
+        """
+        return removal.delete(self._access, id, dry_run)

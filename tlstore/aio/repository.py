@@ -117,6 +117,12 @@ class SessionRepository(Sessions[_Repository]):
                     return Execution(_Run(lease))
         return None
 
+    prune = awaited(_Repository.prune, "long")
+    scrub = awaited(_Repository.scrub, "long")
+    backup = awaited(_Repository.backup, "long")
+    check = awaited(_Repository.check, "long")
+    stats = awaited(_Repository.stats, "read")
+
     def _give_back(self, taken: Lease | SessionBusy | None) -> None:
         """Release a lease that was taken for a caller who has been cancelled."""
         if isinstance(taken, Lease):

@@ -135,4 +135,5 @@ class Sessions(Face[S]):
     list = awaited(_Sync.list, "read")
     rewind = awaited(_Sync.rewind)
     fork = awaited(_Sync.fork)
+    search = awaited(_Sync.search, "long")
     delete = awaited(_Sync.delete, "long")

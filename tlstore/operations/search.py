@@ -1,0 +1,107 @@
+"""Finding messages by their words."""
+
+from functools import partial
+
+from tlstore.errors import StorageError, Timeout
+from tlstore.model import terms
+from tlstore.model.header import Header
+from tlstore.model.limits import LARGEST_INTEGER, check_count, check_id, check_text
+from tlstore.model.redaction import redact_text
+from tlstore.operations import indexing
+from tlstore.operations.access import Access
+from tlstore.operations.results import SearchHit
+from tlstore.storage import messages, search, sessions
+from tlstore.storage.connection import Tx
+from tlstore.storage.schema import MAX_POSITION
+from tlstore.storage.search import Mark
+
+# How long a search waits for the write lock before it does without.
+_PATIENCE = 0.5
+_QUERY_CHARACTERS = 4096
+
+
+def find(access: Access, query: str, id: str | None, limit: int) -> list[SearchHit]:
+    phrases = terms.phrases(check_text(query, "the query", _QUERY_CHARACTERS))
+    job = _Search(access, phrases, None if id is None else check_id(id), check_count(limit, "limit"))
+    access.read(job.only)
+    if not phrases or not limit:
+        return []
+    database = access.database
+    if not database.options.readonly and not database.in_transaction():
+        try:
+            indexing.catch_up(database, min(_PATIENCE, database.options.timeout))
+            return access.read(lambda tx: job.hits(tx, job.indexed(tx)))
+        except (Timeout, StorageError):
+            pass  # A busy lock, a full disk or a damaged index costs time, never a result.
+    try:
+        return job.without_writing(access.read(search.exists))
+    except StorageError as error:
+        if not search.is_damage(error):
+            raise
+    return job.without_writing(indexed=False)
+
+
+class _Search:
+    def __init__(self, access: Access, phrases: list[str], id: str | None, limit: int) -> None:
+        self.access, self.phrases, self.id, self.limit = access, phrases, id, limit
+
+    def only(self, tx: Tx) -> Header | None:
+        return None if self.id is None else sessions.get(tx, self.id)
+
+    def indexed(self, tx: Tx) -> list[int]:
+        """The index's best matches, leaving out what has changed since it was written."""
+        only, count = self.only(tx), self.limit
+        while True:
+            found = search.matches(tx, self.phrases, None if only is None else only.sid, count)
+            current = [at for at in found if search.is_current(tx, at)]
+            if len(current) >= self.limit or len(found) < count:
+                return current[: self.limit]
+            count = min(count * 4, LARGEST_INTEGER)
+
+    def without_writing(self, indexed: bool) -> list[SearchHit]:
+        """Read what the index lacks a batch at a time, keeping only the best matches."""
+        # The index is asked last, so whatever another process moves into it meanwhile is still found.
+        marks: dict[int, Mark] = {}
+        best: dict[int, str] = {}
+
+        def mark_of(tx: Tx, sid: int) -> Mark | None:
+            return marks.get(sid) or (search.mark_of(tx, sid) if indexed else None)
+
+        def read(after: int, tx: Tx) -> indexing.Batch:
+            if (only := self.only(tx)) is None:
+                return indexing.next_batch(tx, after, mark_of)
+            step = indexing.next_step(tx, only, mark_of(tx, only.sid))
+            return indexing.Batch([step], after, step.is_last())
+
+        batch = indexing.Batch([], self.access.read(search.revision) if indexed else 0, False)
+        while not batch.last:
+            batch = self.access.read(partial(read, batch.revision))
+            marks.update((step.header.sid, step.new) for step in batch.steps)
+            if texts := batch.texts():
+                best.update(texts)
+                best = {at: best[at] for at in search.best_of(best, self.phrases, self.limit)}
+
+        def finish(tx: Tx) -> list[SearchHit]:
+            found = self.indexed(tx) if indexed else []
+            if best:
+                now = (row for at in {*found, *best} for row in search.bodies(tx, at - 1, at))
+                found = search.best_of({at: indexing.indexed_text(raw) for at, raw in now}, self.phrases, self.limit)
+            return self.hits(tx, found)
+
+        return self.access.read(finish)
+
+    def hits(self, tx: Tx, found: list[int]) -> list[SearchHit]:
+        hits = []
+        for at in found:
+            header = search.owner(tx, at)
+            if header is None or self.id not in (None, header.id):
+                continue
+            try:
+                message = messages.at(tx, header, at & MAX_POSITION)
+            except StorageError:
+                continue  # One damaged message must not hide the others. `check` reports it.
+            if message is not None:
+                snippet = terms.snippet(terms.visible_text(message._body), self.phrases)
+                title = header.title and redact_text(header.title)
+                hits.append(SearchHit(header.id, message.id, snippet, message.role, title, message.created_at))
+        return hits

@@ -1,0 +1,58 @@
+"""Going through the whole store: its sessions, its size, and a copy of it."""
+
+import os
+import time
+from contextlib import suppress
+from typing import Any
+
+import apsw
+
+from tlstore.model.header import COLUMNS, Header
+from tlstore.storage.connection import LATEST_REVISION, MEMORY, Tx
+
+
+def root_ids(tx: Tx, prefix: str, after: str) -> list[str]:
+    """The next ids of sessions that have a prefix and no parent."""
+    rows = tx.rows(
+        "SELECT id FROM sessions WHERE id >= max(?1, ?2) AND id != ?2 AND id < ?1 || x'ff' AND parent_id IS NULL "
+        "ORDER BY id LIMIT 200",
+        *(prefix, after),
+    )
+    return [id for (id,) in rows]
+
+
+def session_after(tx: Tx, sid: int) -> Header | None:
+    row = tx.row(f"SELECT {', '.join(COLUMNS)} FROM sessions WHERE sid > ? ORDER BY sid LIMIT 1", sid)
+    return None if row is None else Header(row)
+
+
+def session_count(tx: Tx) -> int:
+    return int(tx.value("SELECT count(*) FROM sessions"))
+
+
+def counts(tx: Tx) -> tuple[Any, ...]:
+    """The first fields of `Stats`, from the headers and small indexes alone."""
+    (row,) = tx.rows(
+        "SELECT count(*), coalesce(sum(message_count), 0), coalesce(sum(archived_count), 0), "
+        "(SELECT count(*) FROM blob_refs), count(*) FILTER (WHERE run_id NOT NULL AND due_at > ?1), "
+        "count(*) FILTER (WHERE ready_at NOT NULL OR due_at <= ?1), "
+        "(SELECT count(*) FROM inbox INDEXED BY inbox_pending WHERE state = 'pending' AND kind = 'input'), "
+        f"{LATEST_REVISION} FROM sessions",
+        time.time(),
+    )
+    size, wal = tx.value("PRAGMA page_size"), 0
+    if tx.path != MEMORY:
+        with suppress(FileNotFoundError):
+            wal = os.path.getsize(tx.path + "-wal")
+    return *row, tx.value("PRAGMA page_count") * size, tx.value("PRAGMA freelist_count") * size, wal
+
+
+def copy_to(tx: Tx, path: str) -> None:
+    """Fill an empty file with what the transaction sees. One step, since a stepped copy restarts at each write."""
+    target = apsw.Connection(path, apsw.SQLITE_OPEN_READWRITE)
+    try:
+        target.execute("PRAGMA journal_mode = OFF; PRAGMA fullfsync = ON").fetchall()
+        with target.backup("main", tx.connection, "main") as backup:
+            backup.step(-1)
+    finally:
+        target.close(force=True)
