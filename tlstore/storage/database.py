@@ -38,6 +38,8 @@ class Database:
         self.draft_tails: dict[tuple[int, str], str] = {}
         # What is left to do for the transaction that has just ended, last first.
         self._due: _Hooks = []
+        # A commit hook may add work here. The same thread does it once the lock is free, so it may write.
+        self.afterwards: _Hooks = []
         self._pool = Pool(options)
         try:
             forking.register(self._pool, self.cache)
@@ -180,7 +182,13 @@ class Database:
         pool.queue.release()
         if self._due:
             _run_hooks(self._due, 0)
+        if not self.afterwards:
+            pool.mutex.release()
+            return
+        later, self.afterwards = self.afterwards, []
         pool.mutex.release()
+        for work in later:
+            work()
 
     def _current(self) -> Tx:
         """The calling thread's transaction, if it can still commit."""

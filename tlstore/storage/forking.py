@@ -30,9 +30,12 @@ def unregister(pool: Pool) -> None:
 
 def _before() -> None:
     _lock.acquire()
-    _forking.extend(_open.copy())
-    for pool in _forking:
+    for pool, cache in _open.copy().items():
+        _forking.append(pool)
         pool.pause(time.monotonic() + _WAIT)
+        if pool.writer is None:
+            # When the path is reopened it may name another file, with the same revisions.
+            cache.clear()
 
 
 def _in_parent() -> None:
