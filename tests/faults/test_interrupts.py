@@ -1,0 +1,129 @@
+"""Ctrl-C at every point of a call where Python can deliver it."""
+
+import itertools
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import tlstore
+from tests.faults.children import Child
+from tests.messages import contents, user
+from tlstore.storage import database
+
+
+def interrupted(call, point):
+    """Raise at one start of a Python function or return from a built-in. Returns the error, with its frames."""
+    points = itertools.count()
+
+    def profile(frame, event, argument):
+        if event in ("call", "c_return") and frame.f_code is not interrupted.__code__ and next(points) == point:
+            raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(profile)
+        call()
+    except KeyboardInterrupt as error:
+        return error
+    finally:
+        sys.setprofile(None)
+    return None if next(points) <= point else "ignored, as in a finalizer"
+
+
+def turn(repo, id):
+    chat = repo.durable(id)
+    return lambda: chat.commit_turn("turn", [user("one"), user("two")]), None
+
+
+def save(repo, id):
+    session = repo.create(id)
+    session.messages += [user("one"), user("two")]
+    return lambda: repo.save(session), session
+
+
+def transaction(repo, id):
+    session = repo.create(id)
+    session.messages.append(user("one"))
+    chat = repo.durable(id)
+
+    def write():
+        with repo.transaction():
+            repo.save(session)
+            chat.commit_turn("turn", [user("two")])
+
+    return write, session
+
+
+def failing(repo, id):
+    """The interrupt meets the cleanup of another error."""
+    write, session = transaction(repo, id)
+
+    def fail_then_write():
+        try:
+            with repo.transaction():
+                repo.save(session)
+                raise KeyError
+        except KeyError:
+            write()
+
+    return fail_then_write, session
+
+
+def read(repo, id):
+    turn(repo, id)[0]()
+    return lambda: repo.load(id), None
+
+
+def interrupt_everywhere(path, example):
+    options = {"timeout": 0.2, "durability": "process"}
+    with tlstore.open(path, **options) as repo, ThreadPoolExecutor(1) as thread:
+        other = repo if path == ":memory:" else tlstore.open(path, **options)
+        for point in itertools.count():
+            id = f"chat {point}"
+            call, session = example(repo, id)
+            # Keeping the error keeps its frames, as an `except` block or a prompt does.
+            error = interrupted(call, point)
+            assert not repo._access.database._pool.is_reading()
+            assert thread.submit(repo.rename, id, "from a thread").result()
+            assert other.rename(id, "from elsewhere")
+            assert contents(other.durable(id).read_messages()) in ([], ["one", "two"])
+            call()
+            assert contents(other.durable(id).read_messages()) == ["one", "two"]
+            assert repo.load(id) == other.load(id, cached=False)
+            if session is not None:
+                repo.save(session)
+                assert session == repo.load(id)
+            if error is None:
+                break
+        assert repo.check() == []
+        other.close()
+    return point
+
+
+@pytest.mark.parametrize("example", [turn, save, transaction, failing, read])
+def test_an_interrupted_call_lands_whole_or_not_at_all_and_frees_its_locks(path, example):
+    assert interrupt_everywhere(path, example) > 20
+
+
+@pytest.mark.parametrize("example", [turn, read])
+def test_so_does_one_on_a_store_in_memory(example):
+    assert interrupt_everywhere(":memory:", example) > 20
+
+
+def test_control_a_cleanup_that_is_not_repeated_keeps_the_lock(path, monkeypatch):
+    monkeypatch.setattr(database, "complete", lambda step: step())
+    with pytest.raises(ChildProcessError, match="held the lock"):
+        Child(interrupt_everywhere, path, turn).result()
+
+
+def test_a_transaction_that_swallows_an_interrupt_keeps_each_call_whole(repo):
+    for point in itertools.count():
+        call, _ = transaction(repo, id := f"chat {point}")
+        with repo.transaction():
+            repo.rename(id, "kept")
+            error = interrupted(call, point)
+        session = repo.load(id)
+        assert (session.title, contents(session.messages)) in [("kept", []), ("kept", ["one", "two"])]
+        if error is None:
+            break
+    assert repo.check() == []

@@ -1,0 +1,113 @@
+"""Racing to create a file, and refusing one that is not ours."""
+
+import contextlib
+import os
+import sqlite3
+
+import pytest
+
+import tlstore
+from tests.faults.children import children
+from tlstore.storage import mounts, opening, schema
+
+
+def create_together(path, count=16):
+    start, go = os.pipe()
+
+    def create(number):
+        os.read(start, 1)
+        with tlstore.open(path) as repo:
+            repo.create(f"session {number}")
+
+    try:
+        with children(create, count) as racing:
+            os.write(go, bytes(count))
+            for child in racing:
+                child.result()
+    finally:
+        os.close(start)
+        os.close(go)
+    with tlstore.open(path) as repo:
+        assert len(repo.list()) == count
+        assert repo.check() == []
+
+
+def test_sixteen_processes_create_one_file_at_once(tmp_path):
+    for attempt in range(3):
+        create_together(tmp_path / f"{attempt}.db")
+    assert (tmp_path / "0.db").stat().st_mode & 0o777 == 0o600
+
+
+def test_control_without_a_second_look_under_the_lock_creation_races(tmp_path, monkeypatch):
+    version_of, first = schema.version_of, {}
+    monkeypatch.setattr(schema, "version_of", lambda tx, path: first.setdefault(path, version_of(tx, path)))
+    with pytest.raises(ChildProcessError, match="already exists"):
+        for attempt in range(20):
+            create_together(tmp_path / f"{attempt}.db")
+
+
+def execute(path, script):
+    with contextlib.closing(sqlite3.connect(path)) as connection:
+        connection.executescript(script)
+
+
+def newer(path):
+    tlstore.open(path).close()
+    execute(path, "PRAGMA user_version = 99")
+
+
+def files(folder):
+    return {path: path.is_file() and (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*")}
+
+
+REFUSED = {
+    "directory": (lambda path: path.mkdir(), "is a directory"),
+    "pipe": (os.mkfifo, "not a regular file"),
+    "text": (lambda path: path.write_text("notes\n" * 500), "not a SQLite database"),
+    "one byte": (lambda path: path.write_text("\n"), "not a SQLite database"),
+    "foreign": (lambda path: execute(path, "CREATE TABLE t (x)"), "another program's"),
+    "foreign WAL": (lambda path: execute(path, "PRAGMA journal_mode = WAL; CREATE TABLE t (x)"), "another program's"),
+    "newer": (newer, "upgrade tlstore"),
+}
+
+
+def assert_refused_untouched(path, cause, **options):
+    before = files(path.parent)
+    with pytest.raises(tlstore.Error, match=cause) as raised:
+        tlstore.open(path, **options)
+    assert str(path) in str(raised.value)
+    assert files(path.parent) == before
+
+
+@pytest.mark.parametrize("readonly", [False, True])
+@pytest.mark.parametrize("kind", REFUSED)
+def test_a_path_that_is_not_a_store_is_refused_and_untouched(path, kind, readonly):
+    make, cause = REFUSED[kind]
+    make(path)
+    assert_refused_untouched(path, cause, readonly=readonly)
+
+
+def test_control_without_the_unlocked_look_files_appear_beside_a_foreign_database(path, monkeypatch):
+    monkeypatch.setattr(opening, "_refuse_foreign", lambda _: None)
+    make, cause = REFUSED["foreign WAL"]
+    make(path)
+    with pytest.raises(AssertionError):
+        assert_refused_untouched(path, cause)
+
+
+def test_a_network_mount_is_refused_unless_allowed(path, tmp_path_factory, monkeypatch):
+    table = tmp_path_factory.mktemp("proc") / "mountinfo"
+    table.write_text(f"1 1 8:1 / / rw - ext4 /dev/a rw\n2 1 0:9 / {path.parent} rw - nfs4 server:/export rw\n")
+    monkeypatch.setattr(mounts, "MOUNT_TABLE", str(table))
+    assert_refused_untouched(path, r"nfs4.*allow_network_mount=True")
+    with tlstore.open(path, allow_network_mount=True) as repo:
+        assert repo.create("chat") == repo.load("chat")
+
+
+def test_a_file_upgraded_while_it_is_open_takes_no_more_writes(repo, path):
+    repo.create("chat")
+    with children(lambda _: execute(path, "PRAGMA user_version = 99"), 1) as (upgrader,):
+        upgrader.result()
+    for _ in range(2):
+        with pytest.raises(tlstore.Unsupported, match="upgrade tlstore"):
+            repo.rename("chat", "Trip")

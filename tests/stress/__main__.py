@@ -1,0 +1,83 @@
+"""Kill writers and cut the power, then audit each store against the record of what was acknowledged."""
+
+import argparse
+import gc
+import os
+import sys
+import tempfile
+import time
+from collections import Counter, defaultdict
+
+from tests.faults.children import children
+from tests.stress import kills, power
+
+_KILLS_PER_STORE = 500
+_IMAGES_PER_STORE = 100
+_FAULTS_SHOWN = 20
+
+
+def _rounds(total, size):
+    return [min(size, total - start) for start in range(0, total, size)]
+
+
+def _kill(total, seed, adapters):
+    faults, counts, seconds = [], Counter(), defaultdict(list)
+    for number, size in enumerate(_rounds(total, _KILLS_PER_STORE)):
+        with tempfile.TemporaryDirectory() as folder:
+            found, entries, met = kills.run(folder, size, f"{seed}-{number}", adapters)
+        faults += found
+        counts.update(met)
+        for entry in entries:
+            if entry.event != "began":
+                counts[entry.event] += 1
+            if entry.event == "acknowledged":
+                seconds[entry.kind].append(entry.seconds)
+    for name, count in counts.items():
+        print(f"{name}: {count:,}")
+    print(f"{'latency, ms':12}{'count':>9}{'p50':>9}{'p90':>9}{'p99':>9}{'max':>9}")
+    for kind, times in sorted(seconds.items()):
+        times.sort()
+        shown = (times[int(share * (len(times) - 1))] * 1000 for share in (0.5, 0.9, 0.99, 1))
+        print(f"{kind:12}{len(times):9,}" + "".join(f"{value:9.1f}" for value in shown))
+    return faults
+
+
+def _cut_power(total, seed, adapters):
+    rounds = list(enumerate(_rounds(total, _IMAGES_PER_STORE)))
+    processes = min(len(os.sched_getaffinity(0)), kills.PROCESSES)
+
+    def share(process):
+        faults = []
+        for number, size in rounds[process::processes]:
+            with tempfile.TemporaryDirectory() as folder:
+                faults += power.run(folder, size, f"{seed}-{number}", adapters)
+        return faults
+
+    with children(share, processes) as running:
+        faults = [fault for child in running for fault in child.result(timeout=None)]
+    print(f"power-loss images: {total:,}, of {len(rounds):,} recorded runs")
+    return faults
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(prog="python -m tests.stress", description=__doc__)
+    parser.add_argument("--kills", type=int, default=2000, help="writers to kill (default: %(default)s)")
+    parser.add_argument("--images", type=int, default=10_000, help="power-loss images (default: %(default)s)")
+    parser.add_argument("--seed", default="1", help="fixes the random choices, but not the processes' timing")
+    options = parser.parse_args(arguments)
+
+    from tests.stress.frameworks import ADAPTERS
+
+    # Otherwise each worker's first collection would copy the frameworks' share of the heap.
+    gc.freeze()
+    faults = []
+    for phase, total in ((_kill, options.kills), (_cut_power, options.images)):
+        start = time.monotonic()
+        faults += phase(total, options.seed, ADAPTERS)
+        print(f"took {time.monotonic() - start:.0f} s\n", flush=True)
+    print(*faults[:_FAULTS_SHOWN], f"faults: {len(faults):,}", sep="\n")
+    return 1 if faults else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

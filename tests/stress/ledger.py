@@ -1,0 +1,109 @@
+"""The record of what was attempted and acknowledged, and the audit of a store against it."""
+
+import asyncio
+import re
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+# How many marks each kind of operation leaves.
+PARTS = {
+    "turn": 4,
+    "save": 3,
+    "update": 1,
+    "rewrite": 3,
+    "run": 2,
+    "deliver": 1,
+    "transfer": 2,
+    "group": 2,
+    "family": 2,
+    "delete": 0,
+}
+PARTS |= {"openai": 2, "claude": 2, "adk": 2, "langgraph": 2}
+
+_MARK = re.compile(r"<<([\w.]+) (\d) (\d+) (x*)>>")
+
+
+class Entry(NamedTuple):
+    event: str  # began, acknowledged or refused
+    token: str
+    kind: str
+    target: str
+    seconds: float = 0.0
+
+    def encode(self):
+        return (" ".join(map(str, self)) + "\n").encode()
+
+    @classmethod
+    def decode(cls, line):
+        *words, seconds = line.split()
+        return cls(*words, float(seconds))
+
+
+def mark(token, part, size):
+    return f"<<{token} {part} {size} {'x' * size}>>"
+
+
+def _marks(value):
+    """The (token, part) of each undamaged mark in a value."""
+    return [(token, int(part)) for token, part, size, text in _MARK.findall(repr(value)) if len(text) == int(size)]
+
+
+def audit(repo, entries, adapters=None):
+    """Everything in which the store differs from the record. It is empty if the store is right."""
+    faults = [f"check: {problem}" for problem in repo.check()]
+    found = defaultdict(list)
+    for token, part in _stored_marks(repo, faults) + _adapter_marks(repo, entries, adapters or {}):
+        found[token].append(part)
+    latest = {entry.token: entry for entry in entries}
+    deletes = {entry.target: entry.event for entry in latest.values() if entry.kind == "delete"}
+    faults += [f"never written: {token}" for token in found.keys() - latest.keys()]
+    for token, entry in latest.items():
+        parts, whole = sorted(found.get(token, [])), list(range(PARTS[entry.kind]))
+        if len(set(parts)) < len(parts):
+            faults.append(f"repeated: {entry}")
+        elif parts not in ([], whole):
+            faults.append(f"partial: {entry} left {parts}")
+        elif parts and (entry.event == "refused" or deletes.get(token) == "acknowledged"):
+            faults.append(f"refused or deleted, yet stored: {entry}")
+        elif parts != whole and entry.event == "acknowledged" and token not in deletes:
+            faults.append(f"lost: {entry}")
+    return faults
+
+
+def _stored_marks(repo, faults):
+    marks = []
+    for kind in ("chat", "document", "counter", "job", "debit", "credit", "parent", "child"):
+        for summary in repo.list(prefix=f"{kind} ", limit=10**9):
+            session = repo.load(summary.id)
+            bodies = [message.to_dict() for message in session.messages]
+            waiting = [item.message.to_dict() for item in repo.inbox.pending(session.id)] if kind == "job" else []
+            marks += _marks([bodies, session.metadata, waiting])
+            faults += [f"{session.id}: {fault}" for fault in _disorder(kind, session, bodies)]
+    return marks
+
+
+def _disorder(kind, session, bodies):
+    if kind == "counter" and session.metadata.get("count", 0) != len(bodies):
+        yield "an update was lost"
+    if kind == "job" and (epochs := [body["epoch"] for body in bodies if "epoch" in body]) != sorted(epochs):
+        yield "a fenced run wrote after its successor"
+    if kind == "chat":
+        marks = _marks(bodies)
+        sizes = Counter(token for token, _ in marks)
+        if marks != [(token, part) for token, size in sizes.items() for part in range(size)]:
+            yield "turns are interleaved"
+    if kind == "document":
+        # Only a rewrite's summary is a message with a mark numbered 2.
+        summaries = [index for index, body in enumerate(bodies) if [part for _, part in _marks(body)] == [2]]
+        if len(summaries) != len(session.archives):
+            yield "summaries and archive events differ"
+        if not all(session.messages[index - 1].archived for index in summaries):
+            yield "a summary covers a message that is not archived"
+
+
+def _adapter_marks(repo, entries, adapters):
+    async def read():
+        places = sorted({(entry.kind, entry.target) for entry in entries if entry.kind in adapters})
+        return [await adapters[kind].read(repo, target) for kind, target in places]
+
+    return _marks(asyncio.run(read()))
