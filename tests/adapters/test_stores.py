@@ -15,6 +15,7 @@ from tlstore.adapters.adk import TLStoreSessionService
 from tlstore.adapters.claude_agent import TLStoreSessionStore
 from tlstore.adapters.openai_agents import TLStoreSession
 from tlstore.adapters.stores import resolve
+from tlstore.transfer import export, import_paths
 
 SECRET = "sk-ant-api03-" + "Zx9Qw8Er7Ty6Ui5Op4As3Df2Gh1Jk0Lm" * 2
 
@@ -150,6 +151,20 @@ async def test_a_scrub_covers_everything_that_an_adapter_stored(adapter, path):
         await live.say("more")
         assert repo.check() == []
     assert b"quokka" not in on_disk(path)
+
+
+@on_asyncio
+async def test_a_conversation_carries_on_in_the_store_that_it_was_exported_to(adapter, repo, tmp_path):
+    for text in "ab":
+        await adapter(repo).say(text)
+    export(repo, tmp_path / "all.jsonl")
+    with tlstore.open(tmp_path / "other.db") as other:
+        await adapter(other).say("unrelated")
+        other.delete(adapter.id)
+        import_paths(other, tmp_path / "all.jsonl")
+        assert other.load(adapter.id).metadata == repo.load(adapter.id).metadata
+        await adapter(other).say("c")
+        assert await adapter(other).heard() == ["a", "b", "c"]
 
 
 @on_asyncio
