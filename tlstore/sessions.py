@@ -46,17 +46,13 @@ class Sessions:
         self.records = Records(access)
         self.persistence = StorePersistence(access)
 
-    @contextlib.contextmanager
-    def transaction(self) -> Iterator[None]:
+    def transaction(self) -> contextlib.AbstractContextManager[None]:
         """Commit every call that this thread makes inside the block together, or none of them.
 
         The block holds the write lock, so keep it short. Snapshots are updated when the outermost block commits.
         """
-        with self._access.database.transaction() as tx:
-            if self._access.fence is not None:
-                self._access.fence.check(tx)
-            yield
-        removal.settle(self._access.database)
+        fence = self._access.fence
+        return self._access.database.block(None if fence is None else fence.check)
 
     def durable(self, id: str, *, create: bool = True) -> DurableSession:
         """A handle for writing a session turn by turn. Without `create`, a missing one raises `NotFound`."""

@@ -96,7 +96,7 @@ def _plan(tx: Tx) -> tuple[int, list[int], Batch | None] | None:
     start = search.revision(tx)
     if start == sessions.latest_revision(tx):
         return start, [], None
-    orphans = search.orphans(tx, start)
+    orphans = search.orphans(tx)
     return start, orphans, None if orphans else next_batch(tx, start, search.mark_of)
 
 

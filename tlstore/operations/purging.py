@@ -36,6 +36,9 @@ def _clean_index(database: Database, edits: bool) -> None:
         indexing.erase_orphans(database, database.read(search.orphans))
         if edits:
             indexing.catch_up(database)
+        if database.read(search.is_sparse):
+            while database.write(search.compact):
+                pass
     except StorageError as error:
         if not search.is_damage(error):
             raise

@@ -1,7 +1,6 @@
 """Deleting sessions."""
 
 import time
-import weakref
 from datetime import timedelta
 from functools import partial
 
@@ -19,33 +18,21 @@ from tlstore.storage.database import Database
 _BATCH_FAMILIES = 64
 _BATCH_MESSAGES = 5000
 
-# For each purge that waits for the end of a transaction, whether it follows a scrub.
-_owed: "weakref.WeakKeyDictionary[Database, dict[object, bool]]" = weakref.WeakKeyDictionary()
-
 
 def purge(database: Database, *, edits: bool = False, whole: bool = False) -> str | None:
     """Take removed text out of the files, now or after the caller's transaction, and return what is left."""
-    if database.in_transaction():
-        owed = _owed.setdefault(database, {})
-        database.write(lambda tx: tx.on_commit.append(lambda: owed.update({object(): edits})))
-        return "the old text stays in the files until this transaction has committed"
     from tlstore.operations import purging
 
-    return purging.purge(database, edits=edits, whole=whole)
+    if not database.in_transaction():
+        return purging.purge(database, edits=edits, whole=whole)
+    work = partial(purging.purge, database, edits=edits, whole=whole)
 
+    def schedule() -> None:
+        if not any(isinstance(other, partial) and other.keywords == work.keywords for other in database.afterwards):
+            database.afterwards.append(work)
 
-def owes_purge(database: Database) -> bool:
-    return bool(_owed) and bool(_owed.get(database))
-
-
-def settle(database: Database) -> None:
-    """Run the purge that committed transactions have left, once this thread is outside them all."""
-    if owes_purge(database) and not database.in_transaction() and not database.closed:
-        owed = _owed[database].copy()
-        scrubbed = any(owed.values())
-        purge(database, edits=scrubbed, whole=scrubbed)
-        for key in owed:
-            _owed[database].pop(key, None)
+    database.write(lambda tx: tx.on_commit.append(schedule))
+    return "the old text stays in the files until this transaction has committed"
 
 
 def _family(tx: Tx, root: Header) -> list[Header]:
@@ -108,6 +95,8 @@ def _is_pinned(family: list[Header]) -> bool:
 
 def _ranked_roots(access: Access, prefix: str | None, include_pinned: bool) -> list[tuple[int, float, str]]:
     """The last revision, the last change and the root of each family, newest first."""
+    from tlstore.storage import inventory
+
     found: dict[str, tuple[int, float, str]] = {}
 
     def page(after: str, tx: Tx) -> str | None:
@@ -117,8 +106,6 @@ def _ranked_roots(access: Access, prefix: str | None, include_pinned: bool) -> l
             if include_pinned or not _is_pinned(family):
                 found[id] = _newest(family), max(member.updated_at for member in family), id
         return ids[-1] if ids else None
-
-    from tlstore.storage import inventory
 
     after: str | None = ""
     while after is not None:

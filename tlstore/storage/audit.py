@@ -1,6 +1,7 @@
 """The invariants that SQL can state. Each is one statement, so each sees one consistent store."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import apsw
@@ -216,6 +217,9 @@ def schema_differences(tx: Tx) -> list[tuple[bool, str]]:
 
 def integrity(tx: Tx) -> list[tuple[bool, str]]:
     """SQLite's own findings, and whether each is in the search index."""
+    with suppress(apsw.CorruptError, apsw.SQLError):
+        # FTS5 would check against the segments that this connection saw last. A query makes it look again.
+        search.matches(tx, ["tlstore"], 0, 1)
     try:
         found = [text for (text,) in tx.rows(f"PRAGMA integrity_check({MOST})")]
     except (apsw.CorruptError, apsw.SQLError):

@@ -15,6 +15,7 @@ from tlstore.storage.schema import MAX_POSITION, span
 _TOKENIZER = "unicode61", "remove_diacritics", "0", "categories", "L* N* M* Co So"
 _TABLE = f'CREATE VIRTUAL TABLE search USING fts5(text, tokenize = "{" ".join(map(repr, _TOKENIZER))}")'
 # The table keeps its own copy of the text, because erasing a row's terms takes the text that they came from.
+# The mark of sid 0 is the whole index's: `head` is its revision, and `position` counts erased rows.
 _CREATE = f"""
 {_TABLE};
 INSERT INTO search (search, rank) VALUES ('secure-delete', 1);
@@ -27,6 +28,7 @@ _ORPHANS = "SELECT sid FROM search_marks m WHERE sid AND born IS NOT (SELECT bor
 # What one transaction takes on.
 BATCH_ROWS = 400
 BATCH_BYTES = 256 << 10
+_MERGE_PAGES = 200
 
 
 class Mark(NamedTuple):
@@ -66,7 +68,10 @@ def is_damage(error: BaseException) -> bool:
 
 def revision(tx: Tx) -> int:
     """The index has every session whose last change is at or before this revision."""
-    return int(tx.value("SELECT head FROM search_marks WHERE sid = 0") or 0)
+    head = tx.value("SELECT head FROM search_marks WHERE sid = 0")
+    if not isinstance(head, int):
+        raise apsw.CorruptError("the search index has lost its place")
+    return head
 
 
 def advance(tx: Tx, to: int) -> None:
@@ -137,6 +142,26 @@ def erase(tx: Tx, ats: list[int]) -> None:
         tx.run_many("DELETE FROM search WHERE rowid = ?", [(at,) for at, _ in found])
         tx.run("INSERT INTO search (search) VALUES ('flush')")
         _rename_pages(tx, " ".join(text for _, text in found))
+        tx.run("UPDATE search_marks SET position = position + ? WHERE sid = 0", len(found))
+
+
+def is_sparse(tx: Tx) -> bool:
+    """Whether a third of the rows have been erased since `compact`. Erasing empties pages but frees none."""
+    erased = tx.value("SELECT position FROM search_marks WHERE sid = 0")
+    return bool(erased) and tx.value("SELECT 1 FROM search_docsize LIMIT 1 OFFSET ?", 2 * erased) is None
+
+
+def compact(tx: Tx) -> bool:
+    """Do a batch of merging the index into one dense segment, and return whether there may be more."""
+    if starting := is_sparse(tx):
+        # FTS5 leaves a lone segment as it is, so give it another.
+        tx.rows("UPDATE search_marks SET position = 0 WHERE sid = 0; INSERT INTO search (rowid, text) VALUES (0, 'x')")
+    before = tx.connection.total_changes()
+    tx.run("INSERT INTO search (search, rank) VALUES ('merge', ?)", -_MERGE_PAGES if starting else _MERGE_PAGES)
+    worked = tx.connection.total_changes() - before > 1
+    if starting:
+        tx.run("DELETE FROM search WHERE rowid = 0")
+    return worked
 
 
 def _rename_pages(tx: Tx, erased: str) -> None:
@@ -177,9 +202,9 @@ def _varint(data: bytes, offset: int) -> tuple[int, int]:
     return value, offset
 
 
-def orphans(tx: Tx, deleted_after: int = 0) -> list[int]:
-    """The sids that the index holds for deleted sessions, if there has been a deletion after a revision."""
-    if tx.value("SELECT 1 FROM deletions WHERE revision > ? LIMIT 1", deleted_after) is None:
+def orphans(tx: Tx) -> list[int]:
+    """The sids that the index holds for deleted sessions. Its revision never passes one of those."""
+    if tx.value("SELECT 1 FROM deletions WHERE revision > ? LIMIT 1", revision(tx)) is None:
         return []
     return [sid for (sid,) in tx.rows(_ORPHANS)]
 
