@@ -13,6 +13,7 @@ from langgraph.graph import MessagesState
 import tlstore
 from tests.adapters.langgraph.graphs import STATES, chat, encrypting, file_bytes, on, say, shown, texts
 from tlstore.adapters.langgraph import TLStoreSaver
+from tlstore.transfer import export, import_paths
 
 KEY = "sk-ant-api03-" + "Zq7x" * 12
 
@@ -55,11 +56,12 @@ def test_a_late_turn_takes_no_more_space_than_an_early_one(path, serde):
     for block in range(3):
         with tlstore.open(path, durability="process") as repo:
             graph = chat(TLStoreSaver(repo, serde=serde), Wide)
-            for turn in range(50):
+            for turn in range(25):
                 extra = {} if block or turn else {"extra": "document " * 5000}
-                graph.invoke({"messages": [{"role": "user", "content": f"{block} {turn} " * 30}], **extra}, on())
+                given = [{"role": "user", "content": f"{block} {turn} {part}"} for part in range(15)]
+                graph.invoke({"messages": given, **extra}, on())
         sizes.append(path.stat().st_size)
-    assert sizes[2] - sizes[1] < min(1.2 * (sizes[1] - sizes[0]), 50 * 8000)
+    assert sizes[2] - sizes[1] < min(1.15 * (sizes[1] - sizes[0]), 25 * 16_000)
 
 
 def test_what_is_handed_out_and_what_was_put_stay_private(repo):
@@ -206,3 +208,33 @@ def test_a_scrubbed_thread_loads_and_never_brings_the_secret_back(repo, path, st
         assert all(secret not in message.content for message in past.values["messages"])
         assert secret not in past.values.get("extra", [""])[0]
     assert needle == "0000" or secret.encode() not in file_bytes(path)
+
+
+def test_scrub_finds_a_credential_in_a_value_of_any_length(repo, path):
+    saver = TLStoreSaver(repo)
+    say(chat(saver), "a")
+    config = saver.get_tuple(on()).config
+    saver.put_writes(config, [("log", f"{KEY} " + "x" * size) for size in range(300)], "task")
+    saver.get_tuple(config)
+    repo.scrub()
+    values = [value for _, _, value in saver.get_tuple(config).pending_writes]
+    assert [value.partition(" ")[2] for value in values] == ["x" * size for size in range(300)]
+    assert KEY not in "".join(values) and KEY.encode() not in file_bytes(path)
+
+
+@pytest.mark.parametrize("serde", [None, encrypting()], ids=["plain", "encrypted"])
+@pytest.mark.parametrize("state", STATES.values(), ids=STATES)
+def test_a_thread_continues_after_export_and_import(repo, tmp_path, state, serde):
+    saver = TLStoreSaver(repo, serde=serde)
+    graph = chat(saver, state)
+    for turn in range(12):
+        say(graph, f"q{turn}")
+    graph.update_state(on(), {"messages": [HumanMessage("edited", id="q1")]}, as_node="reply")
+    export(repo, tmp_path / "threads.jsonl")
+    with tlstore.open(tmp_path / "other.db") as other:
+        say(chat(TLStoreSaver(other)), "already here", on("neighbour"))
+        import_paths(other, tmp_path / "threads.jsonl")
+        moved = chat(TLStoreSaver(other, serde=serde), state)
+        assert list(moved.checkpointer.list(on())) == list(saver.list(on()))
+        assert say(moved, "more") == say(graph, "more")
+        assert shown(other) == shown(repo)
