@@ -67,7 +67,7 @@ def _require_earlier_copy(tx: Tx, stored: Header, header: Header, rows: Iterable
     if (stored.uuid, stored.parent_id) != (header.uuid, header.parent_id):
         raise Conflict("the store has another session with this id; delete that one, or import into another store")
     untouched = stored.revision == stored.born and stored.run_id is None and stored.updated_at < header.updated_at
-    pairs = zip_longest(dump.rows(tx, stored), rows, fillvalue=("", {}))
+    pairs = zip_longest(dump.rows(tx, stored), rows, fillvalue=("", dict[str, Any]()))
     if not untouched or any(
         (ours["id"], ours["body"]) != (theirs.get("id"), theirs.get("body"))
         for (kind, ours), (_, theirs) in pairs

@@ -12,6 +12,7 @@ from tlstore.model import codec, control, limits
 from tlstore.model.header import STATUSES
 from tlstore.model.limits import MESSAGE_BYTES, check_id, check_key, check_text
 from tlstore.model.message import encode_message
+from tlstore.operations import children
 from tlstore.operations.access import Access
 from tlstore.operations.turns import TurnOutcome
 from tlstore.storage import inbox, turns
@@ -154,6 +155,7 @@ _SHAPES: dict[object, Any] = {
     control.QUESTIONS: control.Question,
     control.ARCHIVES: control.ArchiveEvent,
     control.CONSUMED: str,
+    children._CURSOR: int,
     control.CLOSED_QUESTIONS: tuple[str, int],
     (control.GUARDED, "child_wait"): control.ChildWait,
     (control.GUARDED, "permission"): control.Posture,

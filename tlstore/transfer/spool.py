@@ -25,7 +25,7 @@ class Spool(Generic[T]):
         if self._size > BATCH_BYTES:
             if self._file is None:
                 self._file = tempfile.TemporaryFile()  # noqa: SIM115
-            self._lengths.append(self._file.write(marshal.dumps(self._items)))  # type: ignore[arg-type]
+            self._lengths.append(self._file.write(marshal.dumps(self._items)))
             self._items, self._size = [], 0
         self._items.append(item)
         self._size += size + ITEM_OVERHEAD

@@ -45,7 +45,7 @@ def _arguments(arguments: Any, mask: bool) -> str:
         try:
             arguments = json.loads(arguments)
         except (ValueError, RecursionError):
-            return arguments
+            return str(arguments)
     if mask:
         arguments = redact(arguments)
     if not isinstance(arguments, dict):

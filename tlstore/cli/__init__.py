@@ -1,0 +1,85 @@
+"""The `tlstore` command."""
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import click
+
+import tlstore
+from tlstore.cli import cleaning, demo, looking, moving
+from tlstore.cli.terminal import Exit, warn
+
+_EXITS = (
+    (tlstore.InvalidInput, Exit.USAGE),
+    (tlstore.NotFound | tlstore.SessionDeleted, Exit.NOT_FOUND),
+    (tlstore.Conflict | tlstore.Timeout, Exit.BUSY),
+    (tlstore.Error, Exit.STORAGE),
+)
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        # Left to click, both would end with the code of an ordinary failure.
+        try:
+            code = super().invoke(ctx)
+            sys.stdout.flush()
+        except KeyboardInterrupt:
+            return Exit.INTERRUPTED
+        except BrokenPipeError:
+            _discard_output()
+            return Exit.PIPE_CLOSED
+        return code
+
+
+def _discard_output() -> None:
+    """Keep Python from failing again when it flushes standard output at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@click.group(
+    cls=_Commands,
+    commands=[
+        *(looking.ls, looking.show, looking.search, looking.usage, looking.stats, cleaning.check, moving.backup),
+        *(cleaning.prune, cleaning.scrub, cleaning.rm, moving.import_, moving.export, demo.demo),
+    ],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(tlstore.__version__, prog_name="tlstore")
+def commands() -> None:
+    """Look at, search, move and clean up a store of agent sessions."""
+
+
+def run(arguments: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit code. A failure is one line on standard error."""
+    try:
+        return int(commands.main(arguments, "tlstore", standalone_mode=False) or 0)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return Exit.USAGE
+    except click.ClickException as error:
+        context = getattr(error, "ctx", None)
+        advice = "" if context is None else f" (see `{context.command_path} --help`)"
+        warn(" ".join(error.format_message().split()) + advice)
+        return Exit.USAGE
+    except tlstore.Error as error:
+        warn(error)
+        return next(code for kind, code in _EXITS if isinstance(error, kind))
+    except OSError as error:
+        warn(error)
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _discard_output()
+        return Exit.STORAGE
+
+
+def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    sys.exit(run())

@@ -1,0 +1,185 @@
+"""The commands that only read."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from itertools import chain
+from typing import Literal
+
+import click
+
+import tlstore
+from tlstore.cli.terminal import as_json, database, label, open_store, print_json, print_table, progress_bar, styled
+from tlstore.cli.transcript import Printer, Tail, json_of
+from tlstore.model.display import one_line, when
+from tlstore.model.redaction import redact_text
+
+_PAGE = 500
+_COUNT = click.IntRange(0, 1 << 62)
+# With more kinds of number than this, usage is too wide for a column each.
+_USAGE_COLUMNS = 4
+
+
+@click.command()
+@database
+@click.option("--prefix", help="Only ids that start with this.")
+@click.option("--parent", metavar="ID", help="Only the children of this session.")
+@click.option("--roots", is_flag=True, help="Only sessions that have no parent.")
+@click.option("--pinned", is_flag=True, help="Only pinned sessions.")
+@click.option("-n", "--limit", type=_COUNT, metavar="N", help="At most this many.  [default: 50 in a terminal]")
+@click.option("-a", "--all", "everything", is_flag=True, help="Every session, in a terminal too.")
+@as_json
+def ls(
+    db: str,
+    prefix: str | None,
+    parent: str | None,
+    roots: bool,
+    pinned: bool,
+    limit: int | None,
+    everything: bool,
+    as_json: bool,
+) -> None:
+    """List sessions, newest change first."""
+    if roots and parent is not None:
+        raise click.UsageError("--roots and --parent exclude each other")
+    if limit is None:
+        limit = 50 if sys.stdout.isatty() and not everything and not as_json else sys.maxsize
+    found: list[tlstore.SessionSummary] = []
+    with open_store(db) as repo:
+        while len(found) <= limit:
+            page = repo.list(
+                prefix=prefix,
+                parent_id=None if roots else parent or ...,
+                pinned=pinned or None,
+                cursor=found[-1] if found else None,
+                limit=min(_PAGE, limit + 1),
+            )
+            if not page:
+                break
+            found += page
+    shown = [one._replace(title=one.title and redact_text(one.title)) for one in found[:limit]]
+    if as_json:
+        print_json(shown)
+    elif not found:
+        print("No sessions.", file=sys.stderr)
+    else:
+        rows = [(one.id, when(one.updated_at), one.message_count, _described(one)) for one in shown]
+        print_table(("ID", "UPDATED", "MSGS", "TITLE"), rows, ("cyan", "dim"))
+        if len(found) > limit and sys.stdout.isatty():
+            print(styled("… and more (--all shows them)", "dim italic"))
+
+
+def _described(summary: tlstore.SessionSummary) -> str:
+    marks = ["pinned"] * summary.pinned + [summary.status] * (summary.status != "idle")
+    return "".join(f"({mark}) " for mark in marks) + (summary.title or "")
+
+
+@click.command()
+@database
+@click.argument("id")
+@click.option("-f", "--follow", is_flag=True, help="Keep printing messages as they arrive.")
+@click.option("-n", "--last", type=_COUNT, metavar="N", help="Only the last N messages.")
+@click.option("--full", is_flag=True, help="Do not fold long text.")
+@click.option("--ids", is_flag=True, help="Print each message's id.")
+@click.option("--reveal", is_flag=True, help="Do not mask credentials.")
+@as_json
+def show(db: str, id: str, follow: bool, last: int | None, full: bool, ids: bool, reveal: bool, as_json: bool) -> None:
+    """Print a conversation."""
+    with open_store(db) as repo:
+        tail, printer = Tail(repo, id, last), Printer(full=full, reveal=reveal, ids=ids)
+        if as_json and not follow:
+            print("[", end="")
+            for number, message in enumerate(tail.unread()):
+                print(f"{',' if number else ''}\n{json_of(message, reveal)}", end="")
+            print("\n]")
+            return
+        if not as_json:
+            printer.heading(tail.header)
+        for _ in _changes(repo, tail, follow):
+            before, unread = tail.header, tail.unread()
+            first = next(unread, None)
+            if not as_json and tail.header.rewound != before.rewound:
+                printer.rule("rewound: some messages above were removed")
+            if not as_json and tail.header.title != before.title:
+                printer.rule(f"renamed: {label(tail.header.title or 'no title')}")
+            for message in () if first is None else chain([first], unread):
+                if as_json:
+                    print(json_of(message, reveal))
+                else:
+                    printer.message(message)
+            printer.end_archive()
+            sys.stdout.flush()
+
+
+def _changes(repo: tlstore.SessionRepository, tail: Tail, follow: bool) -> Iterator[object]:
+    """Yields once for what is stored, and then whenever there may be more."""
+    yield None
+    if follow:
+        yield from repo.watch(tail.header.revision, id=tail.header.id)
+
+
+@click.command()
+@database
+@click.argument("words", nargs=-1, required=True)
+@click.option("--session", metavar="ID", help="Only in this session.")
+@click.option("-n", "--limit", type=_COUNT, default=20, show_default=True, metavar="N", help="At most this many.")
+@as_json
+def search(db: str, words: tuple[str, ...], session: str | None, limit: int, as_json: bool) -> None:
+    """Find the messages that have all of the words."""
+    query = " ".join(words)
+    # Writing changes no session. It lets the index keep what this search has to read.
+    with open_store(db, write=os.access(db, os.W_OK)) as repo, progress_bar("Searching"):
+        hits = repo.search(query, id=session, limit=limit)
+    if as_json:
+        print_json(hits)
+        return
+    if not hits:
+        print("No matches.", file=sys.stderr)
+    terms = "|".join(re.escape(one_line(word)) for word in sorted(query.split(), key=len, reverse=True))
+    for number, hit in enumerate(hits):
+        name = f"{styled(label(hit.session_id), 'cyan')}  {styled(label(hit.title or ''), 'bold')}"
+        pieces = re.split(f"({terms})", one_line(hit.snippet), flags=re.IGNORECASE)
+        snippet = "".join(styled(piece, "bold yellow" if index % 2 else "") for index, piece in enumerate(pieces))
+        if not number or hit.session_id != hits[number - 1].session_id:
+            print("\n" * bool(number) + name.rstrip())
+        source = f"{when(hit.timestamp)} {label(hit.role or 'item'):<9}"
+        print(f"  {styled(source, 'dim')}  {snippet}")
+
+
+@click.command()
+@database
+@click.argument("id", required=False)
+@click.option("--by", type=click.Choice(["model", "session"]), help="A total for each model or each session.")
+@as_json
+def usage(db: str, id: str | None, by: Literal["model", "session"] | None, as_json: bool) -> None:
+    """Add up token usage and cost."""
+    with open_store(db) as repo:
+        totals = repo.usage.totals(id, by=by)
+    if as_json:
+        print_json(totals)
+    elif not totals:
+        print("No usage is recorded.", file=sys.stderr)
+    elif by is None:
+        print_table(("FIELD", "TOTAL"), sorted(totals.items()))
+    elif len(names := sorted({name for sums in totals.values() for name in sums})) <= _USAGE_COLUMNS:
+        print_table((by.upper(), *names), [(key or "unknown", *map(sums.get, names)) for key, sums in totals.items()])
+    else:
+        rows = [(key or "unknown", *item) for key, sums in totals.items() for item in sorted(sums.items())]
+        print_table((by.upper(), "FIELD", "TOTAL"), rows, ("cyan",))
+
+
+@click.command()
+@database
+@as_json
+def stats(db: str, as_json: bool) -> None:
+    """Count what the store holds."""
+    with open_store(db) as repo:
+        # The cache would be this command's own.
+        values = {name: value for name, value in repo.stats()._asdict().items() if not name.startswith("cache_")}
+    if as_json:
+        print_json(values)
+        return
+    for name, value in values.items():
+        shown = ("yes" if value else "no") if isinstance(value, bool) else f"{value:,}"
+        print(f"{name.replace('_', ' '):<20}{shown:>15}")

@@ -1,0 +1,135 @@
+"""What every command shares: its arguments, exit codes, and ways to print and to ask."""
+
+import contextlib
+import enum
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import tlstore
+from tlstore.model.display import one_line
+from tlstore.model.redaction import redact_text
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+database = click.argument("db")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+class Exit(enum.IntEnum):
+    OK = 0
+    INCOMPLETE = 1
+    USAGE = 2
+    NOT_FOUND = 3
+    BUSY = 4
+    STORAGE = 5
+    INTERRUPTED = 130
+    PIPE_CLOSED = 141
+
+
+def open_store(db: str, *, write: bool = False) -> tlstore.SessionRepository:
+    """Open a store that exists. Opening it for writing straight away would make one of a missing or empty file."""
+    repo = tlstore.open(db, readonly=True)
+    if not write:
+        return repo
+    repo.close()
+    return tlstore.open(db)
+
+
+def label(value: object) -> str:
+    """Anyone's text as one harmless line, with credentials masked."""
+    return one_line(redact_text(str(value)))
+
+
+def warn(message: object) -> None:
+    print(f"tlstore: {label(message)}", file=sys.stderr)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def plain(value: Any) -> Any:
+    """Records as the objects that JSON has."""
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    return [plain(item) for item in value] if isinstance(value, list) else value
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(plain(value), indent=2))
+
+
+def console(*, stderr: bool = False) -> "Console":
+    from rich.console import Console
+
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], styles: Sequence[str] = ()) -> None:
+    """Print aligned columns. Only the last is cut to fit, and only in a terminal. Numbers go to the right."""
+    from rich.cells import cell_len, set_cell_size
+
+    values = list(rows)
+    numeric = [any(isinstance(row[index], int | float) for row in values) for index in range(len(headings))]
+    cells = [[label(heading) for heading in headings], *([_cell(value) for value in row] for row in values)]
+    widths = [max(cell_len(row[index]) for row in cells) for index in range(len(headings))]
+    screen = os.get_terminal_size().columns if sys.stdout.isatty() else 0
+    # One very long id must not push every other row's columns off the screen.
+    widths = [min(width, max(36, screen // 3)) if screen else width for width in widths]
+    for number, row in enumerate(cells):
+        pads = [" " * (width - cell_len(text)) for text, width in zip(row, widths, strict=True)]
+        texts = [pad + text if right else text + pad for text, pad, right in zip(row, pads, numeric, strict=True)]
+        texts[-1] = texts[-1].rstrip()
+        room = screen - sum(cell_len(text) + 2 for text in texts[:-1])
+        if screen and not numeric[-1] and cell_len(texts[-1]) > (room := max(room, 8)):
+            texts[-1] = set_cell_size(texts[-1], room - 1) + "…"
+        looks = [*styles, *[""] * len(texts)] if number else ["bold"] * len(texts)
+        print("  ".join(map(styled, texts, looks)).rstrip())
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, int | float):
+        return f"{value:,}" if isinstance(value, int) else f"{value:,.6f}".rstrip("0").rstrip(".")
+    return "" if value is None else label(value)
+
+
+def styled(text: str, style: str) -> str:
+    """Text in one of rich's styles, if standard output is a terminal that wants colour."""
+    if not style or not sys.stdout.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+        return text
+    from rich.style import Style
+
+    return Style.parse(style).render(text)
+
+
+@contextlib.contextmanager
+def progress_bar(description: str, *, shown: bool = True) -> Iterator[Callable[[int, int], None] | None]:
+    """A `progress` callback that draws on standard error, or None if that is not a terminal."""
+    if not shown or not sys.stderr.isatty():
+        yield None
+        return
+    from rich.progress import Progress
+
+    with Progress(console=console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(description, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total or None)
+
+
+def confirm(question: str) -> bool:
+    """Ask on standard error. No answer, as when there is no input, means no."""
+    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    answer = sys.stdin.readline() if sys.stdin else ""
+    if not answer.endswith("\n") or not sys.stdin.isatty():
+        print(file=sys.stderr)
+    if answer.strip().lower() in ("y", "yes"):
+        return True
+    warn("nothing was changed" + ("" if answer else "; pass --yes to go ahead without being asked"))
+    return False

@@ -1,0 +1,147 @@
+"""Printing a conversation."""
+
+import json
+import sys
+from collections.abc import Iterator
+from functools import partial
+
+import tlstore
+from tlstore.cli.terminal import console, counted, label, plain, styled
+from tlstore.model import dialects, history
+from tlstore.model.display import Part, parts_of, when
+from tlstore.model.header import Header
+from tlstore.model.message import Message
+from tlstore.operations import snapshots
+from tlstore.operations.access import live_header
+from tlstore.storage import messages
+from tlstore.storage.connection import Tx
+
+_PAGE = 64
+_FOLDED_LINES = 8
+_FOLDED_SPEECH_LINES = 60
+_FOLDED_WIDTH = 100
+_ROLE_STYLES = {"user": "bold green", "assistant": "bold blue", "system": "bold magenta", "developer": "bold magenta"}
+_GUTTER = "  │ "
+
+
+class Tail:
+    """A place in one lifetime of a session. It holds nothing open between pages."""
+
+    def __init__(self, repo: tlstore.SessionRepository, id: str, last: int | None) -> None:
+        self._access = repo._access
+        self.header = snapshots.lifetime(repo._access, id, False)
+        self._position = 0
+        if last is not None and last < self.header.message_count:
+            self._position = self._access.read(partial(self._before_last, last))
+
+    def _before_last(self, last: int, tx: Tx) -> int:
+        newest_first = enumerate(messages.scan(tx, live_header(tx, self.header), reverse=True))
+        return next((message._position for index, message in newest_first if index == last), 0)
+
+    def _page(self, tx: Tx) -> list[Message]:
+        self.header = live_header(tx, self.header).copy()
+        return messages.between(tx, self.header, self._position, limit=_PAGE)
+
+    def unread(self) -> Iterator[Message]:
+        while page := self._access.read(self._page):
+            self._position = page[-1]._position
+            yield from page
+
+
+def json_of(message: Message, reveal: bool) -> str:
+    entry = history.entry_for(message)
+    if reveal:
+        entry = entry._replace(content=message.text, tool_calls=dialects.tool_calls(message._body))
+    return json.dumps(plain(entry))
+
+
+class Printer:
+    """Prints messages in order. A call and its result carry the same name and number."""
+
+    def __init__(self, *, full: bool = False, reveal: bool = False, ids: bool = False) -> None:
+        self._full, self._reveal, self._ids = full, reveal, ids
+        self._calls: dict[str, str] = {}
+        self._console = console() if sys.stdout.isatty() else None
+        self._count = 0
+        self._speaker: str | None = None
+        self._day = ""
+        self._archived = 0
+
+    def heading(self, header: Header) -> None:
+        print(styled(label(header.title or header.id), "bold"))
+        facts = [
+            header.id if header.title else None,
+            counted(header.message_count, "message"),
+            header.archived_count and f"{header.archived_count:,} archived",
+            header.model,
+            header.status != "idle" and header.status,
+            header.pinned and "pinned",
+            header.parent_id and f"child of {header.parent_id}",
+        ]
+        print(styled(" · ".join(label(fact) for fact in facts if fact), "dim"))
+
+    def rule(self, text: str) -> None:
+        print("\n" + styled(f"── {text} ──", "yellow"))
+        self._speaker = None
+
+    def end_archive(self) -> None:
+        if self._archived:
+            self.rule(f"end of {counted(self._archived, 'archived message')}")
+        self._archived = 0
+
+    def message(self, message: Message) -> None:
+        if not message.archived:
+            self.end_archive()
+        elif not self._archived:
+            self.rule("archived: no longer sent to the model")
+        self._archived += message.archived
+        role, parts = message.role, parts_of(message._body, not self._reveal)
+        answers = all(part.kind in ("result", "error") for part in parts)
+        speaker = "summary" if message._summary else role or "item"
+        if self._ids or self._speaker is None or not (answers or speaker == self._speaker == "assistant"):
+            self._speaker = speaker
+            day = when(message.created_at, "%Y-%m-%d")
+            stamp = when(message.created_at, "%H:%M:%S" if day == self._day else "%Y-%m-%d %H:%M:%S")
+            self._day = day
+            details = styled(f"{stamp}  {label(message.id)}" if self._ids else stamp, "dim")
+            print(f"\n{styled(label(speaker), _ROLE_STYLES.get(speaker, 'bold yellow'))}  {details}")
+        for part in parts:
+            self._part(part, spoken=role in ("user", "assistant"), faint=message.archived)
+
+    def _part(self, part: Part, spoken: bool, faint: bool) -> None:
+        if part.kind == "text":
+            self._text(part.text, "  ", "dim" if faint else "", _FOLDED_SPEECH_LINES if spoken else _FOLDED_LINES)
+        elif part.kind in ("note", "reasoning"):
+            if part.kind == "reasoning":
+                print(styled("  thinking", "dim italic"))
+            self._text(part.text, _GUTTER if part.kind == "reasoning" else "  ", "dim italic", _FOLDED_LINES)
+        elif part.kind == "call":
+            self._count += 1
+            name = self._calls[part.call_id] = f"{part.name} #{self._count}"
+            print(styled(f"  → {name}", "cyan"))
+            self._text(part.text, _GUTTER, "dim" if faint else "", _FOLDED_LINES)
+        else:
+            name, failed = self._calls.pop(part.call_id, "result"), part.kind == "error"
+            print(styled(f"  ← {name}{' failed' if failed else ''}", "red" if failed else "cyan"))
+            self._text(part.text, _GUTTER, "dim", _FOLDED_LINES)
+
+    def _text(self, text: str, indent: str, style: str, most: int) -> None:
+        text = text.rstrip()
+        # Folding away a line or two would save nothing.
+        folded = not self._full and (text.count("\n") > most + 1 or len(text) > (most + 2) * _FOLDED_WIDTH)
+        kept = "\n".join(text[: most * _FOLDED_WIDTH].split("\n")[:most]) if folded else text
+        for row in self._rows(kept, len(indent)) if kept else ():
+            print(f"{styled(indent, 'dim')}{styled(row, style)}" if row else styled(indent.rstrip(), "dim"))
+        if folded:
+            lines = text.count("\n", len(kept))
+            rest = counted(lines, "more line") if lines > 1 else counted(len(text) - len(kept), "more character")
+            print(styled(f"{indent}… {rest} (--full shows all)", "dim italic"))
+
+    def _rows(self, text: str, indent: int) -> list[str]:
+        """Text wrapped to the terminal. A pipe gets whole lines, for grep."""
+        if self._console is None:
+            return text.split("\n")
+        from rich.text import Text
+
+        rows = Text(text).wrap(self._console, max(20, self._console.width - indent), tab_size=4)
+        return [row.plain.rstrip() for row in rows]
