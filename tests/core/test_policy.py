@@ -138,3 +138,11 @@ def test_an_archive_and_a_rewind_cover_unstored_messages(repo, live):
     repo.rewind("s", before=live.messages[0].id)
     repo.save(live)
     assert live.messages == []
+
+
+def test_an_edit_can_take_a_message_past_the_policy_in_either_direction(repo, chat, live):
+    live.messages[1] = tlstore.Message(assistant("said"), id=live.messages[1].id)
+    live.messages[2] = tlstore.Message(THOUGHT, id=live.messages[2].id)
+    before = live.read_messages(repair=False)
+    assert repo.save(live).conflicts == [] and live.read_messages(repair=False) == before
+    assert contents(chat.read_messages()) == ["[REDACTED]", "said", "[REDACTED]", "b"]

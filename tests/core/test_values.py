@@ -41,7 +41,7 @@ def test_a_lone_surrogate_in_a_title_key_or_query_breaks_nothing(repo, other):
     assert (session.title, session.metadata, session.model) == (odd, {odd: odd}, odd)
     assert (session.messages[0].id, session.messages[0].turn_id) == (odd, odd)
     assert [summary.id for summary in other.list(prefix="a\ud83d")] == [odd]
-    assert [hit.session_id for hit in other.search("needle \ud83d")] in ([], [odd])
+    assert [hit.session_id for hit in other.search("needle \ud83d")] == [odd]
     assert other.durable(odd).read_messages() == [user("needle a\ufffd\0b")]
 
 

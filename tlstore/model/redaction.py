@@ -25,13 +25,18 @@ def redact_text(text: str) -> str:
     if len(text) < 16 and text.isidentifier():  # most keys and labels
         return text
     # A mask can complete a format that encloses it, so go on until nothing changes.
-    while spans := _merged([match.span(match.lastindex or 0) for match, _ in _matches(text)]):
+    while spans := _merged(credential_spans(text)):
         kept = zip([0, *(end for _, end in spans)], [*(start for start, _ in spans), len(text)], strict=True)
         masked = MASK.join([text[start:end] for start, end in kept])
         if masked == text:
             break
         text = masked
     return text
+
+
+def credential_spans(text: str) -> list[tuple[int, int]]:
+    """Where each credential is, without the label or scheme that led to it. Spans may overlap."""
+    return [match.span(match.lastindex or 0) for match, _ in _matches(text)]
 
 
 def _matches(text: str) -> Iterator[tuple[re.Match[str], int]]:
