@@ -96,7 +96,7 @@ def _plan(tx: Tx) -> tuple[int, list[int], Batch | None] | None:
     start = search.revision(tx)
     if start == sessions.latest_revision(tx):
         return start, [], None
-    orphans = search.orphans(tx)
+    orphans = search.orphans(tx) if search.deleted_since(tx, start) else []
     return start, orphans, None if orphans else next_batch(tx, start, search.mark_of)
 
 

@@ -19,13 +19,13 @@ _BATCH_FAMILIES = 64
 _BATCH_MESSAGES = 5000
 
 
-def purge(database: Database, *, edits: bool = False, whole: bool = False) -> str | None:
+def purge(database: Database, *, edits: bool = False) -> str | None:
     """Take removed text out of the files, now or after the caller's transaction, and return what is left."""
     from tlstore.operations import purging
 
     if not database.in_transaction():
-        return purging.purge(database, edits=edits, whole=whole)
-    work = partial(purging.purge, database, edits=edits, whole=whole)
+        return purging.purge(database, edits=edits)
+    work = partial(purging.purge, database, edits=edits)
 
     def schedule() -> None:
         if not any(isinstance(other, partial) and other.keywords == work.keywords for other in database.afterwards):
@@ -165,4 +165,4 @@ def prune(
         return Deletion(ids, count, skipped, None)
     if not total:
         access.write(lambda tx: None)  # A read-only store refuses, whatever it holds.
-    return Deletion(ids, count, skipped, purge(access.database, whole=bool(ids)))
+    return Deletion(ids, count, skipped, purge(access.database))

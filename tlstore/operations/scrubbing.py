@@ -48,7 +48,7 @@ def scrub(access: Access, text: str | None, id: str | None, dry_run: bool, progr
         raise
     left = [f"the text {what}: {_listed(list(places))}" for what, places in job.left.items()]
     # Even with nothing to mask, an edit or a removal may have left the text in the files.
-    if not dry_run and (residue := removal.purge(access.database, edits=True, whole=True)):
+    if not dry_run and (residue := removal.purge(access.database, edits=True)):
         left.append(residue)
     return Scrubbed(list(job.ids), job.count, "; ".join(left) or None)
 

@@ -202,10 +202,13 @@ def _varint(data: bytes, offset: int) -> tuple[int, int]:
     return value, offset
 
 
+def deleted_since(tx: Tx, after: int) -> bool:
+    return tx.value("SELECT 1 FROM deletions WHERE revision > ? LIMIT 1", after) is not None
+
+
 def orphans(tx: Tx) -> list[int]:
-    """The sids that the index holds for deleted sessions. Its revision never passes one of those."""
-    if tx.value("SELECT 1 FROM deletions WHERE revision > ? LIMIT 1", revision(tx)) is None:
-        return []
+    """The sids that the index holds for deleted sessions."""
+    revision(tx)  # Raises if the marks have been lost.
     return [sid for (sid,) in tx.rows(_ORPHANS)]
 
 

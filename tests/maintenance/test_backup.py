@@ -1,0 +1,104 @@
+import os
+import stat
+
+import apsw
+import pytest
+
+import tlstore
+from tests.maintenance.files import found
+from tests.messages import user
+from tlstore.storage import inventory
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "copies").mkdir()
+    return tmp_path / "copies"
+
+
+def test_a_backup_is_consistent_and_private_while_another_process_writes(repo, path, folder, spawn):
+    source = """
+        import itertools, sys, tlstore
+        repo = tlstore.open(sys.argv[1], durability="process")
+        for number in itertools.count():
+            with repo.transaction():
+                for id in "ab":
+                    repo.durable(id).append([{"role": "user", "content": "walrus " * 50}])
+            if number == 20:
+                print("writing")
+    """
+    assert spawn(source, path).stdout.readline() == "writing\n"
+    repo.backup(folder / "copy.db")
+    assert os.listdir(folder) == ["copy.db"]
+    assert stat.S_IMODE((folder / "copy.db").stat().st_mode) == 0o600
+    with tlstore.open(folder / "copy.db") as copy:
+        assert len(copy.load("a").messages) == len(copy.load("b").messages) > 20
+        assert copy.check() == []
+
+
+def test_a_store_in_memory_and_a_readonly_one_can_be_copied(folder):
+    with tlstore.open(":memory:") as repo:
+        repo.durable("a").append([user("walrus")])
+        repo.search("walrus")
+        repo.backup(folder / "first.db")
+    with tlstore.open(folder / "first.db", readonly=True) as first:
+        first.backup(folder / "second.db")
+    with tlstore.open(folder / "second.db") as second:
+        assert found(second, "walrus") == ["a"]
+        assert second.delete("a").residue is None
+
+
+def test_a_backup_never_overwrites(repo, path, folder, monkeypatch):
+    (folder / "taken").write_text("mine")
+    (folder / "stale-wal").write_text("log")
+    for target in (folder / "taken", folder / "stale", path):
+        with pytest.raises(tlstore.Conflict):
+            repo.backup(target)
+    monkeypatch.setattr(inventory, "copy_to", lambda *_: (folder / "raced").write_text("mine"))
+    with pytest.raises(tlstore.Conflict):
+        repo.backup(folder / "raced")
+    assert {file.name: file.read_text() for file in folder.iterdir()} == {
+        "taken": "mine",
+        "stale-wal": "log",
+        "raced": "mine",
+    }
+
+
+def test_bad_targets_are_refused(repo, path, folder):
+    for target in (None, "", ":memory:", f"{path}-journal"):
+        with pytest.raises(tlstore.InvalidInput):
+            repo.backup(target)
+    with pytest.raises(tlstore.NotFound):
+        repo.backup(folder / "missing" / "copy.db")
+    with repo.transaction(), pytest.raises(tlstore.InvalidInput):
+        repo.backup(folder / "copy.db")
+
+
+@pytest.mark.parametrize(
+    ("fault", "raised"), [(apsw.FullError, tlstore.StorageError), (KeyboardInterrupt, KeyboardInterrupt)]
+)
+def test_a_failed_backup_leaves_no_file(repo, folder, monkeypatch, fault, raised):
+    def fail(tx, target, copy=inventory.copy_to):
+        copy(tx, target)
+        raise fault
+
+    monkeypatch.setattr(inventory, "copy_to", fail)
+    with pytest.raises(raised):
+        repo.backup(folder / "copy.db")
+    assert os.listdir(folder) == []
+
+
+def test_stats_count_what_is_stored(repo, path):
+    assert repo.stats()[:8] == (0,) * 8
+    repo.durable("a").append([user("short"), user("long " * 1000)])
+    repo.create("b")
+    repo.inbox.deliver("b", user("wake"))
+    repo.load("a")
+    with repo.acquire("a", "run"):
+        stats = repo.stats()
+    assert stats[:7] == (2, 2, 0, 1, 1, 1, 1)
+    assert stats.revision == repo.list()[0].revision
+    assert 5000 < stats.cache_bytes < stats.cache_capacity
+    assert stats.wal_bytes > 0
+    repo.close()
+    assert stats.file_bytes == path.stat().st_size

@@ -1,0 +1,179 @@
+import json
+
+import msgspec
+import pytest
+
+import tlstore
+from tests.maintenance.files import KEY, churn, found, mark, sql, stored_bytes
+from tests.messages import assistant, call, contents, result, user
+
+MASK = "[REDACTED]"
+
+
+def fill(repo, secret):
+    """Put a secret wherever a user's text can go."""
+    text = f"see {secret} here"
+    repo.create("a", model=text, metadata={"note": [text], text: 1, "other": 2})
+    chat = repo.durable("a")
+    chat.commit_turn("t1", [user(text), assistant(text + " long" * 2000)])
+    chat.commit_turn("t2", [user("go"), call("c", arguments=json.dumps({"q": text})), result("c", text)])
+    session = repo.load("a")
+    staged = session.copy()
+    staged.archive(through=session.messages[1].id, summary=text)
+    repo.checkpoint_retrieval_window(session, staged)
+    repo.fork("a", "fork")
+    repo.rename("a", text)
+    chat.append_draft("t3", text[:8])
+    chat.append_draft("t3", text[8:])
+    repo.tasks.set("a", [text], 1)
+    repo.questions.ask("a", "q", {"ask": text})
+    repo.questions.answer("a", "q", text)
+    repo.inbox.deliver("a", user(text))
+    repo.usage.append("a", {"note": text, "tokens": 3})
+    repo.state.set("app", text, {"value": text})
+    repo.records.put("a", "graph", {"k": msgspec.msgpack.encode([secret, {"n": 1}, text])})
+    repo.create("child", parent_id="a")
+    with repo.acquire("child", "run") as run:
+        repo.loops.start("child", "start", {"steps": 3}, by="a", goal=text)
+        run.loops.checkpoint(run.load("child"), run.loops.claim()[0])
+    repo.search("here")
+
+
+@pytest.mark.parametrize(
+    ("secret", "text"), [(KEY, None), ("zqcanary-Zq7x", "zqcanary-Zq7x"), ('é"Zq7x\\/\n项', 'é"Zq7x\\/\n项')]
+)
+def test_scrub_reaches_every_table_and_leaves_no_byte(repo, path, secret, text):
+    fill(repo, secret)
+    preview = repo.scrub(text, dry_run=True)
+    assert b"Zq7x" in stored_bytes(path)
+    assert repo.scrub(text) == preview
+    assert (preview.ids, preview.residue) == (["a", "fork", "child"], None)
+    assert b"zq7x" not in stored_bytes(path).lower()
+    masked, session = f"see {MASK} here", repo.load("a")
+    assert (session.title, session.tasks, session.questions[0].answer) == (masked, [masked], masked)
+    assert session.metadata == {"note": [masked], masked: 1, "other": 2}
+    assert (session.messages[0].text, session.messages[0].archived) == (masked, True)
+    assert repo.durable("a").drafts() == {"t3": masked}
+    assert repo.state.items("app") == {masked: {"value": masked}}
+    stars = "*" * len(secret.encode())
+    assert msgspec.msgpack.decode(repo.records.get("a", "graph", ["k"])["k"]) == [stars, {"n": 1}, f"see {stars} here"]
+    assert repo.check() == []
+    assert repo.scrub(text) == ([], 0, None)
+
+
+def test_caches_and_snapshots_elsewhere_follow_a_scrub(repo, path, spawn):
+    repo.create("a", metadata={"note": "zqcanary"})
+    chat = repo.durable("a")
+    ids = chat.commit_turn("t", [user("my zqcanary")]).entry_ids
+    stale = repo.load("a")
+    chat.read_messages()
+    assert spawn("import sys, tlstore; tlstore.open(sys.argv[1]).scrub('zqcanary')", path).wait() == 0
+    assert contents(chat.read_messages()) == [f"my {MASK}"]
+    assert chat.commit_turn("t", [user("my zqcanary")]).entry_ids == ids
+    stale.messages.append(assistant("noted"))
+    repo.save(stale)
+    assert (contents(stale.messages), stale.metadata) == ([f"my {MASK}", "noted"], {"note": MASK})
+    assert stale.context_epoch == 1
+    assert b"zqcanary" not in stored_bytes(path)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_copy_of_an_edited_or_removed_message_outlives_a_scrub(repo, path, seed):
+    churn(repo, seed, steps=150)
+    repo.search("anything")
+    for number in range(3):
+        repo.durable(f"s{number}").pop()
+        assert repo.scrub(mark(number)).residue is None
+        assert mark(number).encode() not in stored_bytes(path)
+    assert repo.check() == []
+
+
+def test_a_leased_session_is_reported_and_left_alone(repo):
+    for id in ("busy", "idle"):
+        repo.durable(id).append([user("zqcanary")])
+    with repo.acquire("busy", "run"):
+        scrubbed = repo.scrub("zqcanary")
+    assert scrubbed.ids == ["idle"]
+    assert "leased" in scrubbed.residue
+    assert "'busy'" in scrubbed.residue
+    assert repo.scrub("zqcanary") == (["busy"], 1, None)
+
+
+@pytest.mark.parametrize(
+    "store",
+    [
+        lambda repo: repo.create("id 4242"),
+        lambda repo: repo.create("id 4242") and repo.delete("id 4242"),
+        lambda repo: repo.durable("a").commit_turn("turn 4242", []),
+        lambda repo: repo.durable("a").append([tlstore.Message(user("hi"), id="m4242")]),
+        lambda repo: repo.durable("a").append([{"pin": 4242}]),
+        lambda repo: repo.questions.ask("a", "q", "ok?", call_id="c4242"),
+        lambda repo: repo.inbox.deliver("a", user("hi"), message_id="m4242"),
+        lambda repo: repo.records.put("a", "graph", {"k4242": b""}),
+        lambda repo: repo.state.set("user 4242", "k", 1),
+    ],
+)
+def test_what_cannot_be_masked_is_reported_without_repeating_it(repo, store):
+    repo.create("a")
+    store(repo)
+    assert "4242" not in repo.scrub("4242").residue
+    assert repo.check() == []
+
+
+def test_scrubbing_a_common_word_breaks_none_of_the_stores_own_structures(repo):
+    repo.create("a")
+    repo.questions.ask("a", "q", "is it pending?")
+    repo.scrub("pending")
+    repo.scrub("payload")
+    (question,) = repo.questions.pending("a")
+    assert (question.payload, question.state) == (f"is it {MASK}?", "pending")
+
+
+def test_keys_that_mask_alike_keep_both_values(repo):
+    repo.create("a", metadata={"zqcanary": 1, MASK: 2, "password": "hunter22"})
+    repo.scrub("zqcanary")
+    repo.scrub()
+    assert list(repo.load("a").metadata.values()) == [1, 2, MASK]
+
+
+def test_a_credential_that_only_its_key_marks_is_masked_in_a_record(repo):
+    repo.create("a")
+    repo.records.put(
+        "a", "graph", {"k": msgspec.msgpack.encode({"password": "é" * 30, "api_key": "k", "country": "fr"})}
+    )
+    repo.scrub()
+    stored = msgspec.msgpack.decode(repo.records.get("a", "graph", ["k"])["k"])
+    assert stored == {"password": "*" * 60, "api_key": "*", "country": "fr"}
+
+
+def test_scrub_can_be_narrowed_and_works_where_writers_need_a_lease(repo, path):
+    for id in ("a", "b"):
+        repo.durable(id).append([user("zqcanary")] * 500)
+    with tlstore.open(path, require_lease=True) as strict:
+        assert strict.scrub("zqcanary", id="a") == (["a"], 500, None)
+        with pytest.raises(tlstore.SessionBusy):
+            strict.durable("a").append([user("unleased")])
+    assert set(found(repo, "zqcanary")) == {"b"}
+    assert repo.load("a").context_epoch == 1
+
+
+def test_a_scrub_in_a_transaction_purges_after_the_commit(repo, path):
+    repo.durable("a").append([user("zqcanary")])
+    repo.search("zqcanary")
+    with repo.transaction():
+        assert "transaction" in repo.scrub("zqcanary").residue
+    assert b"zqcanary" not in stored_bytes(path)
+
+
+def test_a_damaged_row_is_reported_and_the_rest_scrubbed(repo, path):
+    repo.durable("a").append([user("zqcanary"), user("zqcanary too")])
+    sql(path, "UPDATE messages SET body = '{zqcanary' WHERE body LIKE '%too%'")
+    scrubbed = repo.scrub("zqcanary")
+    assert scrubbed.values == 1
+    assert "damaged" in scrubbed.residue
+
+
+@pytest.mark.parametrize("text", ["", b"x", 7])
+def test_the_text_must_be_a_string(repo, text):
+    with pytest.raises(tlstore.InvalidInput):
+        repo.scrub(text)
