@@ -5,6 +5,7 @@ repository too, so that it can be retried on a recovered copy.
 """
 
 import asyncio
+import threading
 
 import tlstore
 from tests.messages import assistant, call, result, system, user
@@ -156,12 +157,13 @@ rewrite("manual_archive_consumption", lambda staged: staged.consume_archive_requ
 
 async def together(repo, *writes):
     """Await writes that are sure to share one commit, and return their results or errors."""
-    with repo.sync.transaction():
-        # The writer's thread takes this one alone and waits for the lock, while the others gather behind it.
-        first = asyncio.ensure_future(repo.atomically(lambda _: None))
-        await asyncio.sleep(0.002)
-        tasks = [asyncio.ensure_future(write) for write in writes]
-        await asyncio.sleep(0)
+    busy, gathered = threading.Event(), threading.Event()
+    # This keeps the writer's thread occupied while the others gather behind it.
+    first = asyncio.ensure_future(repo.atomically(lambda _: (busy.set(), gathered.wait(60))))
+    await asyncio.to_thread(busy.wait, 60)
+    tasks = [asyncio.ensure_future(write) for write in writes]
+    await asyncio.sleep(0)
+    gathered.set()
     return (await asyncio.gather(first, *tasks, return_exceptions=True))[1:]
 
 

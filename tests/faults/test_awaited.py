@@ -131,7 +131,7 @@ def test_control_a_write_on_the_loops_thread_stops_the_ticks(path, monkeypatch):
 
 
 def test_queued_writes_each_time_out_on_their_own_clock(path):
-    timeout, count = 0.3, 40
+    timeout, count = 1.5, 10
 
     async def scenario():
         async with aio.open(path, timeout=timeout) as repo:
@@ -148,7 +148,8 @@ def test_queued_writes_each_time_out_on_their_own_clock(path):
                 return await asyncio.gather(*map(wait, range(count)))
 
     waits = asyncio.run(scenario())
-    assert 0.9 * timeout < min(waits) <= max(waits) < timeout * count / 2
+    # A clock that started only when the first write gave up would run out at twice the timeout.
+    assert 0.9 * timeout < min(waits) <= max(waits) < 1.8 * timeout
 
 
 async def one_of_a_group_fails(awaited):

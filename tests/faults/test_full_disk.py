@@ -36,7 +36,7 @@ def file_size_limit(_):
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
-@pytest.mark.parametrize(("limit", "cause"), [(page_limit, "disk is full"), (file_size_limit, "File too large")])
+@pytest.mark.parametrize(("limit", "cause"), [(page_limit, "free some space"), (file_size_limit, "File too large")])
 def test_a_save_that_does_not_fit_changes_nothing_and_works_once_there_is_room(prepared, limit, cause):
     def scenario(path):
         with tlstore.open(path) as repo:
