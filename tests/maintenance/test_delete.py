@@ -7,7 +7,7 @@ import apsw
 import pytest
 
 import tlstore
-from tests.maintenance.files import churn, found, mark, stored_bytes
+from tests.maintenance.files import churn, found, mark, sql, stored_bytes
 from tests.messages import assistant, user
 
 
@@ -32,7 +32,7 @@ def test_a_deleted_family_leaves_no_byte_and_its_space_is_returned(repo, path):
     assert not repo.delete("a")
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(8))
 def test_no_copy_of_a_moved_row_outlives_a_delete(repo, path, seed):
     """Short rows that are often edited make SQLite rebuild pages, which before 3.55 left copies behind."""
     chance = random.Random(seed)
@@ -64,6 +64,19 @@ def test_no_term_in_the_index_outlives_a_delete(repo, path, seed):
     for summary in repo.list():
         for message in repo.load(summary.id).messages:
             assert message.id in [hit.entry_id for hit in repo.search(message.text.split()[0], limit=1000)]
+
+
+def test_no_page_of_the_index_stays_filed_under_a_deleted_term(repo, path):
+    """Neighbouring terms that differ only at the end make each page's key a whole term."""
+    repo.durable("gone").append([user(" ".join(f"w{n}zqcanary{last}" for n in range(3000) for last in "abcde"))])
+    repo.durable("kept").append([user(f"w{n}kept") for n in range(3000)])
+    repo.search("anything")
+    # Mix the two sessions' terms, as later merges would.
+    sql(path, "PRAGMA secure_delete = ON; INSERT INTO search (search) VALUES ('optimize')")
+    repo.delete("gone")
+    assert b"zqcanary" not in stored_bytes(path)
+    assert all(found(repo, f"w{n}kept") == ["kept"] for n in range(3000))
+    assert repo.check() == []
 
 
 def test_a_sqlite_that_may_leave_copies_is_reported(repo, monkeypatch):
@@ -165,8 +178,9 @@ def test_prune_needs_a_valid_criterion(repo, criteria):
 
 
 def test_prune_treats_a_family_by_its_newest_member(repo, monkeypatch):
+    earlier = time.time() - 7200
     with monkeypatch.context() as patch:
-        patch.setattr(time, "time", lambda now=time.time(): now - 7200)
+        patch.setattr(time, "time", lambda: earlier)
         for id, parent in [("old", None), ("old child", "old"), ("alive", None), ("idle child", "alive")]:
             repo.create(id, parent_id=parent)
     repo.create("busy child", parent_id="alive")

@@ -109,8 +109,8 @@ def _messages(tx: Tx, header: Header, indexed: bool) -> _Findings:
     while rows := search.bodies(tx, after, end):
         envelopes = audit.envelopes(tx, after, rows[-1][0])
         for at, raw in rows:
-            (id, blob, listed_at, listed), position = envelopes[at], at & MAX_POSITION
-            if position != (listed_at if listed else position_in(str(id))):
+            (id, blob, listed_at), position = envelopes[at], at & MAX_POSITION
+            if position != (listed_at or position_in(str(id))):
                 yield "message_id", f"message {id!r} cannot be found by its id"
             if raw is None:
                 continue

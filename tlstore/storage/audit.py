@@ -235,9 +235,9 @@ def integrity(tx: Tx) -> list[tuple[bool, str]]:
 
 
 def envelopes(tx: Tx, after: int, through: int) -> dict[int, tuple[Any, ...]]:
-    """The (id, blob key, position listed for the id, whether it is listed) of each row in a range."""
+    """The (id, blob key, position listed for the id) of each row in a range."""
     rows = tx.rows(
-        "SELECT at, m.id, blob, position, i.id NOT NULL FROM history m "
+        "SELECT at, m.id, blob, position FROM history m "
         "LEFT JOIN message_ids i ON i.sid = at >> 32 AND i.id = m.id WHERE at > ? AND at <= ?",
         *(after, through),
     )

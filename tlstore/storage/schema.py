@@ -28,6 +28,7 @@ CREATE INDEX sessions_pinned ON sessions (pinned) WHERE pinned = 1;
 CREATE INDEX sessions_ready ON sessions (ready_at) WHERE ready_at IS NOT NULL;
 CREATE INDEX sessions_due ON sessions (due_at) WHERE due_at IS NOT NULL;
 CREATE TABLE deletions (revision INTEGER PRIMARY KEY, id TEXT NOT NULL, uuid TEXT NOT NULL);
+CREATE INDEX deletions_by_id ON deletions (id);
 
 CREATE TABLE messages ({_MESSAGE_COLUMNS});
 CREATE TABLE archive ({_MESSAGE_COLUMNS});
