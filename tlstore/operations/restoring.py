@@ -1,14 +1,14 @@
 """Putting a dumped session into a store, whole or not at all."""
 
 from collections.abc import Iterable
-from itertools import zip_longest
+from itertools import islice, takewhile, zip_longest
 from typing import Any, Literal, NamedTuple
 
 from tlstore._fastmerge import same
 from tlstore.errors import Conflict
 from tlstore.model.control import METADATA, QUESTIONS, wait_in
 from tlstore.model.header import Header
-from tlstore.operations import readiness, reading, snapshots
+from tlstore.operations import readiness, snapshots
 from tlstore.operations.access import Access
 from tlstore.operations.dumping import CARRIED, SCHEDULE
 from tlstore.storage import dump, fields, sessions, state
@@ -45,39 +45,42 @@ def restore(access: Access, session: dict[str, Any], rows: Iterable[Row]) -> Res
             if _is_same(tx, stored, header, rows):
                 return Restored("unchanged", 0, False)
             _require_earlier_copy(tx, stored, header, rows)
-            sessions.remove(tx, stored)
-            reading.evict(access.database.cache, stored)
         # Revisions of the old store live on in receipts and in callers' hands, so none may be used again.
         tx.revision = max(tx.revision, session["revision"])
-        header = _insert(tx, header, rows)
         if stored is None:
-            return Restored("created", header.message_count, orphaned)
-        return Restored("extended", header.message_count - stored.message_count, False)
+            return Restored("created", _load(tx, sessions.insert(tx, header), rows), orphaned)
+        revision, columns = tx.next_revision(), {name: getattr(header, name) for name in (*CARRIED, *SCHEDULE)}
+        columns["epoch"] = max(stored.epoch, header.epoch)
+        sessions.update(tx, stored, revision=revision, head=revision, control=revision, **columns)
+        dump.clear_all_but_messages(tx, stored)
+        return Restored("extended", _load(tx, stored, islice(rows, stored.message_count, None)), False)
 
     return access.write(body)
 
 
+def _equal(ours: Iterable[Row], theirs: Iterable[Row]) -> bool:
+    return all(one == other for one, other in zip_longest(ours, theirs))
+
+
 def _is_same(tx: Tx, stored: Header, header: Header, rows: Iterable[Row]) -> bool:
-    return all(getattr(stored, name) == getattr(header, name) for name in CARRIED) and all(
-        ours == theirs for ours, theirs in zip_longest(dump.rows(tx, stored), rows)
-    )
+    alike = all(getattr(stored, name) == getattr(header, name) for name in CARRIED)
+    return alike and _equal(dump.rows(tx, stored), rows)
 
 
 def _require_earlier_copy(tx: Tx, stored: Header, header: Header, rows: Iterable[Row]) -> None:
     if (stored.uuid, stored.parent_id) != (header.uuid, header.parent_id):
         raise Conflict("the store has another session with this id; delete that one, or import into another store")
-    untouched = stored.revision == stored.born and stored.run_id is None and stored.updated_at < header.updated_at
-    pairs = zip_longest(dump.rows(tx, stored), rows, fillvalue=("", dict[str, Any]()))
-    if not untouched or any(
-        (ours["id"], ours["body"]) != (theirs.get("id"), theirs.get("body"))
-        for (kind, ours), (_, theirs) in pairs
-        if kind == "message"
-    ):
+    # Only creating a session, or restoring one, leaves these three equal.
+    untouched = stored.revision == stored.head == stored.control and stored.run_id is None
+    later = stored.updated_at < header.updated_at and stored.last_position <= header.last_position
+    kept = takewhile(lambda row: row[0] == "message" and row[1]["position"] <= stored.last_position, rows)
+    if not (untouched and later and _equal(islice(dump.rows(tx, stored), stored.message_count), kept)):
         raise Conflict("the store's copy of it differs, and was kept; delete that copy to import this one")
 
 
-def _insert(tx: Tx, header: Header, rows: Iterable[Row]) -> Header:
-    header = sessions.insert(tx, header)
+def _load(tx: Tx, header: Header, rows: Iterable[Row]) -> int:
+    """Add the rows, bring the header in line with them, and return how many were messages."""
+    before = header.message_count
     loader, drafting, has_metadata = dump.Loader(tx, header), False, False
     for kind, values in rows:
         loader.add(kind, values)
@@ -97,7 +100,7 @@ def _insert(tx: Tx, header: Header, rows: Iterable[Row]) -> Header:
     )
     # Input that a run saw, and could not admit past a held call, had not made the session ready.
     readiness.reschedule(tx, header, header.delivered if header.ready_at is None else 0)
-    return header
+    return header.message_count - before
 
 
 def restore_state(access: Access, values: list[dict[str, Any]]) -> list[int]:

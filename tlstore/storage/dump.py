@@ -16,7 +16,7 @@ from tlstore.storage.schema import MAX_POSITION, span
 Row = tuple[str, dict[str, Any]]
 
 _KEYS_PAGE = 4096
-_IN_SPAN = "at BETWEEN :low AND :high"
+_IN_SPAN = "at BETWEEN ? AND ?"
 
 
 class _Source(NamedTuple):
@@ -46,7 +46,7 @@ _SOURCES = {
 # A new table belongs in one of these two.
 DUMPED = frozenset(
     {"sessions", "messages", "archive", "blobs", "blob_refs", "drafts", "state"}
-    | {source.table for source in _SOURCES.values()}
+    | {source.table for kind, source in _SOURCES.items() if kind != "message"}
 )
 # The change feed, the log that refreshes caches, and the settings describe a file, not its sessions.
 LOCAL = frozenset({"deletions", "edits", "settings"})
@@ -61,7 +61,7 @@ def _keys(tx: Tx, header: Header, source: _Source) -> Iterator[tuple[Any, ...]]:
             (low,) = page[-1]
         return
     key = ", ".join(source.key)
-    select = f"SELECT {key} FROM {source.table} WHERE sid = ? {source.scope and 'AND'} {source.scope}"
+    select = f"SELECT {key} FROM {source.table} WHERE sid = ? AND {source.scope or 1}"
     if key == "rowid":
         yield from sorted(tx.rows(select, header.sid))
         return
@@ -108,10 +108,19 @@ _INSERTS = {
 }
 
 
-class Loader:
-    """Puts dumped rows into a session that was just inserted, and counts its messages in the header.
+def clear_all_but_messages(tx: Tx, header: Header) -> None:
+    tx.run("DELETE FROM drafts WHERE sid = ?", header.sid)
+    for kind, source in _SOURCES.items():
+        if kind != "message" and source.scope == _IN_SPAN:
+            tx.run(f"DELETE FROM {source.table} WHERE {_IN_SPAN}", *span(header.sid))
+        elif kind != "message":
+            tx.run(f"DELETE FROM {source.table} WHERE sid = ? AND {source.scope or 1}", header.sid)
 
-    Every revision in them becomes the one that the session was born at.
+
+class Loader:
+    """Puts dumped rows into a session, and counts its messages in the header.
+
+    Every revision in them becomes the session's head.
     """
 
     def __init__(self, tx: Tx, header: Header) -> None:
@@ -133,7 +142,7 @@ class Loader:
                 self._add_message(**values)
                 return
             self._draft_sequence += kind == "draft"
-            own = {"sid": header.sid, "removed": header.born, "head": header.born, "revision": header.born}
+            own = {"sid": header.sid, "removed": header.head, "head": header.head, "revision": header.head}
             own |= {"at": (header.sid << 32) + values.get("sequence", 0), "sequence": self._draft_sequence}
             sql, names = self._statements[kind]
             self._tx.run(sql, *(own[name] if name in own else values[name] for name in names))
@@ -149,7 +158,7 @@ class Loader:
             f"INSERT INTO {'archive' if archived else 'messages'} "
             "(at, id, created_at, turn_id, born, archived, summary, blob, body) "
             "VALUES (?, ?, ?, ?, ?, ?, ?, ?, CAST(? AS TEXT))",
-            *((header.sid << 32) + position, id, created_at, turn_id, header.born, archived, summary),
+            *((header.sid << 32) + position, id, created_at, turn_id, header.head, archived, summary),
             *(blob, body if blob is None else None),
         )
         if position_in(id) != position:

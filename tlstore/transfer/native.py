@@ -35,7 +35,7 @@ class _Arriving:
         self.count += 1
         kind, values = checked_row(entry)
         if kind == "message":
-            if not self._position < values["position"] <= self.values["last_position"]:
+            if self._removed is None or not self._position < values["position"] <= self.values["last_position"]:
                 raise InvalidInput("the message's position is out of order")
             self._position = values["position"]
         elif kind == "inbox" and values["sequence"] > self.values["delivered"]:

@@ -131,7 +131,7 @@ _CHECKS: dict[str, dict[str, _Check]] = {
     "inbox": {
         "kind": _one_of(inbox.INPUT, inbox.LOOP),
         "id": check_id,
-        "state": _one_of("pending", "admitted", "cancelled", "applied", "rejected"),
+        "state": _anything,
         "wake": _integer(0, inbox.ENDS_WAIT),
         "delivered_at": _time,
         "digest": _bytes,
@@ -148,6 +148,11 @@ _CHECKS: dict[str, dict[str, _Check]] = {
     "record": {"space": check_id, "key": _key, "value": _bytes},
     "draft": {"turn_id": check_id, "text": _long_text},
     "state": {"namespace": check_id, "key": _key, "value": _anything},
+}
+
+_INBOX_STATES = {
+    inbox.INPUT: _one_of("pending", "admitted", "cancelled"),
+    inbox.LOOP: _one_of("pending", "applied", "rejected"),
 }
 
 # The shapes that the store relies on in a session's fields, by space or by space and key.
@@ -208,7 +213,9 @@ def checked_row(entry: dict[str, Any]) -> Row:
     if missing := checks.keys() - entry.keys():
         raise InvalidInput(f"the {kind} has no {min(missing)}")
     values = {name: check(entry[name], name) for name, check in checks.items()}
-    if kind == "field":
+    if kind == "inbox":
+        _INBOX_STATES[values["kind"]](values["state"], "state")
+    elif kind == "field":
         space, key = values["space"], values["key"]
         _shaped(values["value"], _SHAPES.get(space) or _SHAPES.get((space, key), Any), f"{space}[{key!r:.60}]")
     return kind, values

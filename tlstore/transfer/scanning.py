@@ -14,6 +14,8 @@ PIECE_BYTES = 1 << 20
 # The largest value in base64, and room for what surrounds it.
 LINE_BYTES = MESSAGE_BYTES * 4 // 3 + PIECE_BYTES
 
+_MOST_AHEAD = 32
+
 _STRING = rb'"(?:[^"\\]++|\\.)*+"'
 _UP_TO_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|' + _STRING + rb")*+", re.DOTALL)
 _SCALAR = re.compile(_STRING + rb'|[^\s,:"\[\]{}]++', re.DOTALL)
@@ -57,9 +59,12 @@ class Lines:
                 self.number += piece.endswith(b"\n")
             else:
                 self._ahead.append(piece)
-        while len(self._ahead) < 4 * count and (piece := self._read()):
+        found = list(self._ahead)
+        while len(found) < count and len(self._ahead) < _MOST_AHEAD and (piece := self._read()):
             self._ahead.append(piece)
-        return [piece for piece in self._ahead if not piece.isspace()][:count]
+            if not piece.isspace():
+                found.append(piece)
+        return found
 
     def piece(self) -> bytes:
         """The next piece, on whichever line. It is empty at the end."""
