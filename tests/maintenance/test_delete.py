@@ -66,16 +66,18 @@ def test_no_term_in_the_index_outlives_a_delete(repo, path, seed):
             assert message.id in [hit.entry_id for hit in repo.search(message.text.split()[0], limit=1000)]
 
 
-def test_no_page_of_the_index_stays_filed_under_a_deleted_term(repo, path):
-    """Neighbouring terms that differ only at the end make each page's key a whole term."""
-    repo.durable("gone").append([user(" ".join(f"w{n}zqcanary{last}" for n in range(3000) for last in "abcde"))])
-    repo.durable("kept").append([user(f"w{n}kept") for n in range(3000)])
-    repo.search("anything")
-    # Mix the two sessions' terms, as later merges would.
-    sql(path, "PRAGMA secure_delete = ON; INSERT INTO search (search) VALUES ('optimize')")
+def test_no_page_of_a_half_merged_index_stays_filed_under_a_deleted_term(repo, path):
+    """Neighbouring terms that differ only at the end make a page's key a whole term."""
+    repo.durable("kept").append([user(f"w{n}kept") for n in range(1500)])
+    for part in range(2):
+        repo.durable("gone").append(
+            [user(" ".join(f"w{n}zqcanary{part}{end}" for n in range(1500) for end in "abcde"))]
+        )
+        repo.search("anything")
+    sql(path, "PRAGMA secure_delete = ON; INSERT INTO search (search, rank) VALUES ('merge', -20)")
     repo.delete("gone")
     assert b"zqcanary" not in stored_bytes(path)
-    assert all(found(repo, f"w{n}kept") == ["kept"] for n in range(3000))
+    assert all(found(repo, f"w{n}kept") == ["kept"] for n in range(1500))
     assert repo.check() == []
 
 

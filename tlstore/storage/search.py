@@ -165,7 +165,7 @@ def compact(tx: Tx) -> bool:
 
 
 def _rename_pages(tx: Tx, erased: str) -> None:
-    """FTS5 files each page under the start of its first term, and keeps that key after the term is erased."""
+    """FTS5 files each page under the start of its first term. During a merge, that key can outlive the term."""
     tokenize = tx.connection.fts5_tokenizer(_TOKENIZER[0], list(_TOKENIZER[1:]))
     tokens = tokenize(
         erased.encode(), apsw.FTS5_TOKENIZE_DOCUMENT, None, include_offsets=False, include_colocated=False
