@@ -98,6 +98,20 @@ def test_readiness_is_carried_over_and_leases_are_not(repo, target, load):
         assert target.acquire_next("w") is None
 
 
+def test_loop_state_comes_along_and_a_command_for_the_old_run_is_rejected(repo, target, load):
+    repo.create("parent")
+    repo.create("child", parent_id="parent")
+    with repo.acquire("child", "run") as run:
+        repo.loops.start("child", "op-1", by="parent", goal="Look", bounds={"steps": 3})
+        run.loops.checkpoint(run.load("child"), run.loops.claim()[0])
+        repo.loops.stop("child", "op-2", by="parent")
+        assert load(exported(repo)).problems == 0
+    assert target.load("child").loop == repo.load("child").loop
+    for operation in ("op-1", "op-2"):
+        assert target.loops.outcome("child", operation) == repo.loops.outcome("child", operation)
+    assert target.check() == []
+
+
 def test_importing_twice_changes_nothing(repo, target, load):
     fill(repo)
     load(exported(repo))
@@ -284,13 +298,14 @@ def test_more_rows_than_a_page_all_come_out(repo, target, load, monkeypatch):
 
 
 def test_a_damaged_row_is_named_and_the_rest_is_rescued(repo, path, target, load):
-    ids = repo.durable("a").append([user("Good"), user("Bad")]).entry_ids
+    ids = repo.durable("a").commit_turn("t", [user("Good"), user("Bad")]).entry_ids
     with closing(sqlite3.connect(path)) as connection, connection:
         connection.execute("UPDATE messages SET body = '{\"torn' WHERE id = ?", [ids[1]])
     out = io.BytesIO()
     [damage] = transfer.export(repo, out).damaged
     assert ids[1] in damage
     assert load(out.getvalue()) == (1, 1, 0, 0, [])
+    assert target.check() == []
 
 
 def test_a_file_is_private_and_appears_only_when_whole(repo, path, tmp_path):

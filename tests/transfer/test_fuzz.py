@@ -67,6 +67,15 @@ def test_a_changed_value_anywhere(data):
     import_and_use("".join(json.dumps(entry) + "\n" for entry in entries).encode())
 
 
+def test_an_export_whose_rows_contradict_each_other():
+    entries = copy.deepcopy(entries_by_kind()[0])
+    for node, key in places(entries):
+        if type(stored := node[key]) is int or key in ("turn_id", "state"):
+            for node[key] in (stored + 1, stored - 1) if type(stored) is int else ("t1", "applied"):
+                import_and_use("".join(json.dumps(entry) + "\n" for entry in entries).encode())
+            node[key] = stored
+
+
 @settings(max_examples=150)
 @given(
     st.integers(0, 4),

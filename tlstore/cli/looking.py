@@ -10,7 +10,17 @@ from typing import Literal
 import click
 
 import tlstore
-from tlstore.cli.terminal import as_json, database, label, open_store, print_json, print_table, progress_bar, styled
+from tlstore.cli.terminal import (
+    as_json,
+    database,
+    label,
+    open_store,
+    print_json,
+    print_table,
+    progress_bar,
+    styled,
+    wrapped,
+)
 from tlstore.cli.transcript import Printer, Tail, json_of
 from tlstore.model.display import one_line, when
 from tlstore.model.redaction import redact_text
@@ -139,12 +149,13 @@ def search(db: str, words: tuple[str, ...], session: str | None, limit: int, as_
     terms = "|".join(re.escape(one_line(word)) for word in sorted(query.split(), key=len, reverse=True))
     for number, hit in enumerate(hits):
         name = f"{styled(label(hit.session_id), 'cyan')}  {styled(label(hit.title or ''), 'bold')}"
-        pieces = re.split(f"({terms})", one_line(hit.snippet), flags=re.IGNORECASE)
-        snippet = "".join(styled(piece, "bold yellow" if index % 2 else "") for index, piece in enumerate(pieces))
         if not number or hit.session_id != hits[number - 1].session_id:
             print("\n" * bool(number) + name.rstrip())
-        source = f"{when(hit.timestamp)} {label(hit.role or 'item'):<9}"
-        print(f"  {styled(source, 'dim')}  {snippet}")
+        source = f"  {when(hit.timestamp)} {label(hit.role or 'item'):<9}  "
+        for row in wrapped(one_line(hit.snippet), len(source)):
+            pieces = enumerate(re.split(f"({terms})", row, flags=re.IGNORECASE))
+            print(styled(source, "dim") + "".join(styled(text, "bold yellow" * (index % 2)) for index, text in pieces))
+            source = " " * len(source)
 
 
 @click.command()

@@ -6,6 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -67,10 +68,21 @@ def print_json(value: Any) -> None:
     print(json.dumps(plain(value), indent=2))
 
 
-def console(*, stderr: bool = False) -> "Console":
+@cache
+def _console(*, stderr: bool = False) -> "Console":
     from rich.console import Console
 
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def wrapped(text: str, indent: int) -> list[str]:
+    """Text as rows that fit the terminal after an indent. A pipe gets whole lines, for grep."""
+    if not sys.stdout.isatty():
+        return text.split("\n")
+    from rich.text import Text
+
+    rows = Text(text).wrap(_console(), max(20, _console().width - indent), tab_size=4)
+    return [row.plain.rstrip() for row in rows]
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], styles: Sequence[str] = ()) -> None:
@@ -83,7 +95,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], style
     widths = [max(cell_len(row[index]) for row in cells) for index in range(len(headings))]
     screen = os.get_terminal_size().columns if sys.stdout.isatty() else 0
     # One very long id must not push every other row's columns off the screen.
-    widths = [min(width, max(36, screen // 3)) if screen else width for width in widths]
+    widths = [min(width, max(36, screen // 2)) if screen else width for width in widths]
     for number, row in enumerate(cells):
         pads = [" " * (width - cell_len(text)) for text, width in zip(row, widths, strict=True)]
         texts = [pad + text if right else text + pad for text, pad, right in zip(row, pads, numeric, strict=True)]
@@ -118,7 +130,7 @@ def progress_bar(description: str, *, shown: bool = True) -> Iterator[Callable[[
         return
     from rich.progress import Progress
 
-    with Progress(console=console(stderr=True), transient=True, redirect_stdout=False) as bar:
+    with Progress(console=_console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(description, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total or None)
 

@@ -1,12 +1,11 @@
 """Printing a conversation."""
 
 import json
-import sys
 from collections.abc import Iterator
 from functools import partial
 
 import tlstore
-from tlstore.cli.terminal import console, counted, label, plain, styled
+from tlstore.cli.terminal import counted, label, plain, styled, wrapped
 from tlstore.model import dialects, history
 from tlstore.model.display import Part, parts_of, when
 from tlstore.model.header import Header
@@ -61,7 +60,6 @@ class Printer:
     def __init__(self, *, full: bool = False, reveal: bool = False, ids: bool = False) -> None:
         self._full, self._reveal, self._ids = full, reveal, ids
         self._calls: dict[str, str] = {}
-        self._console = console() if sys.stdout.isatty() else None
         self._count = 0
         self._speaker: str | None = None
         self._day = ""
@@ -130,18 +128,9 @@ class Printer:
         # Folding away a line or two would save nothing.
         folded = not self._full and (text.count("\n") > most + 1 or len(text) > (most + 2) * _FOLDED_WIDTH)
         kept = "\n".join(text[: most * _FOLDED_WIDTH].split("\n")[:most]) if folded else text
-        for row in self._rows(kept, len(indent)) if kept else ():
+        for row in wrapped(kept, len(indent)) if kept else ():
             print(f"{styled(indent, 'dim')}{styled(row, style)}" if row else styled(indent.rstrip(), "dim"))
         if folded:
             lines = text.count("\n", len(kept))
             rest = counted(lines, "more line") if lines > 1 else counted(len(text) - len(kept), "more character")
             print(styled(f"{indent}… {rest} (--full shows all)", "dim italic"))
-
-    def _rows(self, text: str, indent: int) -> list[str]:
-        """Text wrapped to the terminal. A pipe gets whole lines, for grep."""
-        if self._console is None:
-            return text.split("\n")
-        from rich.text import Text
-
-        rows = Text(text).wrap(self._console, max(20, self._console.width - indent), tab_size=4)
-        return [row.plain.rstrip() for row in rows]

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import apsw
 
 from tlstore.errors import InvalidInput
+from tlstore.model.codec import decode, encode
 from tlstore.model.header import Header
+from tlstore.model.limits import LARGEST_INTEGER
 from tlstore.model.transcript import position_in
 from tlstore.storage import blobs, messages, turns
 from tlstore.storage.connection import Tx
@@ -137,6 +139,10 @@ class Loader:
         header = self._header
         if kind in ("message", "removed") and messages.position_of(self._tx, header, values["id"]) != (None, 0):
             raise InvalidInput(f"the message id {values['id']!r} is repeated")
+        if kind == "draft" and turns.find(self._tx, header, values["turn_id"]) is not None:
+            raise InvalidInput(f"turn {values['turn_id']!r} has ended, and cannot have a draft")
+        if kind == "turn" and values["digest"] is None:
+            values = values | {"entries": self._stored_among(values["entries"])}
         try:
             if kind == "message":
                 self._add_message(**values)
@@ -148,6 +154,11 @@ class Loader:
             self._tx.run(sql, *(own[name] if name in own else values[name] for name in names))
         except apsw.ConstraintError:
             raise InvalidInput(f"a row of type {kind!r} is repeated") from None
+
+    def _stored_among(self, entries: bytes) -> bytes:
+        """A turn with no digest lists only stored messages, and an export leaves out a damaged one."""
+        ids = [id for id in decode(entries) if messages.position_of(self._tx, self._header, id)[0] is not None]
+        return encode(ids, "entry ids", LARGEST_INTEGER)
 
     def _add_message(
         self, id: str, created_at: float, turn_id: str | None, archived: int, summary: int, position: int, body: bytes

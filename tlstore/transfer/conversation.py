@@ -40,8 +40,8 @@ def _opening(body: dict[str, Any]) -> str | None:
     """A title from the first words of a person's message. Tools wrap what they add in tags."""
     if not dialects.is_user_turn(body):
         return None
-    text = dialects.text(body).lstrip()
-    if text.startswith(("<", "# AGENTS.md")):
+    text = dialects.text(body).rpartition("</image>")[2].lstrip()
+    if text.startswith(("<", "# AGENTS.md", "[Request interrupted")):
         return None
     # Masked before it is cut, since half a credential is no longer recognised.
     words = " ".join(redact_text(text[:TITLE_CHARACTERS]).split())

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from typing import IO, Any, NamedTuple
 
-from tlstore.errors import InvalidInput, NotFound, Unsupported
+from tlstore.errors import InvalidInput, NotFound, StorageError, Unsupported
 from tlstore.repository import SessionRepository
 from tlstore.storage import openai_file
 from tlstore.transfer import claude_code, codex, native, openai_agents, provider
@@ -19,7 +19,7 @@ _Reader = native.Reader | claude_code.Reader | codex.Reader | provider.Reader
 
 # How many lines may be unreadable before one says what kind of file this is.
 _PATIENCE = 20
-_UNKNOWN = "not a tlstore export, a Claude Code or Codex transcript, or provider messages, as UTF-8 JSON"
+_UNKNOWN = "not a tlstore export, a Claude Code or Codex transcript, or provider messages"
 
 
 class _File(NamedTuple):
@@ -113,7 +113,12 @@ def _import_file(job: Job, file: _File, summaries: claude_code.Summaries, advanc
                 job.leave_out(None, "the file is empty", harmless=file.path != "-")
         except (InvalidInput, Unsupported) as error:
             expected = (".jsonl",) if isinstance(error, Unsupported) else (".jsonl", ".json", ".db", ".sqlite")
-            job.leave_out(None, error, harmless=not file.named and not file.path.endswith(expected))
+            harmless = not file.named and not file.path.endswith(expected)
+            job.leave_out(None, "no conversation in it" if harmless else error, harmless=harmless)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise StorageError(f"the import stopped at {file.path} ({error}); it can be repeated") from error
 
 
 def _is_document(head: list[bytes]) -> bool:
@@ -190,6 +195,6 @@ def _read_lines(job: Job, lines: Lines, summaries: claude_code.Summaries) -> Non
     if reader is not None:
         reader.finish()
     elif unread and unread[0][1]:
-        raise InvalidInput(f"{_UNKNOWN}; line {unread[0][0]}: {unread[0][1]}")
+        raise InvalidInput(f"line {unread[0][0]}: {unread[0][1]}, and no later line is of a known kind")
     else:
         raise Unsupported(_UNKNOWN)

@@ -29,7 +29,7 @@ def _block(part: Part) -> str:
         return re.sub(r"(?<=.)\n(?=.)", "  \n", _escaped(part.text))
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", part.text)), default=0))
     title = f"**Call** {_escaped(part.name)}" if part.kind == "call" else f"**{_LABELS[part.kind]}**"
-    return f"{title}\n\n{fence}text\n{part.text}\n{fence}"
+    return f"{title}\n\n{fence}text\n{part.text}\n{fence}" if part.text else title
 
 
 def _session(values: dict[str, Any]) -> list[str]:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from tlstore.errors import Conflict, InvalidInput, Unsupported
+from tlstore.model.control import ARCHIVES
 from tlstore.operations import restoring
 from tlstore.storage.dump import Row
 from tlstore.transfer.job import Job
@@ -26,7 +27,9 @@ class _Arriving:
         self.values = storable_row(job.access, *checked_row(entry))[1]
         self.id: str = self.values["id"]
         self.rows, self.count, self.damaged = Spool[Row](), 0, False
-        self._position = 0
+        self._position = self._deliveries = 0
+        self._archives_used: set[int] = set()
+        self._archives_recorded = {0}
         # The messages that the policy drops, and then the others that were removed.
         self._dropped: set[str] = set()
         self._removed: list[str] | None = []
@@ -38,8 +41,16 @@ class _Arriving:
             if self._removed is None or not self._position < values["position"] <= self.values["last_position"]:
                 raise InvalidInput("the message's position is out of order")
             self._position = values["position"]
-        elif kind == "inbox" and values["sequence"] > self.values["delivered"]:
-            raise InvalidInput("the inbox item's sequence is past the session's last")
+            self._archives_used.add(values["archived"])
+        elif kind == "field" and values["space"] == ARCHIVES:
+            number = values["value"]["number"]
+            if values["key"] != str(number) or not 0 < number <= self.values["context_epoch"]:
+                raise InvalidInput("the archive event's number does not fit its key or the session's context epoch")
+            self._archives_recorded.add(number)
+        elif kind == "inbox":
+            self._deliveries += 1
+            if values["sequence"] != self._deliveries:
+                raise InvalidInput("the inbox item's sequence is out of order")
         elif kind == "turn":
             values["entries"] = [id for id in values["entries"] if id not in self._dropped]
         elif kind == "state":
@@ -53,10 +64,18 @@ class _Arriving:
             self._removed.append(values["id"])
             return
         if kind != "message":
-            self.end_messages()
+            self._end_messages()
         self.rows.add((stored_kind, values), _size(values))
 
-    def end_messages(self) -> None:
+    def end(self, count: object) -> None:
+        """Raises `InvalidInput` unless the rows make a whole session."""
+        if self.damaged or count != self.count:
+            raise InvalidInput("some of its lines are missing or were refused")
+        if self._deliveries != self.values["delivered"] or self._archives_used - self._archives_recorded:
+            raise InvalidInput("it refers to inbox items or archive events that it does not have")
+        self._end_messages()
+
+    def _end_messages(self) -> None:
         """Put the tombstones where a dump has them, so that a second import compares equal."""
         for id in sorted(self._removed or ()):
             self.rows.add(("removed", {"id": id}), len(id))
@@ -125,11 +144,9 @@ class Reader:
     def _store(self, session: _Arriving, count: object) -> None:
         self._failed.discard(session.id)
         try:
-            if session.damaged or count != session.count:
-                raise InvalidInput("some of its lines are missing or were refused")
+            session.end(count)
             if session.values["parent_id"] in self._failed:
                 raise InvalidInput("so was its parent")
-            session.end_messages()
             outcome, messages, orphaned = restoring.restore(self._job.access, session.values, session.rows)
         except (InvalidInput, Conflict) as error:
             # A parent that is in the store, though changed, can still take its children.

@@ -153,7 +153,7 @@ class Reader:
 
     def _require_known(self, line: int, entry: object) -> None:
         if not self._ordinal and not (isinstance(entry, dict) and recognises(entry)):
-            raise Unsupported("JSON that holds no messages")
+            raise Unsupported("JSON that holds no provider messages; a transcript or an export needs one entry a line")
 
     def _read_list(self, scanner: Scanner) -> None:
         for _ in scanner.elements():

@@ -247,7 +247,7 @@ def _inbox_body(access: Access, values: dict[str, Any]) -> bytes | None:
     if values["kind"] == inbox.LOOP:
         if pending:  # A command is bound to one run, which has not come along.
             values["state"], body = "rejected", {"reason": "its run has ended", "loop": None}
-        if type(body) is not dict or not _fits(body.get("loop", 0), control.Loop | None) or "reason" not in body:
+        if type(body) is not dict or not _fits(body.get("loop"), control.Loop | None):
             raise InvalidInput("body is not the outcome of a loop command")
         return codec.encode(access.storable(body, "body"), "body")
     if not pending:
