@@ -98,6 +98,16 @@ def test_readiness_is_carried_over_and_leases_are_not(repo, target, load):
         assert target.acquire_next("w") is None
 
 
+def test_a_session_keeps_its_place_in_the_ready_queue(repo, target, load):
+    for id in ("first", "second"):
+        repo.create(id)
+        repo.inbox.deliver(id, user("Go"))
+    repo.acquire_next("w").release()
+    load(exported(repo))
+    with repo.acquire_next("w") as ours, target.acquire_next("w") as theirs:
+        assert ours.id == theirs.id == "second"
+
+
 def test_loop_state_comes_along_and_a_command_for_the_old_run_is_rejected(repo, target, load):
     repo.create("parent")
     repo.create("child", parent_id="parent")

@@ -98,8 +98,10 @@ def _load(tx: Tx, header: Header, rows: Iterable[Row]) -> int:
         drafting=int(drafting),
         holds=len(fields.items(tx, header, QUESTIONS)) + waits,
     )
-    # Input that a run saw, and could not admit past a held call, had not made the session ready.
-    readiness.reschedule(tx, header, header.delivered if header.ready_at is None else 0)
+    # This finds the deadlines. The place in the ready queue also depends on what past runs saw, so it is kept.
+    ready_at = header.ready_at
+    readiness.reschedule(tx, header)
+    sessions.update(tx, header, ready_at=ready_at)
     return header.message_count - before
 
 
