@@ -101,7 +101,8 @@ def _load(tx: Tx, header: Header, rows: Iterable[Row]) -> int:
     # This finds the deadlines. The place in the ready queue also depends on what past runs saw, so it is kept.
     ready_at = header.ready_at
     readiness.reschedule(tx, header)
-    sessions.update(tx, header, ready_at=ready_at)
+    if header.ready_at is not None:
+        sessions.update(tx, header, ready_at=header.woken_at if ready_at is None else ready_at)
     return header.message_count - before
 
 
