@@ -15,12 +15,12 @@ from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from google.genai import types
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
-from tlstore.adapters.langgraph import TLStoreSaver
 
 from benchmarks import langgraph_graph
 from benchmarks.timing import names
 from tlstore.adapters.adk import TLStoreSessionService
 from tlstore.adapters.claude_agent import TLStoreSessionStore
+from tlstore.adapters.langgraph import TLStoreSaver
 from tlstore.adapters.openai_agents import TLStoreSession
 
 OTHER = "Other adapter calls: tlstore, the framework's store, and the ratio"

@@ -1,5 +1,6 @@
 """Turns, reads, checkpoints, the native core, many processes, size and start-up."""
 
+import compileall
 import contextlib
 import copy
 import itertools
@@ -152,6 +153,9 @@ def test_bytes_on_disk(record, loop, corpus, repo, tmp_path):
 
 
 def test_import_and_open(race, record, repo):
+    # An installed package has its bytecode, as the peers do. A checkout may not.
+    compileall.compile_dir(os.path.dirname(tlstore.__file__), quiet=1)
+
     def timed(source):
         program = f"from time import perf_counter as t; s = t(); {source}; print(t() - s)"
         return lambda: [float(subprocess.check_output([sys.executable, "-c", program]))]

@@ -12,6 +12,7 @@ from tlstore import aio
 
 HELLO = {"role": "user", "content": "hello"}
 SIZES = (100_000, 100)
+NAME = names("name-")
 
 
 class Subject:
@@ -22,7 +23,7 @@ class Subject:
         self.face = aio.SessionRepository(repo) if awaited else repo
         self.handle = repo.durable("chat")
         self.chat = aio.DurableSession(self.handle) if awaited else self.handle
-        self.name, self.number = names(f"{awaited}-"), itertools.count(repo.load("chat").task_version + 1).__next__
+        self.name, self.number = NAME, itertools.count(repo.load("chat").task_version + 1).__next__
         self.session = repo.load("chat")
         self.middle = self.session.messages[len(self.session.messages) // 2].id
         self.held = self.run = None

@@ -23,7 +23,7 @@ def examples(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE))
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
     command = [sys.executable, "-c", RUNNER, page.name]
     done = subprocess.run(command, input=examples(page), cwd=tmp_path, capture_output=True, encoding="utf-8")

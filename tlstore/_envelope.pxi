@@ -14,17 +14,18 @@ cdef class Envelope:
     cdef readonly long long _born  # the revision that first stored it
     cdef readonly bint _odd
     cdef readonly Py_ssize_t _size
+    cdef Py_hash_t _id_hash  # here so that a search by id touches no other object
 
     def _fill(self, str id, created_at, dict body, bint odd):
         self.id, self.created_at, self._body, self._odd = id, created_at, body, odd
-        self._size = 200 + _footprint(body, 0)
+        self._size, self._id_hash = 200 + _footprint(body, 0), hash(id)
 
     def _with(self, *, Envelope content=None, turn_id=None, position=None, archived=None, summary=None, born=None):
         """A twin with the given fields changed."""
         cdef Envelope twin = Envelope.__new__(type(self))
         if content is None:
             content = self
-        twin.id, twin.created_at = self.id, self.created_at
+        twin.id, twin._id_hash, twin.created_at = self.id, self._id_hash, self.created_at
         twin._body, twin._odd, twin._size = content._body, content._odd, content._size
         twin.turn_id = self.turn_id if turn_id is None else turn_id or None
         twin._position = self._position if position is None else position
@@ -59,9 +60,10 @@ def decode_rows(type cls, list rows, decode, decode_odd):
                 message._position, message._summary = row[0], row[2]
                 if len(row) > 3:
                     message._archived, message._born, message.id = row[3], row[4], row[5]
-                    message.created_at, message.turn_id = row[6], row[7]
+                    message.created_at, message.turn_id, message._id_hash = row[6], row[7], hash(row[5])
             except (ValueError, TypeError, RecursionError) as error:
                 raise ValueError(row[0]) from error
+            _untrack(message)
             messages.append(message)
     finally:
         if collecting:
@@ -106,6 +108,22 @@ cpdef Py_ssize_t locate(list log, Py_ssize_t count, long long position) except -
     return low
 
 
+cdef inline PyObject* _item(list items, Py_ssize_t index) noexcept:
+    return PySequence_Fast_ITEMS(items)[index]
+
+
+cdef Py_ssize_t _index_of(list log, Py_ssize_t count, Envelope wanted) except -2:
+    cdef Py_ssize_t i
+    cdef PyObject* item
+    for i in range(count):
+        item = _item(log, i)
+        if Py_TYPE(<object>item) != Py_TYPE(wanted) and not isinstance(<object>item, Envelope):
+            raise TypeError("the log holds something other than a message")
+        if (<Envelope>item)._id_hash == wanted._id_hash and (<Envelope>item).id == wanted.id:
+            return i
+    return -1
+
+
 cdef inline bint _identical(list a, Py_ssize_t start, list b, Py_ssize_t count) noexcept:
     """Whether a[start:start + count] holds the very objects of b[:count]."""
     if start < 0 or count < 0 or PyList_GET_SIZE(a) - start < count or PyList_GET_SIZE(b) < count:
@@ -124,9 +142,16 @@ def tail_after(list items not None, list log not None, Py_ssize_t count):
 
 def swap(list items not None, Py_ssize_t start, list expected not None, list replacement not None):
     """Replace the slice at `start` if it still holds the expected objects."""
-    if not _identical(items, start, expected, len(expected)):
+    cdef Py_ssize_t old = len(expected), new = len(replacement), first = 0
+    if not _identical(items, start, expected, old):
         return False
-    items[start:start + len(expected)] = replacement
+    # Leaving the shared ends alone spares two reference counts for each of their messages.
+    while first < old and first < new and _item(expected, first) == _item(replacement, first):
+        first += 1
+    while first < old and first < new and _item(expected, old - 1) == _item(replacement, new - 1):
+        old -= 1
+        new -= 1
+    items[start + first:start + old] = replacement[first:new]
     return True
 
 

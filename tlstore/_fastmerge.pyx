@@ -21,6 +21,8 @@ cdef extern from "Python.h":
     void* PyUnicode_DATA(object text)
     int PyGC_Disable()
     int PyGC_Enable()
+    void PyObject_GC_UnTrack(void* container)
+    bint PyObject_GC_IsTracked(object value)
 
 include "_values.pxi"
 include "_envelope.pxi"
@@ -39,15 +41,15 @@ def diff(list log not None, Py_ssize_t count, list current not None):
     cdef list edited = [], removed = [], inserted = [], run = []
     cdef dict index = None
     cdef set new_ids = set()
-    cdef Py_ssize_t i = 0, j = 0, k
+    cdef Py_ssize_t i = 0, j = 0, searches = 0, k
     cdef Envelope message, old
-    if count > len(log):
-        raise IndexError("count is past the end of the log")
+    if not 0 <= count <= len(log):
+        raise IndexError("count is outside the log")
     while j < len(current):
         if not run:
             # The common case: one pointer comparison a message.
             k = min(count - i, len(current) - j) + j
-            while j < k and PySequence_Fast_ITEMS(log)[i] == PySequence_Fast_ITEMS(current)[j]:
+            while j < k and _item(log, i) == _item(current, j):
                 i += 1
                 j += 1
             if j == len(current):
@@ -56,9 +58,11 @@ def diff(list log not None, Py_ssize_t count, list current not None):
         j += 1
         k = locate(log, count, message._position) if message._position else count
         if k == count or (<Envelope?>log[k]).id != message.id:
-            if index is None:
+            # Building an index costs as much as some twenty searches, and most saves add only a few messages.
+            searches += 1
+            if searches == 20:
                 index = {(<Envelope?>log[n]).id: n for n in range(count)}
-            k = index.get(message.id, -1)
+            k = _index_of(log, count, message) if index is None else index.get(message.id, -1)
         if 0 <= k < i or message.id in new_ids:
             raise InvalidInput(
                 f"messages[{j - 1}]: message {message.id!r} is repeated or out of its stored order; "

@@ -179,7 +179,10 @@ def copy_tree(value):
 
 
 cdef int _same(a, b, int depth) except -1:
-    cdef Py_ssize_t i = 0
+    cdef Py_ssize_t i = 0, j = 0
+    cdef PyObject* key
+    cdef PyObject* item
+    cdef PyObject* other_key
     cdef PyObject* other
     cdef double x, y
     if a is b:
@@ -189,16 +192,20 @@ cdef int _same(a, b, int depth) except -1:
     if type(a) is dict:
         if len(<dict>a) != len(<dict>b):
             return False
-        for key, item in (<dict>a).items():
-            other = PyDict_GetItemWithError(b, key)
-            if other == NULL or (other != <PyObject*>item and not _same(item, <object>other, depth + 1)):
+        while PyDict_Next(a, &i, &key, &item):
+            # A copy has the same keys in the same order, and then needs no lookups.
+            if not PyDict_Next(b, &j, &other_key, &other) or other_key != key:
+                if type(<object>key) is not str:
+                    return False
+                other = PyDict_GetItemWithError(b, <object>key)
+            if other == NULL or (other != item and not _same(<object>item, <object>other, depth + 1)):
                 return False
         return True
     if type(a) is list:
         if len(<list>a) != len(<list>b):
             return False
         for i in range(len(<list>a)):
-            if not _same((<list>a)[i], (<list>b)[i], depth + 1):
+            if (<list>a)[i] is not (<list>b)[i] and not _same((<list>a)[i], (<list>b)[i], depth + 1):
                 return False
         return True
     if type(a) is float:
@@ -212,7 +219,13 @@ def same(a, b):
     return <bint>_same(a, b, 0)
 
 
+cdef inline void _untrack(value) noexcept:
+    if PyObject_GC_IsTracked(value):
+        PyObject_GC_UnTrack(<void*>value)
+
+
 cdef Py_ssize_t _footprint(value, int depth) except -1:
+    """Size a tree that will never change. It has no cycles, so the collector is told not to walk it."""
     cdef Py_ssize_t i = 0, size
     cdef PyObject* key
     cdef PyObject* item
@@ -221,11 +234,13 @@ cdef Py_ssize_t _footprint(value, int depth) except -1:
     if depth > 2 * MAX_DEPTH:
         raise ValueError("nested too deeply")
     if type(value) is dict:
+        _untrack(value)
         size = 96 + 32 * len(<dict>value)
         while PyDict_Next(value, &i, &key, &item):
             size += PyUnicode_GET_LENGTH(<object>key) + _footprint(<object>item, depth + 1)
         return size
     if type(value) is list:
+        _untrack(value)
         size = 72
         for element in <list>value:
             size += 8 + _footprint(element, depth + 1)
@@ -234,5 +249,5 @@ cdef Py_ssize_t _footprint(value, int depth) except -1:
 
 
 def footprint(value):
-    """Estimate the bytes of memory that a decoded tree holds."""
+    """Estimate the bytes of memory that a private, unchanging tree holds."""
     return _footprint(value, 0)

@@ -126,7 +126,7 @@ def open(
     policy: PersistencePolicy | None = None,
     durability: Literal["full", "process"] = "full",
     timeout: float = 30.0,
-    cache_bytes: int = 128 << 20,
+    cache_bytes: int = 256 << 20,
     readonly: bool = False,
     require_lease: bool | None = None,
     allow_network_mount: bool = False,

@@ -250,7 +250,7 @@ async def die_while_compacting(path, mode):
         Editor.append = die_before_the_output
         await compacting(session).run_compaction({"force": True})
     else:
-        archive, Editor.set_archived = Editor.set_archived, die_after_archiving
+        archive, Editor.archive = Editor.archive, die_after_archiving
         await compact_after_a_run(session)
 
 

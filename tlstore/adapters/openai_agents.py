@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from tlstore._fastmerge import copy_tree
-from tlstore.adapters.stores import Settled, Store, dispatcher, missing_extra, resolve
+from tlstore.adapters.stores import Settled, Store, dispatcher, missing_extra, read_bodies, resolve
 from tlstore.model.limits import check_id
 from tlstore.model.message import Message, encode_messages
 from tlstore.operations.logs import Log
@@ -47,7 +46,7 @@ class TLStoreSession(SessionABC):
         if window is not None:
             window.limit = limit
         count = None if limit is None else max(limit, 0)
-        return cast(Items, await self._read(lambda log: copy_tree(log.bodies(count)), []))
+        return cast(Items, await read_bodies(self._sessions, self.session_id, count))
 
     _windowed_get_items = get_items
 

@@ -142,6 +142,12 @@ class Dispatcher:
         """For a call that never waits for the write lock."""
         return self._reads.submit(_Job(call, 0, None))
 
+    async def read_soon(self, glance: Callable[[], T | None], call: Callable[[], T]) -> T:
+        """`read`, unless `glance` has the result at once: a hop to a thread costs more than a cached read."""
+        await asyncio.sleep(0)  # A task that polls must still let the others run.
+        result = glance()
+        return await self.read(call) if result is None else result
+
     def write(self, call: Callable[[], T], discard: Callable[[T], object] | None = None) -> "asyncio.Future[T]":
         """For a call that is one transaction. `discard` gets a result whose caller was cancelled."""
         return self._writes.submit(_Job(call, self._timeout, discard))

@@ -9,10 +9,12 @@ from tlstore import durable
 from tlstore.aio import control
 from tlstore.aio.face import Face, awaited
 from tlstore.errors import NotFound
+from tlstore.model.message import Body
 from tlstore.model.session import Session
 from tlstore.operations.access import run_callback
 from tlstore.operations.leases import POLL_SECONDS
 from tlstore.operations.listing import Change, Feed
+from tlstore.operations.reading import glance_at_messages
 from tlstore.sessions import Sessions as _Sync
 
 if TYPE_CHECKING:
@@ -41,6 +43,14 @@ class DurableSession(Face[_Durable]):
         """The database file."""
         return self._sync.file_path
 
+    async def read_messages(self, limit: int | None = None, *, repair: bool = True) -> list[Body]:
+        """The active messages as fresh dicts, as `tlstore.DurableSession.read_messages` gives them."""
+        chat = self._sync
+        return await self._dispatcher.read_soon(
+            partial(glance_at_messages, chat._access, chat.id, chat._header, limit, repair),
+            partial(chat.read_messages, limit, repair=repair),
+        )
+
     capabilities = awaited(_Durable.capabilities, "read")
     session = awaited(_Durable.session, "read")
     commit_turn = awaited(_Durable.commit_turn)
@@ -52,7 +62,6 @@ class DurableSession(Face[_Durable]):
     pop = awaited(_Durable.pop)
     append_draft = awaited(_Durable.append_draft)
     drafts = awaited(_Durable.drafts, "read")
-    read_messages = awaited(_Durable.read_messages, "read")
     transcript = awaited(_Durable.transcript, "read")
     messages = awaited(_Durable.messages, "read")
     delete = awaited(_Durable.delete, "long")

@@ -135,6 +135,8 @@ cdef object as_result(Link result):
 
 
 cdef str as_json(object value):
+    import json
+
     try:
         return json.dumps(value, ensure_ascii=False)
     except ValueError:  # an integer with more digits than Python prints
@@ -247,6 +249,8 @@ cdef int gather(object value, list pieces, int depth=0) except -1:
         return 0
     if isinstance(value, str):
         if (<str>value)[:64].lstrip().startswith(("{", "[")):
+            import json
+
             try:
                 value = json.loads(value)
             except (ValueError, RecursionError):

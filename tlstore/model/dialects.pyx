@@ -8,7 +8,6 @@ cimport cython
 from cpython.dict cimport PyDict_GetItem
 from cpython.object cimport PyObject
 
-import json
 from collections import namedtuple
 
 ToolCall = namedtuple("ToolCall", ["id", "name", "arguments"], module=__name__)

@@ -36,7 +36,9 @@ class Content(NamedTuple):
     tail: list[Message]
 
     def messages(self) -> list[Message]:
-        return self.log[: self.length] + self.tail
+        messages = self.log[: self.length]
+        messages += self.tail
+        return messages
 
 
 class State(NamedTuple):

@@ -81,11 +81,19 @@ class Message(Envelope):
             return NotImplemented
         return self.id == other.id and self.archived == other.archived and same(self._body, other._body)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        marks = {"position": self._position, "archived": self._archived, "summary": self._summary, "born": self._born}
+        return _unpickle, (self._body, self.id, self.created_at, marks | {"turn_id": self.turn_id})
+
     def __hash__(self) -> int:
         return hash(self.id)
 
     def __repr__(self) -> str:
         return f"<Message {self.id!r} {self.role}{' archived' if self.archived else ''} {self.text[:40]!r}>"
+
+
+def _unpickle(body: Body, id: str, created_at: float, marks: dict[str, Any]) -> Message:
+    return Message._wrap(body, "message", id, created_at)._with(**marks)
 
 
 MessageLike = Message | Mapping[str, Any] | SDKObject

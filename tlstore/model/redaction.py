@@ -1,12 +1,12 @@
 """Mask credentials, or a given string, in text, JSON trees and streams."""
 
-import json
 import re
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, TypeVar, cast
 
 from tlstore.errors import InvalidInput
+from tlstore.model._prefixes import PrefixFinder
 from tlstore.model.credentials import FORMATS, SECRET_NAMES, matcher
 from tlstore.model.dialects import opaque_keys
 
@@ -22,7 +22,7 @@ _KEPT_END = 768
 
 def redact_text(text: str) -> str:
     """`text` with each credential masked; the same object if it has none. JSON stays valid JSON."""
-    if len(text) < 16 and text.isidentifier():  # most keys and labels
+    if not _finder().groups_in(text):
         return text
     # A mask can complete a format that encloses it, so go on until nothing changes.
     while spans := _merged(credential_spans(text)):
@@ -41,12 +41,14 @@ def credential_spans(text: str) -> list[tuple[int, int]]:
 
 def _matches(text: str) -> Iterator[tuple[re.Match[str], int]]:
     """Each credential with its format's slack. A pattern is compiled and run only if its prefix is there."""
-    lowered = text.lower()
-    for form in FORMATS:
-        haystack = lowered if form.any_case else text
-        if any(map(haystack.__contains__, form.prefixes)):
-            for match in matcher(form).whole.finditer(text):
-                yield match, form.slack
+    for number in _finder().groups_in(text):
+        for match in matcher(FORMATS[number]).whole.finditer(text):
+            yield match, FORMATS[number].slack
+
+
+@cache
+def _finder() -> PrefixFinder:
+    return PrefixFinder(form.prefixes for form in FORMATS)
 
 
 def _merged(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
@@ -122,6 +124,8 @@ def replace_text(value: _T, needle: str) -> _T:
     """
     if not isinstance(needle, str) or not needle:
         raise InvalidInput("the text to remove must be a non-empty string")
+    import json
+
     forms = {needle}
     for _ in range(2):  # tool arguments are JSON in a string, and may hold JSON in a string themselves
         escaped = {json.dumps(form, ensure_ascii=plain)[1:-1] for form in forms for plain in (True, False)}

@@ -56,6 +56,20 @@ def checked_metadata(metadata: object) -> dict[str, Any]:
     return frozen
 
 
+def _captured(base: dict[str, Any], live: dict[str, Any]) -> dict[str, Any]:
+    """A private copy of live metadata. It shares each unchanged value with the base, and is the base if all are."""
+    now = live.copy()
+    changed = {key: value for key, value in now.items() if key not in base or not same(base[key], value)}
+    if not changed and len(now) == len(base):
+        return base
+    frozen = checked_metadata(changed)
+    for key, value in frozen.items():
+        # Tuples and SDK objects take their stored form now, or they would look edited for ever.
+        if live.get(key) is changed[key] and not same(value, changed[key]):
+            live[key] = copy_tree(value)
+    return {key: base[key] for key in now if key in base} | frozen
+
+
 class Session:
     """A private snapshot of one session.
 
@@ -309,12 +323,8 @@ class Session:
             if status not in STATUSES:
                 raise InvalidInput(f"status must be one of {', '.join(STATUSES)}, not {shown(status)}")
             metadata = base.fields.get(METADATA, {})
-            if self._metadata is not None and not same(metadata, self._metadata):
-                metadata = checked_metadata(self._metadata)
-                # Tuples and SDK objects take their stored form now, or they would look edited for ever.
-                for key, value in metadata.items():
-                    if not same(value, self._metadata.get(key, value)):
-                        self._metadata[key] = copy_tree(value)
+            if self._metadata is not None:
+                metadata = _captured(metadata, self._metadata)
             log, length = base.transcript[:2]
             live = self._messages
             if live is None or not messages:

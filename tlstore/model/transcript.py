@@ -57,6 +57,13 @@ class Transcript(NamedTuple):
         index = locate(self.log, self.length, position)
         return self.log[index] if index < self.length and self.log[index]._position == position else None
 
+    def grown(self, added: list[Message], head: int, last_position: int) -> "Transcript":
+        """The transcript after an append."""
+        log = extend(self.log, self.length, added) if added else self.log
+        return Transcript(
+            log, self.length + len(added), head, last_position, self.size + total_size(added), self.partial
+        )
+
     def apply(self, delta: Delta, head: int, last_position: int, forget: bool = False) -> "Transcript":
         """The transcript after a change. With `forget`, the delta also drops messages that stay stored."""
         positions = sorted(delta)

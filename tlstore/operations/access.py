@@ -65,6 +65,9 @@ class Access:
     def read(self, body: Callable[[Tx], T]) -> T:
         return self.database.read(body if self.fence is None else self._fenced(self.fence, body))
 
+    def glance(self, body: Callable[[Tx], T]) -> T | None:
+        return self.database.glance(body if self.fence is None else self._fenced(self.fence, body))
+
     def write(self, body: Callable[[Tx], T]) -> T:
         return self.database.write(body if self.fence is None else self._fenced(self.fence, body))
 

@@ -26,12 +26,9 @@ def _archives_ending_from(tx: Tx, header: Header, position: int) -> set[int]:
 
 
 def _unarchive(editor: Editor, events: set[int]) -> None:
-    tx, header = editor.tx, editor.header
-    for message in messages.scan(tx, header) if events else ():
-        if message._archived in events:
-            editor.set_archived(message, 0)
     for number in events:
-        fields.remove(tx, header, ARCHIVES, str(number))
+        editor.unarchive(number)
+        fields.remove(editor.tx, editor.header, ARCHIVES, str(number))
 
 
 def rewind(access: Access, id: str, before: str) -> int:
@@ -39,16 +36,11 @@ def rewind(access: Access, id: str, before: str) -> int:
         header = sessions.get(tx, check_id(id))
         cut = reading.position_of(tx, header, before)
         editor, count = leases.edit(access, tx, header), header.message_count
-        events, calls, turn_ids = _archives_ending_from(tx, header, cut), set[str | None](), set[str]()
-        adopters = turns.sealed_entries(tx, header)
-        for message in messages.scan(tx, header, cut - 1):
-            for turn_id in (message.turn_id, *adopters.get(message.id, ())):
-                if turn_id is not None and turn_id not in turn_ids:
-                    turn_ids.add(turn_id)
-                    turns.put(tx, header, turn_id, turns.REWOUND, editor.revision, [])
-            if header.holds:
-                calls.update(call.id for call in tool_calls(message._body))
-            editor.remove(message)
+        events = _archives_ending_from(tx, header, cut)
+        removed = messages.scan(tx, header, cut - 1) if header.holds else ()
+        calls = {call.id for message in removed for call in tool_calls(message._body)}
+        turns.void_from(tx, header, cut, editor.revision)
+        editor.remove_from(cut)
         _unarchive(editor, events)
         leases.finish_edit(editor, rewound=editor.revision)
         sessions.touch_control(tx, header, context_epoch=header.context_epoch + 1)

@@ -4,22 +4,19 @@ Nothing here outlives a transaction, so a session that someone else deletes or e
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from functools import partial
-from itertools import count, takewhile
+from itertools import takewhile
 from typing import Any
 
-from tlstore._fastmerge import copy_tree, decode_rows
-from tlstore.model.codec import decode_odd, decode_plain, digest
+from tlstore._fastmerge import copy_tree
+from tlstore.model.codec import digest
 from tlstore.model.control import METADATA
 from tlstore.model.header import Header
 from tlstore.model.limits import ID_BYTES, LARGEST_INTEGER, check_id, check_key
 from tlstore.model.message import Body, Encoded, Message, encode_message
 from tlstore.model.session import new_header
-from tlstore.model.transcript import STRIDE
-from tlstore.operations import branching, leases, reading, rewrites, snapshots
+from tlstore.operations import branching, leases, reading, rewrites, snapshots, turns
 from tlstore.operations.access import Access
 from tlstore.storage import fields, messages, sessions, state
-from tlstore.storage.cache import Cache, Key
 from tlstore.storage.connection import Tx
 
 # Checked and filtered JSON values, by key.
@@ -48,17 +45,6 @@ def shared_state(tx: Tx, namespace: str) -> dict[str, Any]:
 def set_shared_state(tx: Tx, namespace: str, values: Values) -> None:
     for key, raw in values.items():
         state.put(tx, namespace, key, raw)
-
-
-def _keep_warm(cache: Cache, key: Key, before: int, head: int, last_position: int, entries: list[Encoded]) -> None:
-    """Extend a cached history by what was just appended to it, so that the next read fetches nothing."""
-    cached = cache.get(key)
-    if cached is not None and cached.transcript.head == before:
-        positions = count(last_position - STRIDE * (len(entries) - 1), STRIDE)
-        rows = [(at, raw, 0) for (_, body, raw), at in zip(entries, positions, strict=False) if body is not None]
-        added = {message._position: message for message in decode_rows(Message, rows, decode_plain, decode_odd)}
-        transcript = cached.transcript.apply(added, head, last_position)
-        cache.put(key, cached._replace(transcript=transcript, views={}), transcript.size)
 
 
 class Log:
@@ -131,16 +117,7 @@ class Log:
         return all(message.id in ids for message in newer) and not messages.edited_positions(tx, header, head)
 
     def append(self, entries: list[Encoded]) -> None:
-        header, cache = self.header, self._access.database.cache
-        before = header.head
-        editor = leases.edit(self._access, self._tx, header)
-        editor.append(entries)
-        leases.finish_edit(editor)
-        key = header.born, reading.BRIEF
-        if cache.get(key) is not None:
-            self._tx.on_commit.append(
-                partial(_keep_warm, cache, key, before, header.head, header.last_position, entries)
-            )
+        turns.append_entries(self._access, self._tx, self.header, entries)
 
     def remove(self, stored: Iterable[Message]) -> None:
         editor = leases.edit(self._access, self._tx, self.header)

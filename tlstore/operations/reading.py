@@ -1,6 +1,7 @@
 """Reading transcripts, through the revision-checked cache."""
 
 import time
+from itertools import count
 from typing import Any, NamedTuple
 
 from tlstore._fastmerge import bodies, copy_tree, footprint
@@ -11,12 +12,12 @@ from tlstore.model.dialects import ToolCall, is_user_turn, role, tool_calls
 from tlstore.model.header import Header
 from tlstore.model.history import TranscriptEntry
 from tlstore.model.limits import check_count, check_id
-from tlstore.model.message import Body, Message
+from tlstore.model.message import Body, Encoded, Message
 from tlstore.model.repair import open_calls
-from tlstore.model.transcript import Transcript
+from tlstore.model.transcript import STRIDE, Transcript
 from tlstore.operations import readiness
 from tlstore.operations.access import Access, live_header
-from tlstore.storage import fields, messages
+from tlstore.storage import fields, messages, sessions
 from tlstore.storage.cache import Cache
 from tlstore.storage.connection import Tx
 from tlstore.storage.schema import MAX_POSITION
@@ -73,32 +74,65 @@ def evict(cache: Cache, header: Header) -> None:
         cache.discard((header.born, view))
 
 
+def extend_cache(cache: Cache, tx: Tx, header: Header, before: int, entries: list[Encoded]) -> None:
+    """When an append onto the head `before` commits, extend the cached history, so the next read fetches nothing."""
+    key, head, last = (header.born, BRIEF), header.head, header.last_position
+
+    def extend() -> None:
+        cached = cache.get(key)
+        if cached is not None and cached.transcript.head == before:
+            placed = zip(entries, count(last - STRIDE * (len(entries) - 1), STRIDE))
+            added = messages.from_encoded([(at, raw) for (_, body, raw), at in placed if body is not None])
+            transcript = cached.transcript.grown(added, head, last)
+            cache.put(key, _Entry(transcript, {}), transcript.size)
+
+    if key in cache:
+        tx.on_commit.append(extend)
+
+
+def _is_cached(cache: Cache, header: Header) -> bool:
+    """Whether the active bodies can be had without reading any."""
+    entry = cache.get((header.born, BRIEF))
+    return entry is not None and entry.transcript.head == header.head
+
+
 def read_messages(access: Access, known: Header, limit: int | None, repair: bool) -> list[Body]:
-    cache = access.database.cache
-
-    def body(tx: Tx) -> list[Body]:
-        header = live_header(tx, known)
-        held = held_calls(readiness.holds_of(tx, header), time.time()) if repair else None
-        if limit is not None and limit < header.message_count - header.archived_count:
-            return _view(_tail(cache, tx, header, limit, repair), held)
-        transcript, views = _entry(cache, tx, header, BRIEF)
-        view = views.get(held)
-        if view is None:
-            view = _view(transcript.messages(), held)
-            views.clear()
-            views[held] = view
-        return view
-
-    if limit is not None:
-        check_count(limit, "limit")
-    return copy_tree(access.read(body))
+    return access.read(lambda tx: _fresh_bodies(access, tx, live_header(tx, known), limit, repair))
 
 
-def active_bodies(cache: Cache, tx: Tx, header: Header, limit: int | None) -> list[Body]:
-    """The last `limit` active bodies, exactly as stored. They are private: copy them for a caller."""
+def glance_at_messages(
+    access: Access, id: str, known: Header | None, limit: int | None, repair: bool
+) -> list[Body] | None:
+    """`read_messages` if that needs only the session's header and no waiting, and otherwise None."""
+
+    def body(tx: Tx) -> list[Body] | None:
+        header = sessions.find(tx, id) if known is None else live_header(tx, known)
+        if header is None or (repair and header.holds) or not _is_cached(access.database.cache, header):
+            return None
+        return _fresh_bodies(access, tx, header, limit, repair)
+
+    return access.glance(body)
+
+
+def _fresh_bodies(access: Access, tx: Tx, header: Header, limit: int | None, repair: bool) -> list[Body]:
+    held = held_calls(readiness.holds_of(tx, header), time.time()) if repair else None
+    limit = None if limit is None else check_count(limit, "limit")
+    return copy_tree(active_bodies(access.database.cache, tx, header, limit, held))
+
+
+def active_bodies(
+    cache: Cache, tx: Tx, header: Header, limit: int | None, held: frozenset[str] | None = None
+) -> list[Body]:
+    """The last `limit` active bodies, repaired if the `held` calls are given. Copy them for a caller."""
     if limit is not None and limit < header.message_count - header.archived_count:
-        return bodies(_tail(cache, tx, header, limit, widen=False))
-    return bodies(_entry(cache, tx, header, BRIEF).transcript.messages())
+        return _view(_tail(cache, tx, header, limit, widen=held is not None), held)
+    transcript, views = _entry(cache, tx, header, BRIEF)
+    view = views.get(held)
+    if view is None:
+        view = _view(transcript.messages(), held)
+        views.clear()
+        views[held] = view
+    return view
 
 
 def _view(found: list[Message], held: frozenset[str] | None) -> list[Body]:
@@ -106,7 +140,7 @@ def _view(found: list[Message], held: frozenset[str] | None) -> list[Body]:
 
 
 def _tail(cache: Cache, tx: Tx, header: Header, limit: int, widen: bool) -> list[Message]:
-    if cache.get((header.born, BRIEF)) is not None:
+    if (header.born, BRIEF) in cache:
         log, length = _entry(cache, tx, header, BRIEF).transcript[:2]
         if not widen:
             return log[length - limit : length]

@@ -110,8 +110,7 @@ def record_archive(editor: Editor, covered: list[Message], end: int, summary: En
     """Archive stored messages under the header's context epoch, with a summary placed before position `end`."""
     tx, header = editor.tx, editor.header
     number, summary_id = header.context_epoch, None
-    for message in covered:
-        editor.set_archived(message, number)
+    editor.archive(covered, number)
     if summary is not None and summary[0] is not None:
         summary_id = summary[0].id
         if messages.position_of(tx, header, summary_id)[0] is not None:

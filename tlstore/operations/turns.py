@@ -12,7 +12,7 @@ from tlstore.model.limits import MESSAGE_BYTES, check_count, check_id, check_tex
 from tlstore.model.message import Body, Encoded, MessageLike, encode_messages
 from tlstore.model.policy import PersistencePolicy, tighten
 from tlstore.model.redaction import split_stream
-from tlstore.operations import leases
+from tlstore.operations import leases, reading
 from tlstore.operations.access import Access, live_header
 from tlstore.storage import messages, sessions, turns
 from tlstore.storage.connection import Tx
@@ -57,6 +57,18 @@ def _ended(header: Header, turn_id: str, outcome: str) -> TurnConflict:
     return TurnConflict(f"turn {turn_id!r} of session {header.id!r} {how}; use a new turn id")
 
 
+def append_entries(
+    access: Access, tx: Tx, header: Header, entries: list[Encoded], turn_id: str | None = None
+) -> list[str]:
+    """Append new messages under a new head, and return their ids."""
+    before = header.head
+    editor = leases.edit(access, tx, header)
+    ids = editor.append(entries, turn_id)
+    leases.finish_edit(editor)
+    reading.extend_cache(access.database.cache, tx, header, before, entries)
+    return ids
+
+
 def finalize(
     access: Access,
     known: Header,
@@ -87,9 +99,7 @@ def finalize(
         _check_head(header, expected_head)
         fresh, adopted = _split_stored(tx, header, entries)
         if fresh:
-            editor = leases.edit(access, tx, header)
-            ids = editor.append(fresh, turn_id)
-            leases.finish_edit(editor)
+            ids = append_entries(access, tx, header, fresh, turn_id)
         else:
             leases.guard_transcript(access, tx, header)
             ids = []
@@ -162,7 +172,7 @@ def get(access: Access, known: Header, turn_id: str) -> Turn | None:
         header = live_header(tx, known)
         if (turn := _finished(tx, header, turn_id)) is None:
             return None
-        return Turn(TurnOutcome(turn.outcome), [message._body for message in turns.messages_of(tx, header, turn)])
+        return Turn(TurnOutcome(turn.outcome), [message.to_dict() for message in turns.messages_of(tx, header, turn)])
 
     return access.read(body)
 
@@ -191,10 +201,7 @@ def append(access: Access, known: Header, items: Iterable[MessageLike], expected
             _check_head(header, expected_head)
         if not fresh:
             return TurnCommit([], False, header.head)
-        editor = leases.edit(access, tx, header)
-        ids = editor.append(fresh)
-        leases.finish_edit(editor)
-        return TurnCommit(ids, True, header.head)
+        return TurnCommit(append_entries(access, tx, header, fresh), True, header.head)
 
     return access.write(body)
 
@@ -206,7 +213,7 @@ def pop(access: Access, known: Header) -> Body | None:
             editor = leases.edit(access, tx, header)
             editor.remove(last)
             leases.finish_edit(editor)
-            return last._body
+            return last.to_dict()
         return None
 
     return access.write(body)

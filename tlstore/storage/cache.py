@@ -17,6 +17,9 @@ class Cache:
         self._entries: OrderedDict[Key, tuple[Any, int]] = OrderedDict()
         self._lock = threading.Lock()
 
+    def __contains__(self, key: Key) -> bool:
+        return key in self._entries
+
     def get(self, key: Key) -> Any:
         with self._lock:
             entry = self._entries.get(key)

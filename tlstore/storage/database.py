@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import apsw
 
-from tlstore.errors import Error, InvalidInput, StorageError, Unsupported
+from tlstore.errors import Error, InvalidInput, StorageError, Timeout, Unsupported
 from tlstore.storage import forking
 from tlstore.storage._cleanup import Block, complete
 from tlstore.storage.cache import Cache
@@ -72,10 +72,22 @@ class Database:
                 raise failure from error
         if self.path == MEMORY:
             return self._alone(body, changes=False)
-        loan: list[Tx] = []
-        take_back = partial(pool.take_back, loan)
+        return self._borrow(pool.lend, body)
+
+    def glance(self, body: Callable[[Tx], T]) -> T | None:
+        """`read` for an event loop's own thread. It returns None where `read` would connect or wait for a lock."""
+        if self.path == MEMORY or self._pool.mutex._is_owned():
+            return None
         try:
-            pool.lend(loan)
+            return self._borrow(self._pool.lend_idle, body)
+        except Timeout:
+            return None
+
+    def _borrow(self, lend: Callable[[list[Tx]], None], body: Callable[[Tx], T]) -> T:
+        loan: list[Tx] = []
+        take_back = partial(self._pool.take_back, loan)
+        try:
+            lend(loan)
             loan[0].run("BEGIN")
             return body(loan[0])
         except apsw.Error as error:

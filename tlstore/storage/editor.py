@@ -9,10 +9,11 @@ from tlstore.model.message import Body, Encoded, Message
 from tlstore.model.transcript import STRIDE, position_in, positional_ids
 from tlstore.storage import blobs, messages, sessions, turns
 from tlstore.storage.connection import Tx
-from tlstore.storage.schema import MAX_POSITION
+from tlstore.storage.schema import MAX_POSITION, span
 
 _INSERT = "INSERT INTO {} VALUES (?, ?, ?, ?, ?, ?, ?, ?, CAST(? AS TEXT))"
 _INSERT_ACTIVE = _INSERT.format("messages")
+_MOVE = "INSERT INTO {} SELECT at, id, created_at, turn_id, born, {}, summary, blob, body FROM {} WHERE"
 _SET_ID = "INSERT OR REPLACE INTO message_ids VALUES (?, ?, ?, ?)"
 _LOG_EDIT = "INSERT OR REPLACE INTO edits VALUES (?, ?, ?)"
 
@@ -90,9 +91,37 @@ class Editor:
         if blob is not None:
             blobs.release(self.tx, blob)
 
-    def set_archived(self, stored: Message, event: int) -> None:
-        """Put a stored message under an archive event, or with 0 take it out."""
-        self._place(stored._with(archived=event), self._take(stored))
+    def archive(self, active: list[Message], event: int) -> None:
+        """Put stored messages under an archive event."""
+        keys = [(self._base + message._position,) for message in active]
+        self.tx.run_many(f"{_MOVE.format('archive', int(event), 'messages')} at = ?", keys)
+        self.tx.run_many("DELETE FROM messages WHERE at = ?", keys)
+        self.tx.run_many(_LOG_EDIT, [(at, self.header.sid, self.revision) for (at,) in keys])
+        self.delta.update((message._position, message._with(archived=event)) for message in active)
+        self.header.archived_count += len(active)
+
+    def unarchive(self, event: int) -> None:
+        """Take every message out from under an archive event. `delta` does not follow."""
+        where, values = "at BETWEEN ? AND ? AND archived = ?", (*span(self.header.sid), event)
+        self.tx.run(f"{_MOVE.format('messages', 0, 'archive')} {where}", *values)
+        self.header.archived_count -= self._delete_all("archive", where, values)
+
+    def remove_from(self, position: int) -> None:
+        """Remove every message from a position on, whose turns the caller has voided. `delta` does not follow."""
+        tx, header = self.tx, self.header
+        where, values = "at BETWEEN ? AND ?", (self._base + position, self._base + MAX_POSITION)
+        tombstones = f"INSERT OR REPLACE INTO message_ids SELECT ?, id, NULL, ? FROM history WHERE {where}"
+        tx.run(tombstones, header.sid, self.revision, *values)
+        for (blob,) in tx.rows(f"SELECT blob FROM history WHERE {where} AND blob NOT NULL", *values):
+            blobs.release(tx, blob)
+        archived = self._delete_all("archive", where, values)
+        header.archived_count -= archived
+        header.message_count -= archived + self._delete_all("messages", where, values)
+
+    def _delete_all(self, table: str, where: str, values: tuple[int, ...]) -> int:
+        log = f"INSERT OR REPLACE INTO edits SELECT at, ?, ? FROM {table} WHERE {where}"
+        self.tx.run(log, self.header.sid, self.revision, *values)
+        return self.tx.run(f"DELETE FROM {table} WHERE {where}", *values)
 
     def remove(self, stored: Message) -> None:
         """Remove a stored message, leaving a tombstone with its id."""
@@ -170,8 +199,9 @@ class Editor:
     def _take(self, stored: Message) -> tuple[Any, ...]:
         """Delete a row, and return its (born, blob, body) for `_place`."""
         at = self._base + stored._position
-        sql = f"DELETE FROM {_table(stored._archived)} WHERE at = ? RETURNING born, blob, CAST(body AS BLOB)"
-        (row,) = self.tx.rows(sql, at)
+        source = f"FROM {_table(stored._archived)} WHERE at = ?"
+        (row,) = self.tx.rows(f"SELECT born, blob, CAST(body AS BLOB) {source}", at)
+        self.tx.run(f"DELETE {source}", at)
         self._log(stored._position, None, stored._archived, -1)
         return row
 

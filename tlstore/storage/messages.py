@@ -28,6 +28,11 @@ def _decode(tx: Tx, header: Header, rows: list[Any]) -> list[Message]:
         ) from None
 
 
+def from_encoded(placed: list[tuple[int, bytes]]) -> list[Message]:
+    """Brief messages from the positions and JSON of rows just written."""
+    return decode_rows(Message, [(position, raw, 0) for position, raw in placed], decode_plain, decode_odd)
+
+
 def _select(table: str, columns: str, reverse: bool) -> str:
     query = f"SELECT {columns}{{}} FROM {{}} m WHERE at > ?1 AND at < ?2"
     order = f"{'DESC' if reverse else ''} LIMIT ?3"
@@ -37,6 +42,7 @@ def _select(table: str, columns: str, reverse: bool) -> str:
     return f"{both} ORDER BY at {order}"
 
 
+_AT = {table: f"SELECT {_WHOLE} FROM {table} m WHERE at = ?" for table in ("messages", "history")}
 _RANGES = {
     (table, brief, reverse): _select(table, _BRIEF if brief else _WHOLE, reverse)
     for table, brief in (("messages", True), ("messages", False), ("history", False))
@@ -83,7 +89,8 @@ def scan(
 
 
 def at(tx: Tx, header: Header, position: int) -> Message | None:
-    return next(iter(between(tx, header, position - 1, position + 1)), None)
+    rows = tx.rows(_AT["history" if header.archived_count else "messages"], (header.sid << 32) + position)
+    return _decode(tx, header, rows)[0] if rows else None
 
 
 def position_of(tx: Tx, header: Header, id: str) -> tuple[int | None, int]:

@@ -97,11 +97,27 @@ class Pool:
             self.check_usable()
             if not self._idle:
                 self._idle.append(opening.connect(self.options, writer=False))
-            with self._readers_lock:
-                tx = self._idle[-1]
-                self._lent[tx] = get_ident()
-                del self._idle[-1]
-                loan.append(tx)
+            self._hand_over(loan, self.options.timeout)
+
+    def lend_idle(self, loan: list[Tx]) -> None:
+        """`lend` a reader that will not wait for a lock. Raises `Timeout` unless one is free right now."""
+        gate = self._readers_gate
+        try:
+            if not gate.acquire(False) or not self._idle:
+                raise timed_out(self.path, 0)
+            self.check_usable()
+            self._hand_over(loan, 0)
+        finally:
+            if gate._is_owned():
+                gate.release()
+
+    def _hand_over(self, loan: list[Tx], patience: float) -> None:
+        with self._readers_lock:
+            tx = self._idle[-1]
+            tx.patience = patience
+            self._lent[tx] = get_ident()
+            del self._idle[-1]
+            loan.append(tx)
 
     def take_back(self, loan: list[Tx]) -> None:
         """End the read of a `loan`, if it still has one."""

@@ -70,13 +70,18 @@ def seal(tx: Tx, header: Header, turn_id: str) -> None:
         put(tx, header, turn_id, turn.outcome, turn.head, turn.entry_ids, digest_of(tx, header, turn))
 
 
-def sealed_entries(tx: Tx, header: Header) -> dict[str, list[str]]:
-    """The sealed turns that list each message. One that a checkpoint stored before its turn has no `turn_id`."""
-    found: dict[str, list[str]] = {}
+def void_from(tx: Tx, header: Header, position: int, head: int) -> None:
+    """Mark as rewound every turn that has a message at or after a position."""
+    low, high = span(header.sid)
+    rows = tx.rows("SELECT id, turn_id FROM history WHERE at BETWEEN ? AND ?", low + position, high)
+    voided = {turn_id for _, turn_id in rows if turn_id is not None}
+    # A message that a checkpoint stored before its turn has no `turn_id`; only that turn, which is sealed, lists it.
+    ids = {id for id, _ in rows}
     for turn_id, entries in tx.rows("SELECT id, entries FROM turns WHERE sid = ? AND digest NOT NULL", header.sid):
-        for id in decoded(entries, f"turn {turn_id!r} of session {header.id!r}"):
-            found.setdefault(id, []).append(turn_id)
-    return found
+        if not ids.isdisjoint(decoded(entries, f"turn {turn_id!r} of session {header.id!r}")):
+            voided.add(turn_id)
+    for turn_id in voided:
+        put(tx, header, turn_id, REWOUND, head, [])
 
 
 def copy(tx: Tx, source: Header, target: Header, before: int) -> None:
