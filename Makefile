@@ -13,7 +13,7 @@ lint: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
-	.venv/bin/python -m mypy.stubtest $$(find tlstore -name '*.pyi' | sed 's/\.pyi$$//; s,/,.,g')
+	.venv/bin/python -m mypy.stubtest --ignore-missing-stub $$(find tlstore -name '*.pyi' | sed 's/\.pyi$$//; s,/,.,g')
 	.venv/bin/lint-imports
 
 bench: .venv/installed

@@ -11,6 +11,8 @@ import subprocess
 import sys
 from time import perf_counter
 
+import apsw
+import msgspec
 import pytest
 from agents import SQLiteSession
 
@@ -45,6 +47,20 @@ def test_commit_turn(race, record, block, corpus, repo, peer):
     theirs = block(peer.add_items, 25, corpus.turns().__next__)
     times = race(committing(block, corpus, repo.durable("chat")), theirs, rounds=60)
     record("1 commit_turn / OpenAI add_items", *times, must=1.5, goal=2.5)
+
+
+def test_bare_insert(race, record, block, corpus, peer, tmp_path):
+    """The floor under row 1: SQLite alone, with no ids, checks or indexes."""
+    connection = apsw.Connection(str(tmp_path / "bare.db"))
+    connection.execute("PRAGMA journal_mode = WAL; CREATE TABLE messages (body)").fetchall()
+
+    def insert(turn):
+        with connection:
+            connection.executemany("INSERT INTO messages VALUES (?)", [(msgspec.json.encode(m),) for m in turn])
+
+    times = race(*(block(call, 25, corpus.turns().__next__) for call in (insert, peer.add_items)), rounds=60)
+    connection.close()
+    record("  for scale: a bare SQLite insert / OpenAI add_items", *times)
 
 
 @pytest.fixture

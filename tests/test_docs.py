@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+import tlstore
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -39,3 +41,17 @@ def test_links_lead_to_files(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+
+
+def test_the_api_page_has_every_public_name(repo):
+    documented = set(re.findall(r"`(?:tlstore)?\.?(\w+)", (ROOT / "docs" / "api.md").read_text(encoding="utf-8")))
+    session = repo.create("chat")
+    with repo.acquire("chat", "run") as run:
+        things = [repo, run, repo.durable("chat"), session, tlstore.Message({})]
+        things += [value for name, value in vars(repo).items() if name != "persistence" and not name.startswith("_")]
+        names = {name for thing in things for name in dir(thing) if not name.startswith("_")}
+    for name in tlstore.__all__:
+        exported = getattr(tlstore, name)
+        if not (isinstance(exported, type) and issubclass(exported, tlstore.Error)):
+            names |= {name, *getattr(exported, "_fields", ())}
+    assert names - documented == set()
