@@ -118,6 +118,24 @@ def test_errors_reach_the_caller_under_trio(repo):
 
 
 @on_asyncio
+async def test_a_run_on_a_transcript_writes_its_subagents_where_leases_are_required(path):
+    subagent = {**KEY, "subpath": "subagents/a"}
+    with tlstore.open(path, require_lease=True) as repo:
+        repo.create(ID)
+        with repo.acquire(ID, "run") as run:
+            store = TLStoreSessionStore(run)
+            await store.append(subagent, [prompt("a")])
+            for writer, key in ((TLStoreSessionStore(repo), subagent), (store, {**subagent, "session_id": "other"})):
+                with pytest.raises(tlstore.SessionBusy):
+                    await writer.append(key, [prompt("b")])
+            with repo.acquire(f"{ID}/subagents%2Fa", "rival"), pytest.raises(tlstore.SessionBusy):
+                await store.append(subagent, [prompt("b")])
+        with pytest.raises(tlstore.Fenced):
+            await store.append(subagent, [prompt("b")])
+        assert await TLStoreSessionStore(repo).load(subagent) == [prompt("a")]
+
+
+@on_asyncio
 async def test_keys_never_collide(repo):
     store, parts = TLStoreSessionStore(repo), ["a", "a/a", "/", "%2F", "%", "", "a\0", "漢"]
     keys = [{"project_key": p, "session_id": s} for p in parts for s in parts]

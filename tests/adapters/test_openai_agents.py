@@ -67,7 +67,7 @@ async def test_random_operations_match_sqlite_session(path, seed):
     for _ in range(200):
         id = rng.choice(list(settings))
         items = [random_item(rng) for _ in range(rng.randrange(5))]
-        limit, window, start = rng.choice([None, None, 0, 1, 4, 999]), rng.randrange(1, 8), rng.randrange(4)
+        limit, window, start = rng.choice([None, None, -1, 0, 1, 4, 999]), rng.randrange(1, 8), rng.randrange(4)
         (action,) = rng.choices(["add", "get", "pop", "clear", "compact"], [10, 6, 4, 1, 2])
         results = []
         for session in (theirs[id], TLStoreSession(id, path, settings[id])):
@@ -133,10 +133,10 @@ async def test_only_adding_creates_the_session(repo):
 
 
 @on_asyncio
-async def test_a_negative_limit_gives_no_items(repo):
-    session = TLStoreSession("chat", repo)
-    await session.add_items(said("a"))
-    assert await session.get_items(-1) == []
+async def test_a_negative_limit_gives_every_item_as_in_sqlite_session(repo):
+    for session in (SQLiteSession("chat"), TLStoreSession("chat", repo)):
+        await session.add_items(said("a"))
+        assert await session.get_items(-1) == await session.get_items(-5) == said("a")
 
 
 @on_asyncio

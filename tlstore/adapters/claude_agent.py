@@ -9,11 +9,10 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from tlstore._fastmerge import copy_tree
-from tlstore.adapters.stores import Store, dispatcher, join_key, missing_extra, resolve, split_key
+from tlstore.adapters.stores import Store, dispatcher, join_key, missing_extra, read_bodies, resolve, split_key
 from tlstore.model.limits import TITLE_CHARACTERS
 from tlstore.model.message import Body
-from tlstore.operations.logs import Log, encode_entry, encode_values
+from tlstore.operations.logs import Log, copied_bodies, encode_entry, encode_values
 from tlstore.storage.connection import Tx
 
 try:
@@ -65,7 +64,7 @@ class TLStoreSessionStore(SessionStore):
 
         def body(tx: Tx) -> None:
             main = Log.open(access, tx, main_id)
-            log = main if id == main_id else Log.open(access, tx, id, main)
+            log = main if id == main_id else main.part(id)
             if fresh := log.unseen(encoded):
                 if log is main:
                     self._summarize(log, [entry for _, entry, _ in fresh if entry is not None])
@@ -92,12 +91,11 @@ class TLStoreSessionStore(SessionStore):
     async def load(self, key: SessionKey) -> list[SessionStoreEntry] | None:
         """Fresh copies of the entries, or None if there are none."""
         id = _id(key)
-
-        def body(tx: Tx) -> list[SessionStoreEntry] | None:
-            log = Log.find(self._access, tx, id)
-            return cast(list[SessionStoreEntry], copy_tree(log.bodies())) if log and log.length else None
-
-        return await self._read(body)
+        if _on_asyncio():
+            entries = await read_bodies(self._sessions, id, None)
+        else:
+            entries = await self._read(partial(copied_bodies, self._access, id, None))
+        return cast(list[SessionStoreEntry], entries) or None
 
     async def list_sessions(self, project_key: str) -> list[SessionStoreListEntry]:
         """The project's main transcripts. It reads no entries."""

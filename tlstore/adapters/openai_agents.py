@@ -40,12 +40,12 @@ class TLStoreSession(SessionABC):
         self._access = self._sessions._access
 
     async def get_items(self, limit: int | None = None) -> Items:
-        """The last `limit` items, oldest first. None means the settings' limit, and zero or less gives none."""
+        """The last `limit` items, oldest first. None means the settings' limit, and a negative one means all."""
         window = self._take_history_window()
         limit = resolve_session_limit(limit, self.session_settings)
         if window is not None:
             window.limit = limit
-        count = None if limit is None else max(limit, 0)
+        count = None if limit is None or limit < 0 else limit
         return cast(Items, await read_bodies(self._sessions, self.session_id, count))
 
     _windowed_get_items = get_items

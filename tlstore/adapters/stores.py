@@ -12,17 +12,15 @@ from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
 from tlstore import aio
-from tlstore._fastmerge import copy_tree
 from tlstore.aio.dispatch import Dispatcher, dispatcher_for
 from tlstore.errors import Error, InvalidInput
 from tlstore.execution import Execution
 from tlstore.model.limits import check_id
 from tlstore.model.message import Body
-from tlstore.operations.logs import Log
+from tlstore.operations.logs import copied_bodies
 from tlstore.operations.reading import glance_at_messages
 from tlstore.repository import SessionRepository, open
 from tlstore.sessions import Sessions
-from tlstore.storage.connection import Tx
 
 T = TypeVar("T")
 Store = str | os.PathLike[str] | SessionRepository | Execution | aio.SessionRepository | aio.Execution
@@ -110,13 +108,8 @@ def dispatcher(sessions: Sessions) -> Dispatcher:
 def read_bodies(sessions: Sessions, id: str, limit: int | None) -> Awaitable[list[Body]]:
     """Fresh copies of a session's last bodies, exactly as stored; none if it is absent."""
     access = sessions._access
-
-    def body(tx: Tx) -> list[Body]:
-        log = Log.find(access, tx, id)
-        return [] if log is None else copy_tree(log.bodies(limit))
-
     glance = partial(glance_at_messages, access, id, None, limit, False)
-    return dispatcher(sessions).read_soon(glance, partial(access.read, body))
+    return dispatcher(sessions).read_soon(glance, partial(access.read, partial(copied_bodies, access, id, limit)))
 
 
 class Settled(Generic[T]):

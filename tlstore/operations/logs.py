@@ -15,7 +15,7 @@ from tlstore.model.limits import ID_BYTES, LARGEST_INTEGER, check_id, check_key
 from tlstore.model.message import Body, Encoded, Message, encode_message
 from tlstore.model.session import new_header
 from tlstore.operations import branching, leases, reading, rewrites, snapshots, turns
-from tlstore.operations.access import Access
+from tlstore.operations.access import Access, Fence
 from tlstore.storage import fields, messages, sessions, state
 from tlstore.storage.connection import Tx
 
@@ -36,6 +36,12 @@ def encode_values(access: Access, values: Mapping[str, Any]) -> Values:
         access.filtered_text(check_key(key)): access.encode_under(key, value, f"state[{key!r}]")
         for key, value in values.items()
     }
+
+
+def copied_bodies(access: Access, id: str, limit: int | None, tx: Tx) -> list[Body]:
+    """A session's last active bodies, for the caller to keep; none if it is absent."""
+    log = Log.find(access, tx, id)
+    return [] if log is None else copy_tree(log.bodies(limit))
 
 
 def shared_state(tx: Tx, namespace: str) -> dict[str, Any]:
@@ -76,6 +82,15 @@ class Log:
         """The sessions that have a prefix and no parent, oldest change first."""
         headers = sessions.listing(tx, prefix, None, None, LARGEST_INTEGER, LARGEST_INTEGER)
         return [cls(access, tx, header) for header in reversed(headers)]
+
+    def part(self, id: str) -> "Log":
+        """A child, created if it is absent, that a lease on this session covers unless it has a run of its own."""
+        access, tx = self._access, self._tx
+        child = Log.open(access, tx, id, self)
+        header = child.header
+        if access.fence_on(self.header) and header.parent_id == self.header.id and header.run_id is None:
+            child._access = Access(access.database, access.policy, Fence(header, {}, tx.now, False))
+        return child
 
     def children(self) -> "list[Log]":
         tx = self._tx
