@@ -310,3 +310,22 @@ def test_every_command_and_option_is_documented(name):
     assert row is not None
     options = [max(option.opts, key=len) for option in cli.commands.commands[name].params]
     assert [option for option in options if option.startswith("--") and option not in row[0]] == []
+
+
+def test_listing_the_children_of_an_unknown_session_is_an_error(run, db):
+    assert run("ls", db, "--parent", "nope") == (3, "", "tlstore: there is no session 'nope'\n")
+
+
+def test_a_long_id_keeps_the_columns_aligned_in_a_terminal(run, repo, db, monkeypatch):
+    repo.create("x" * 70)
+    monkeypatch.setenv("NO_COLOR", "1")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setattr(os, "get_terminal_size", lambda *_: os.terminal_size((80, 24)))
+    heading, id, *rows = run("ls", db).out.splitlines()
+    assert id == "x" * 70
+    assert {re.search(r"\d{4}-", row).start() for row in rows} == {heading.index("UPDATED")}
+
+
+def test_bookkeeping_entries_in_a_row_share_one_heading(run, repo, db):
+    repo.durable("log").append([{"type": "queue-operation"}, {"type": "progress"}])
+    assert run("show", db, "log").out.endswith("  [queue-operation]\n  [progress]\n")

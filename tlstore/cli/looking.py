@@ -57,6 +57,8 @@ def ls(
         limit = 50 if sys.stdout.isatty() and not everything and not as_json else sys.maxsize
     found: list[tlstore.SessionSummary] = []
     with open_store(db) as repo:
+        if parent is not None:
+            repo.durable(parent, create=False)
         while len(found) <= limit:
             page = repo.list(
                 prefix=prefix,

@@ -94,16 +94,21 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], style
     cells = [[label(heading) for heading in headings], *([_cell(value) for value in row] for row in values)]
     widths = [max(cell_len(row[index]) for row in cells) for index in range(len(headings))]
     screen = os.get_terminal_size().columns if sys.stdout.isatty() else 0
-    # One very long id must not push every other row's columns off the screen.
-    widths = [min(width, max(36, screen // 2)) if screen else width for width in widths]
+    if screen:
+        # A very long id gets a line of its own, so that it pushes no column off the screen.
+        sizes = [cell_len(row[0]) for row in cells]
+        widths[0] = max(size for size in sizes if size <= max(36, screen * 2 // 5))
     for number, row in enumerate(cells):
+        looks = [*styles, *[""] * len(row)] if number else ["bold"] * len(row)
+        if cell_len(row[0]) > widths[0]:
+            print(styled(row[0], looks[0]))
+            row[0] = ""
         pads = [" " * (width - cell_len(text)) for text, width in zip(row, widths, strict=True)]
         texts = [pad + text if right else text + pad for text, pad, right in zip(row, pads, numeric, strict=True)]
         texts[-1] = texts[-1].rstrip()
         room = screen - sum(cell_len(text) + 2 for text in texts[:-1])
         if screen and not numeric[-1] and cell_len(texts[-1]) > (room := max(room, 8)):
             texts[-1] = set_cell_size(texts[-1], room - 1) + "…"
-        looks = [*styles, *[""] * len(texts)] if number else ["bold"] * len(texts)
         print("  ".join(map(styled, texts, looks)).rstrip())
 
 

@@ -96,7 +96,8 @@ class Printer:
         role, parts = message.role, parts_of(message._body, not self._reveal)
         answers = all(part.kind in ("result", "error") for part in parts)
         speaker = "summary" if message._summary else role or "item"
-        if self._ids or self._speaker is None or not (answers or speaker == self._speaker == "assistant"):
+        continues = speaker == self._speaker and speaker in ("assistant", "item")
+        if self._ids or self._speaker is None or not (answers or continues):
             self._speaker = speaker
             day = when(message.created_at, "%Y-%m-%d")
             stamp = when(message.created_at, "%H:%M:%S" if day == self._day else "%Y-%m-%d %H:%M:%S")
