@@ -7,8 +7,9 @@ import pytest
 
 import tlstore
 from tests.core.disk import pages_written
-from tests.messages import contents, user
+from tests.messages import assistant, call, contents, result, user
 from tlstore.storage import messages
+from tlstore.storage.database import Database
 
 
 @pytest.fixture
@@ -103,3 +104,90 @@ def test_a_large_body_is_shared_by_forks_and_outlives_the_original(path, repo, c
     assert pages_written(path, lambda: (repo.fork("s", "fork"), chat.append([image]))) < 30
     chat.delete()
     assert repo.durable("fork").read_messages() == [image]
+
+
+def test_a_read_after_this_repositorys_own_turn_fetches_nothing(repo, chat, monkeypatch):
+    chat.append(filler(3))
+    chat.read_messages()
+    odd = {"role": "user", "content": "x" * 100_000, "n": 2**70, "pair": (1, 2)}
+    chat.commit_turn("t", [odd])
+    odd["content"] = "changed afterwards"
+    monkeypatch.setattr(messages, "between", None)
+    assert chat.read_messages()[3:] == [{"role": "user", "content": "x" * 100_000, "n": 2**70, "pair": [1, 2]}]
+
+
+def test_the_cache_grows_only_by_what_was_committed_next(repo, other, chat):
+    chat.append([user("first")])
+    chat.read_messages()
+    with repo.transaction():
+        with pytest.raises(KeyError), repo.transaction():
+            chat.append([user("undone")])
+            raise KeyError
+        chat.append([user("kept")])
+    other.durable("s").append([user("foreign")])
+    chat.append([user("last")])
+    assert contents(chat.read_messages()) == ["first", "kept", "foreign", "last"]
+
+
+RUNS = {
+    "chat": [call("c"), result("c")],
+    "anthropic": [
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "f", "input": {}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": "ok"}]},
+    ],
+    "gemini": [
+        {"role": "model", "parts": [{"functionCall": {"name": "f", "args": {}}}]},
+        {"role": "user", "parts": [{"functionResponse": {"name": "f", "response": {}}}]},
+    ],
+    "hosted tools": [{"type": "reasoning", "summary": []}, {"type": "web_search_call", "id": "w"}],
+    "monologue": [assistant("thinking"), assistant("aloud")],
+}
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_admitting_input_reads_only_the_end_of_a_long_run(repo, chat, decoded, run):
+    chat.append([user("go"), *RUNS[run] * 1000])
+    session = chat.session()
+    repo.inbox.deliver("s", user("stop"))
+    decoded.clear()
+    assert contents(repo.inbox.admit(session)) == ["stop"]
+    assert len(decoded) <= (4 if run in ("chat", "anthropic", "gemini") else 256)
+
+
+def archive_the_first(repo, base):
+    staged = base.copy()
+    staged.archive(through=base.messages[0].id, summary="summary")
+    repo.checkpoint_retrieval_window(base, staged)
+
+
+def archive_an_unsaved_one(repo, base):
+    staged = base.copy()
+    staged.archive(through=base.messages[-1].id)
+    repo.checkpoint_retrieval_window(base, staged)
+    base.messages.append(user("unsaved"))
+    staged = base.copy()
+    staged.archive(through=staged.messages[-1].id, summary="summary")
+    repo.checkpoint_retrieval_window(base, staged)
+
+
+def edit_the_first(repo, base):
+    base.messages[0] = base.messages[0].replace(content="edited")
+    repo.save(base)
+
+
+@pytest.mark.parametrize("change", [archive_the_first, archive_an_unsaved_one, edit_the_first])
+def test_changing_one_message_builds_nothing_the_size_of_the_history_under_the_lock(repo, chat, monkeypatch, change):
+    chat.append(filler(10_000))
+    peaks, write = [], Database.write
+
+    def measured(body, tx):
+        tracemalloc.start()
+        try:
+            return body(tx)
+        finally:
+            peaks.append(tracemalloc.get_traced_memory()[1])
+            tracemalloc.stop()
+
+    monkeypatch.setattr(Database, "write", lambda self, body: write(self, lambda tx: measured(body, tx)))
+    change(repo, chat.session())
+    assert 0 < peaks[-1] < 40_000  # One list of the history takes 80,000 bytes.

@@ -2,7 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from tlstore._fastmerge import merge, same, swap, tail_after
+from tlstore._fastmerge import ABSENT, copy_tree, merge, same, swap, tail_after
+from tlstore.errors import Conflict
 from tlstore.model.codec import digest
 from tlstore.model.control import METADATA, Fields
 from tlstore.model.header import Header
@@ -51,6 +52,11 @@ class State(NamedTuple):
     def content(self) -> Content:
         log, length = self.transcript[:2]
         return Content(scalars_of(self.header), self.fields.get(METADATA, {}), log, length, [])
+
+
+def rewound(header: Header) -> Conflict:
+    """The error for adding messages to a history that has been cut since."""
+    return Conflict(f"session {header.id!r} was rewound after this snapshot was loaded; load it again")
 
 
 def scalars_of(header: Header) -> tuple[Any, ...]:
@@ -107,6 +113,31 @@ def replay_messages(old: list[Message], new: list[Message], current: list[Any], 
         elif mine is not None:
             merged.append(message._with(content=mine))
     return merged + run
+
+
+def lost_message(id: str, stored: Message | None, mine: Message | None) -> LostEdit:
+    """The stored side has won a message. None stands for a removal."""
+    return LostEdit(("messages", id), *(ABSENT if side is None else side.to_dict() for side in (stored, mine)))
+
+
+def message_conflicts(old: list[Message], new: list[Message], current: list[Message]) -> list[LostEdit]:
+    """The messages that `new` and `current` have each changed from `old`, differently."""
+    before, after, held = ({message.id: message for message in side} for side in (old, new, current))
+    lost = []
+    for id in before | held:
+        original, stored, mine = before.get(id), after.get(id), held.get(id)
+        if not (_agree(original, stored) or _agree(original, mine) or _agree(stored, mine)):
+            lost.append(lost_message(id, stored, mine))
+    return lost
+
+
+def _agree(a: Message | None, b: Message | None) -> bool:
+    return a is b or (a is not None and b is not None and has_body(a, b._body))
+
+
+def lost_metadata(conflicts: list[tuple[tuple[str, ...], Any, Any]]) -> list[LostEdit]:
+    """The conflicts of a metadata merge, as private copies."""
+    return [LostEdit(("metadata", *path), copy_tree(kept), copy_tree(loser)) for path, kept, loser in conflicts]
 
 
 def replay(old: Content, new: Content, current: Content) -> Content:

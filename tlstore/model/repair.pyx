@@ -32,6 +32,10 @@ from tlstore.model.dialects cimport (
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 
 
+# No one response goes on for this many messages after a call, so the conversation has left such a call behind.
+cdef Py_ssize_t LONGEST_TALK = 128
+
+
 cdef struct Group:
     Dialect dialect
     Py_ssize_t first_call, end_call  # its slice of Pairing.calls
@@ -300,18 +304,26 @@ def repair(list bodies, held=()):
     return pairing.repaired(pairing.held_calls(held))
 
 
-def open_calls(list bodies):
-    """The last group's calls without a result, unless the conversation has moved on. Reads only the tail."""
-    cdef Py_ssize_t start = len(bodies)
+def last_group(newest_first):
+    """The end of a history that decides which calls are open, oldest first. Takes no more bodies than that."""
+    cdef list tail = []
     cdef bint called = False
+    cdef Py_ssize_t talk = 0
     cdef Kind kind
-    while start:
-        kind = scan(bodies[start - 1], [])
-        if kind == OTHER or (called and kind == RESULTS):
+    for body in newest_first:
+        kind = scan(body, [])
+        talk = 0 if kind == CALLS or kind == RESULTS else talk + 1
+        if kind == OTHER or (called and kind == RESULTS) or talk > LONGEST_TALK:
             break
         called |= kind == CALLS
-        start -= 1
-    cdef list calls = Pairing(bodies[start:]).open_calls()
+        tail.append(body)
+    tail.reverse()
+    return tail
+
+
+def open_calls(list bodies):
+    """The last group's calls without a result, unless the conversation has moved on. Reads only the tail."""
+    cdef list calls = Pairing(last_group(reversed(bodies))).open_calls()
     return [as_call(call) for call in calls]
 
 

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 
-from tlstore._fastmerge import ABSENT, copy_tree, diff, locate, same, tail_after
-from tlstore.errors import Conflict, InvalidInput
+from tlstore._fastmerge import diff, locate, same, tail_after
+from tlstore.errors import InvalidInput
 from tlstore.model.codec import encode
 from tlstore.model.header import Header
 from tlstore.model.limits import MESSAGE_BYTES
-from tlstore.model.merge import Content, LostEdit, has_body
-from tlstore.model.message import Body, Encoded, Message, encode_message
+from tlstore.model.merge import Content, LostEdit, has_body, lost_message, rewound
+from tlstore.model.message import Encoded, Message, encode_message
 from tlstore.model.policy import filter_message
 from tlstore.model.staging import STAGED
 from tlstore.model.transcript import Transcript
-from tlstore.operations import leases
+from tlstore.operations import leases, questions
 from tlstore.operations.access import Access
 from tlstore.storage import messages
 from tlstore.storage.connection import Tx
@@ -40,13 +40,17 @@ class TranscriptMerge:
         self._dropped = {message.id for message in removed} if inserted else ()
         self._is_unique = False
         self._inserted = [(before, [self._encode(message) for message in run]) for before, run in inserted]
-        self.appended = [self._encode(message) for message in appended]
-        # This many of the appended messages go ahead of those that others appended meanwhile.
-        self.ahead = 0
+        self._appended = [self._encode(message) for message in appended]
+        self._ahead, self._ids_ahead = 0, set[str]()
         self._editor: Editor | None = None
 
     def __bool__(self) -> bool:
-        return bool(self.appended or self._edits or self._removed or self._inserted)
+        return bool(self._appended or self._edits or self._removed or self._inserted)
+
+    def keep_ahead(self, ids: set[str]) -> None:
+        """Put the snapshot's first messages, which have these ids, ahead of what others appended meanwhile."""
+        self._ahead = sum(message is not None and message.id in ids for message, _, _ in self._appended)
+        self._ids_ahead = ids
 
     def _encode(self, message: Message) -> Encoded:
         if message._archived == STAGED or message._summary == STAGED:
@@ -87,16 +91,16 @@ class TranscriptMerge:
     def _is_stored_as(self, mine: Message, stored: Message) -> bool:
         return has_body(mine, stored._body) or same(filter_message(mine._body, self._access.policy), stored._body)
 
-    def _lose(self, id: str, stored: Message | None, mine: Body | None) -> None:
-        kept = ABSENT if stored is None else stored.to_dict()
-        self._lost.append(LostEdit(("messages", id), kept, ABSENT if mine is None else copy_tree(mine)))
+    def _lose(self, id: str, stored: Message | None, mine: Message | None) -> None:
+        self._lost.append(lost_message(id, stored, mine))
 
     def apply(self) -> None:
         tx, header = self._tx, self._header
-        if header.rewound > self.base.head and (self.appended or self._inserted):
-            raise Conflict(f"session {header.id!r} was rewound after this snapshot was loaded; load it again")
+        if header.rewound > self.base.head and (self._appended or self._inserted):
+            raise rewound(header)
         if header.rewound > self.base.head and self._access.policy is not None:
             self._drop_rewound_unstored()
+        calls = questions.open_calls_of(tx, header, self._removed) if header.holds else None
         for old, entry in self._edits:
             self._apply_edit(old, entry)
         for old in self._removed:
@@ -108,16 +112,19 @@ class TranscriptMerge:
             else:
                 self.editor.remove(stored)
         last = self._place_insertions() if self._inserted else []
-        if self.ahead:
-            if run := self._place_before_stored(last + self.appended[: self.ahead]):
+        if self._ahead:
+            if run := self._place_before_stored(last + self._appended[: self._ahead]):
                 self.editor.insert(self._end_of_base() + 1, run)
             last = []
-        if run := self._place_before_stored(last + self.appended[self.ahead :]):
+        if run := self._place_before_stored(last + self._appended[self._ahead :]):
             self.editor.append(run)
+        if calls:
+            questions.withdraw(tx, header, calls)
 
     def _drop_rewound_unstored(self) -> None:
         """A rewind also ends the messages after its cut that only this snapshot holds."""
-        for old in reversed(self.base.messages()):
+        for index in reversed(range(self.base.length)):
+            old = self.base.log[index]
             if messages.position_of(self._tx, self._header, old.id)[0] is not None:
                 return
             self.delta.setdefault(old._position, None)
@@ -155,10 +162,10 @@ class TranscriptMerge:
     def _end_of_base(self) -> int:
         """Where the base's messages end now: an insertion may have moved them past its last position."""
         changed = self.delta | (self._editor.delta if self._editor is not None else {})
-        held = self._content.messages()
-        own = {message.id for message in held[: len(held) - len(self.appended) + self.ahead]}
         moved = [
-            at for at, now in changed.items() if now is not None and (now._born <= self.base.head or now.id in own)
+            at
+            for at, now in changed.items()
+            if now is not None and (now._born <= self.base.head or now.id in self._ids_ahead)
         ]
         return max([self.base.last_position, *moved])
 
@@ -174,7 +181,7 @@ class TranscriptMerge:
             self.delta.setdefault(old._position, None)
             self.editor.insert(old._position, [entry])
         elif stored is None or not same(stored._body, body):
-            self._lose(old.id, stored, message._body)
+            self._lose(old.id, stored, message)
 
     def _place_before_stored(self, entries: list[Encoded]) -> list[Encoded]:
         """Return the entries that are yet to be placed.
@@ -196,7 +203,7 @@ class TranscriptMerge:
                 self._is_unique = True
             stored = messages.at(self._tx, self._header, position)
             if stored is None or not same(stored._body, body):
-                self._lose(message.id, stored, message._body)
+                self._lose(message.id, stored, message)
             elif position in self.delta:
                 self.delta[position] = stored._with(content=message)
             if fresh:

@@ -5,8 +5,10 @@ from typing import Any
 
 from tlstore.errors import Conflict, InvalidInput, NotFound
 from tlstore.model.control import CLOSED_QUESTIONS, QUESTIONS, Question, is_overdue, questions_in
+from tlstore.model.dialects import ToolCall, tool_calls
 from tlstore.model.header import Header
 from tlstore.model.limits import check_id, check_moment
+from tlstore.model.message import Message
 from tlstore.operations import readiness, reading
 from tlstore.operations.access import Access
 from tlstore.storage import fields, sessions
@@ -25,6 +27,19 @@ def _store(tx: Tx, header: Header, question: Question, **columns: Any) -> None:
     sessions.touch_control(tx, header, **columns)
     fields.put(tx, header, QUESTIONS, question.id, question._asdict())
     readiness.reschedule(tx, header)
+
+
+def open_calls_of(tx: Tx, header: Header, leaving: list[Message]) -> list[ToolCall]:
+    """The open calls that some messages make. Ask before removing those, and pass the result to `withdraw`."""
+    calls = [call for message in leaving for call in tool_calls(message._body)]
+    return [call for call in reading.open_calls_after(tx, header, 0) if call in calls] if calls else []
+
+
+def withdraw(tx: Tx, header: Header, removed: list[ToolCall]) -> None:
+    """End the questions and the wait of removed calls, so that an approval never passes to a call that reuses an id."""
+    if removed:
+        still_open = reading.open_calls_after(tx, header, 0)
+        readiness.clear_calls(tx, header, {call.id for call in removed if call not in still_open})
 
 
 class Questions:

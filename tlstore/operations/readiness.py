@@ -57,15 +57,15 @@ def fingerprint(question: Question) -> str:
     return digest([question.payload, question.call_id, question.to_parent]).hex()
 
 
-def clear(tx: Tx, header: Header, questions: list[Question], wait: ChildWait | None, answered: bool = False) -> None:
-    """Remove some questions, and the wait if it is given. With `answered`, their calls have results."""
+def clear(tx: Tx, header: Header, questions: list[Question], wait: ChildWait | None, over: bool = False) -> None:
+    """Remove some questions, and the wait if it is given. With `over`, their calls have results or are gone."""
     if not questions and wait is None:
         return
     sessions.touch_control(tx, header, holds=header.holds - len(questions) - (wait is not None))
     for question in questions:
         fields.remove(tx, header, QUESTIONS, question.id)
         # An open call with the same id after this position is a new one.
-        position = question.position if answered else header.last_position
+        position = question.position if over else header.last_position
         fields.put(tx, header, CLOSED_QUESTIONS, question.id, [fingerprint(question), position])
     if wait is not None:
         fields.remove(tx, header, GUARDED, "child_wait")
@@ -83,12 +83,16 @@ def clear_answered_calls(tx: Tx, header: Header, stored: list[Body]) -> None:
         called |= calls
         answered |= results
         answered -= calls
-    answered |= earlier
-    if answered:
+    clear_calls(tx, header, answered | earlier)
+
+
+def clear_calls(tx: Tx, header: Header, call_ids: Collection[str | None]) -> None:
+    """Clear the questions and the wait that hold some calls open."""
+    if call_ids:
         holds = holds_of(tx, header)
         wait = wait_in(holds)
-        questions = [question for question in questions_in(holds) if question.call_id in answered]
-        clear(tx, header, questions, wait if wait is not None and wait.call_id in answered else None, answered=True)
+        questions = [question for question in questions_in(holds) if question.call_id in call_ids]
+        clear(tx, header, questions, wait if wait is not None and wait.call_id in call_ids else None, over=True)
 
 
 def clear_spent(tx: Tx, header: Header, as_of: float, known: Fields | None = None) -> None:

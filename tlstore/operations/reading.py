@@ -8,12 +8,12 @@ from tlstore._fastmerge import bodies, copy_tree, footprint
 from tlstore.errors import NotFound
 from tlstore.model import history
 from tlstore.model.control import Fields, held_calls
-from tlstore.model.dialects import ToolCall, is_user_turn, role, tool_calls
+from tlstore.model.dialects import ToolCall
 from tlstore.model.header import Header
 from tlstore.model.history import TranscriptEntry
 from tlstore.model.limits import check_count, check_id
 from tlstore.model.message import Body, Encoded, Message
-from tlstore.model.repair import open_calls
+from tlstore.model.repair import last_group, open_calls
 from tlstore.model.transcript import STRIDE, Transcript
 from tlstore.operations import readiness
 from tlstore.operations.access import Access, live_header
@@ -24,9 +24,6 @@ from tlstore.storage.schema import MAX_POSITION
 
 # The cache's views of a session: every message, the bodies of the active ones, and its fields.
 WHOLE, BRIEF, FIELDS = "whole", "brief", "fields"
-
-# How far back a group whose calls and results alternate is followed.
-_INTERLEAVED_GROUP = 64
 
 
 class _Entry(NamedTuple):
@@ -186,12 +183,5 @@ def has_call_after(tx: Tx, header: Header, call_id: str | None, position: int) -
 
 def open_calls_after(tx: Tx, header: Header, position: int) -> list[ToolCall]:
     """The calls at the end of the transcript that have no result, leaving out those up to a position."""
-    tail, seen_call = list[Body](), False
-    for message in messages.scan(tx, header, position, page=4, reverse=True, brief=True):
-        body = message._body
-        # The last group starts after a user's message, or after the results of the group before it.
-        if is_user_turn(body) or (seen_call and role(body) == "tool" and len(tail) >= _INTERLEAVED_GROUP):
-            break
-        tail.append(body)
-        seen_call = seen_call or bool(tool_calls(body))
-    return open_calls(tail[::-1])
+    newest_first = messages.scan(tx, header, position, page=4, reverse=True, brief=True)
+    return open_calls(last_group(message._body for message in newest_first))

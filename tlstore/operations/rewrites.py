@@ -79,15 +79,16 @@ def retrieval_window(access: Access, base: Session, staged: Session) -> SaveResu
     summaries = [message for message in rewrite.added if not message._archived]
     rewrite.require(len(summaries) <= 1, "has more than one summary")
     summary = rewrite.encode(summaries[0]) if summaries else None
+    # Whatever grows with the history is worked out here, before the lock is taken.
     held = [message.id for message in rewrite.held]
     last = max(index for index, id in enumerate(held) if id in rewrite.archived)
-    merge = rewrite.save.transcript
-    merge.ahead = max(0, len(merge.appended) - (len(held) - 1 - last))
+    seen, through, known = set(held), held[: last + 1], rewrite.save.base.transcript
+    saved = [message for message in known.messages() if message.id in rewrite.archived]
+    rewrite.save.transcript.keep_ahead(set(through))
 
     def archive(tx: Tx, header: Header) -> None:
-        stored = (messages.position_of(tx, header, id)[0] for id in reversed(held[: last + 1]))
+        stored = (messages.position_of(tx, header, id)[0] for id in reversed(through))
         end = next((position for position in stored if position is not None), 0) + 1
-        seen, known = set(held), rewrite.save.base.transcript
         covered = [
             message
             for message in messages.between(tx, header, before=end, active=True)
@@ -98,7 +99,7 @@ def retrieval_window(access: Access, base: Session, staged: Session) -> SaveResu
         editor = rewrite.save.transcript.editor
         if unstored := rewrite.archived - {message.id for message in covered}:
             # What the policy kept off the disk leaves the snapshot's context with its neighbours.
-            for message in (*known.messages(), *filter(None, editor.delta.values())):
+            for message in (*saved, *filter(None, editor.delta.values())):
                 if message.id in unstored and message._position not in rewrite.save.transcript.delta:
                     editor.delta[message._position] = message._with(archived=header.context_epoch)
         record_archive(editor, covered, end, summary)
