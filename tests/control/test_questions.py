@@ -127,3 +127,28 @@ def test_a_session_is_suspended_only_while_a_question_remains(asked):
     asked.questions.cancel("s", "q")
     asked.finalize(session)
     assert session.status == "idle"
+
+
+def replace_the_call(store, message):
+    store.update("s", lambda session: session.messages.__setitem__(-1, message))
+
+
+def pop_and_append(store, message):
+    store.durable("s").pop()
+    store.durable("s").append([message])
+
+
+@pytest.mark.parametrize("swap", [replace_the_call, pop_and_append])
+def test_the_approval_of_a_removed_call_does_not_pass_to_one_that_reuses_its_id(asked, swap):
+    asked.questions.answer("s", "q", "yes")
+    swap(asked, call("c1", "drop_database"))
+    assert asked.questions.claim("s", "q") is None
+    assert asked.questions.ask("s", "q", {"text": "May I?"}, call_id="c1") is True
+
+
+def test_a_question_outlives_changes_that_leave_its_call_open(store):
+    store.durable("s").append([call("c1"), result("c1"), user("Again"), call("c1")])
+    store.questions.ask("s", "q", "May I?", call_id="c1")
+    store.update("s", lambda session: session.messages.__delitem__(slice(2)))
+    replace_the_call(store, call("c1"))
+    assert [question.id for question in store.questions.pending("s")] == ["q"]
