@@ -184,16 +184,17 @@ class Sessions:
     def fork(self, id: str, new_id: str, *, before: str | None = None) -> Session:
         """Create an independent session with this one's title, model, metadata, and history before a message.
 
-        Large bodies are shared. Raises `NotFound`, or `Conflict` if `new_id` exists.
+        The policy filters the copy, and large bodies are shared. Raises `NotFound`, or `Conflict` if `new_id` exists.
         """
         return branching.fork(self._access, id, new_id, before)
 
     def search(self, query: str, *, id: str | None = None, limit: int = 20) -> builtins.list[SearchHit]:
         """The messages that have every word of the query, best first, archived ones included.
 
-        Words are literal and match in any case or accent; punctuation only separates. A message is found as soon as
-        its write has returned, and credentials never are. The first search builds the index. If the index cannot
-        be written or is damaged, the search reads what it lacks instead. Raises `NotFound` for an unknown `id`.
+        Words are literal, punctuation included, in any case or accent; quotes around one and a sentence's marks
+        after it only rank. A message is found as soon as its write has returned, and credentials never are. The
+        first search builds the index. If the index cannot be written or is damaged, the search reads what it lacks
+        instead. Raises `NotFound` for an unknown `id`.
         """
         from tlstore.operations import search
 

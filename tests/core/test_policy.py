@@ -146,3 +146,16 @@ def test_an_edit_can_take_a_message_past_the_policy_in_either_direction(repo, ch
     before = live.read_messages(repair=False)
     assert repo.save(live).conflicts == [] and live.read_messages(repair=False) == before
     assert contents(chat.read_messages()) == ["[REDACTED]", "said", "[REDACTED]", "b"]
+
+
+def test_a_fork_filters_what_a_looser_writer_stored(path, repo, other):
+    other.create("s", model=KEY, metadata={"note": KEY, "password": CANARY, "plain": 1})
+    other.rename("s", f"about {KEY}")
+    other.durable("s").commit_turn("t", [user(KEY), THOUGHT, assistant("plain"), user(f"{'x' * 100_000} {KEY}")])
+    rewrite(other, "checkpoint_retrieval_window", lambda staged: staged.archive(staged.messages[1].id, "summary"))
+    fork = repo.fork("s", "fork")
+    assert fork == other.load("fork") and fork.metadata["plain"] == 1
+    assert [message.text[-10:] for message in fork.messages] == ["[REDACTED]", "summary", "plain", "[REDACTED]"]
+    assert other.load("s").messages[0].text == KEY
+    other.delete("s")
+    assert CANARY.encode() not in all_bytes(path) and repo.check() == []

@@ -131,3 +131,24 @@ def test_a_rewrite_of_a_changed_base_changes_nothing(repo, base, method, change)
 def test_a_plain_save_of_a_staged_copy_names_the_call_to_make(repo, base, method):
     with pytest.raises(InvalidInput, match=method[:20]):
         repo.save(stage(base, method))
+
+
+def test_rewinding_and_forking_past_archives_keep_counts_caches_and_large_bodies_right(repo, other, chat):
+    large = "x" * 100_000
+    ids = chat.append([user(large), user("b"), user(large), user("d"), user("e")]).entry_ids
+    for through in (ids[0], ids[3]):
+        base = chat.session()
+        staged = base.copy()
+        staged.archive(through, "summary")
+        repo.checkpoint_retrieval_window(base, staged)
+    watcher, stale = other.durable("s"), other.load("s")
+    assert contents(watcher.read_messages()) == ["summary", "e"]
+    fork = repo.fork("s", "fork", before=ids[2])
+    assert repo.rewind("s", before=ids[2]) == 4
+    other.save(stale)
+    assert stale.messages == fork.messages == other.load("s").messages
+    assert contents(watcher.read_messages()) == ["summary", "b"]
+    assert {(each.message_count, each.archived_count) for each in repo.list()} == {(3, 1)} and repo.check() == []
+    for id in ("s", "fork"):
+        repo.rewind(id, before=ids[0])
+    assert repo.stats().blobs == 0 and repo.check() == []

@@ -5,6 +5,7 @@ from tlstore.model.control import ARCHIVES, CONSUMED, METADATA, ArchiveEvent, qu
 from tlstore.model.dialects import tool_calls
 from tlstore.model.header import Header
 from tlstore.model.limits import check_id
+from tlstore.model.message import encode_message
 from tlstore.model.session import Session, new_header
 from tlstore.operations import leases, readiness, reading, snapshots
 from tlstore.operations.access import Access
@@ -54,6 +55,22 @@ def rewind(access: Access, id: str, before: str) -> int:
     return access.write(body)
 
 
+def _copy_metadata(access: Access, tx: Tx, source: Header, target: Header) -> None:
+    if access.policy is None:
+        fields.copy(tx, source, target, METADATA)
+        return
+    for key, value in access.filtered(fields.items(tx, source, METADATA)).items():
+        fields.put(tx, target, METADATA, key, value)
+
+
+def _apply_policy(access: Access, editor: Editor) -> None:
+    """Filter copied messages: a writer with a looser policy may have stored the originals."""
+    for message in () if access.policy is None else messages.scan(editor.tx, editor.header):
+        entry = encode_message(message, f"message {message.id!r}", access.policy)
+        if entry[1] is not message._body:
+            editor.replace(message, entry)
+
+
 def fork(access: Access, id: str, new_id: str, before: str | None) -> Session:
     def body(tx: Tx) -> Header:
         source = sessions.get(tx, check_id(id))
@@ -61,16 +78,19 @@ def fork(access: Access, id: str, new_id: str, before: str | None) -> Session:
             raise Conflict(f"session {new_id!r} already exists; fork to a new id")
         cut = MAX_POSITION if before is None else reading.position_of(tx, source, before)
         target = new_header(new_id)
-        target.title, target.model, target.context_epoch = source.title, source.model, source.context_epoch
-        target.title_by_person = source.title_by_person
+        target.title, target.model = access.filtered([source.title, source.model])
+        target.title_by_person, target.context_epoch = source.title_by_person, source.context_epoch
         target = sessions.insert(tx, target)
         copy_transcript(tx, source, target, cut)
         turns.copy(tx, source, target, cut)
-        for space in (METADATA, ARCHIVES, CONSUMED):
+        for space in (ARCHIVES, CONSUMED):
             fields.copy(tx, source, target, space)
-        if events := _archives_ending_from(tx, source, cut):
+        _copy_metadata(access, tx, source, target)
+        events = _archives_ending_from(tx, source, cut)
+        if events or access.policy is not None:
             editor = Editor(tx, target)
             _unarchive(editor, events)
+            _apply_policy(access, editor)
             editor.finish()
         return target.copy()
 
