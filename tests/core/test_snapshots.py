@@ -356,3 +356,44 @@ def test_first_use_of_the_metadata_during_a_save_on_another_thread_removes_nothi
         session.metadata["ours"] = 1
     repo.save(session)
     assert repo.load("s").metadata == {"theirs": 1, "ours": 1}
+
+
+def test_a_metadata_dict_that_held_a_tuple_can_still_be_changed_through_an_old_reference(repo, other):
+    session = repo.create("s")
+    view = session.metadata["view"] = {"size": (80, 24), "panes": [{"at": (0, 0)}]}
+    panes = view["panes"]
+    repo.save(session)
+    other.update("s", lambda latest: latest.metadata["view"].update(size=[1, 1]))
+    repo.save(session)
+    view["theme"] = "dark"
+    panes.append("second")
+    repo.save(session)
+    assert other.load("s").metadata == {"view": {"size": [1, 1], "panes": [{"at": [0, 0]}, "second"], "theme": "dark"}}
+
+
+def test_a_merge_in_memory_reports_the_same_message_conflicts_as_a_save(repo, chat):
+    chat.append([user(text) for text in ("both edit", "they remove", "we remove", "agreed", "ours", "theirs")])
+    mine, theirs = chat.session(), chat.session()
+    for session, side, edited, removed in ((mine, "mine", (0, 1, 4), 2), (theirs, "theirs", (0, 2, 5), 1)):
+        for index in edited:
+            session.messages[index] = session.messages[index].replace(content=side)
+        session.messages[3] = session.messages[3].replace(content="same")
+        del session.messages[removed]
+        session.messages.append(Message(user(side), id="new"))
+    repo.save(theirs)
+    merged = mine.copy()
+    lost, expected = merged.merge(theirs), repo.save(mine).conflicts
+    assert len(lost) == 4 and sorted(lost) == sorted(expected) and merged.messages == mine.messages
+
+
+def test_a_merge_in_memory_refuses_what_a_save_refuses(repo, chat):
+    ids = chat.append([user("one"), user("two"), user("three")]).entry_ids
+    reordered, stale = chat.session(), chat.session()
+    reordered.messages.reverse()
+    with pytest.raises(InvalidInput, match="order"):
+        reordered.merge(chat.session())
+    repo.rewind("s", before=ids[1])
+    stale.messages.append(user("four"))
+    with pytest.raises(Conflict, match="rewound"):
+        stale.merge(chat.session())
+    assert contents(stale.messages) == ["one", "two", "three", "four"]

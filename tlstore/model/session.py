@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from tlstore._fastmerge import bodies, copy_tree, merge, patch, same, swap, tail_after, unwrapped
+from tlstore._fastmerge import bodies, copy_tree, diff, merge, patch, same, swap, tail_after, unwrapped
 from tlstore.errors import InvalidInput
 from tlstore.model import control, history, readonly, staging
 from tlstore.model.codec import freeze
@@ -20,8 +20,11 @@ from tlstore.model.merge import (
     LostEdit,
     State,
     carry_messages,
+    lost_metadata,
     merge_scalars,
+    message_conflicts,
     replay_messages,
+    rewound,
     scalars_of,
 )
 from tlstore.model.message import Body, Message, MessageLike
@@ -56,6 +59,21 @@ def checked_metadata(metadata: object) -> dict[str, Any]:
     return frozen
 
 
+def _in_stored_form(live: Any, frozen: Any) -> Any:
+    """Replace the tuples and SDK objects in a value, or they would look edited for ever.
+
+    Its dicts and lists stay the same objects, since the caller may go on changing them.
+    """
+    if type(live) is dict and type(frozen) is dict:
+        live.update({key: _in_stored_form(live[key], item) for key, item in frozen.items() if key in live})
+    elif type(live) is list and type(frozen) is list:
+        for index in range(min(len(live), len(frozen))):
+            live[index] = _in_stored_form(live[index], frozen[index])
+    elif type(live) not in (str, int, float, bool, type(None)):
+        return copy_tree(frozen)
+    return live
+
+
 def _captured(base: dict[str, Any], live: dict[str, Any]) -> dict[str, Any]:
     """A private copy of live metadata. It shares each unchanged value with the base, and is the base if all are."""
     now = live.copy()
@@ -64,9 +82,8 @@ def _captured(base: dict[str, Any], live: dict[str, Any]) -> dict[str, Any]:
         return base
     frozen = checked_metadata(changed)
     for key, value in frozen.items():
-        # Tuples and SDK objects take their stored form now, or they would look edited for ever.
         if live.get(key) is changed[key] and not same(value, changed[key]):
-            live[key] = copy_tree(value)
+            live[key] = _in_stored_form(changed[key], value)
     return {key: base[key] for key in now if key in base} | frozen
 
 
@@ -259,15 +276,19 @@ class Session:
     def merge(self, latest: "Session", *, keep_stored: bool = False) -> list[LostEdit]:
         """Redo this snapshot's changes on top of a later one, in memory, by the rules of `save`.
 
-        This is for custom persisters. With `keep_stored`, no message of `latest` is removed.
+        This is for custom persisters. With `keep_stored`, no message of `latest` is removed. Returns the edits
+        that lost. Raises `InvalidInput` for reordered messages, and `Conflict` for new ones after a rewind.
         """
         old, mine, new = self._base.content(), self._capture(), latest._capture()
         before, current = old.messages(), mine.messages()
+        _, _, inserted, appended = diff(before, len(before), current)
+        if (inserted or appended) and self.revision and latest._base.header.rewound > self.head:
+            raise rewound(latest._base.header)
         if keep_stored:
             held = {message.id for message in current}
             before = [message for message in before if message.id in held]
         metadata, conflicts = merge(old.metadata, mine.metadata, new.metadata)
-        lost = [LostEdit(("metadata", *path), copy_tree(kept), copy_tree(loser)) for path, kept, loser in conflicts]
+        lost = message_conflicts(before, new.messages(), current) + lost_metadata(conflicts)
         self.title, self.pinned, self.model, self.status = merge_scalars(old.scalars, mine.scalars, new.scalars, lost)
         patch(self.metadata, mine.metadata, metadata)
         self.messages[:] = replay_messages(before, new.messages(), current, ours_win=False)

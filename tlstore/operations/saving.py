@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tlstore._fastmerge import copy_tree, diff, merge, same
+from tlstore._fastmerge import diff, merge, same
 from tlstore.errors import Conflict, InvalidInput, SessionDeleted
 from tlstore.model.control import METADATA
 from tlstore.model.header import Header
 from tlstore.model.limits import check_id
-from tlstore.model.merge import SCALARS, Content, LostEdit, State, merge_scalars, replay, scalars_of
+from tlstore.model.merge import SCALARS, Content, LostEdit, State, lost_metadata, merge_scalars, replay, scalars_of
 from tlstore.model.session import Pending, Session, new_header
 from tlstore.model.transcript import Transcript
 from tlstore.operations import readiness, snapshots, tasks
@@ -127,9 +127,7 @@ class Save:
         merged = stored
         if content.metadata is not old:
             merged, conflicts = merge(old, content.metadata, stored)
-            lost += [
-                LostEdit(("metadata", *path), copy_tree(kept), copy_tree(loser)) for path, kept, loser in conflicts
-            ]
+            lost += lost_metadata(conflicts)
         if columns or merged is not stored:
             sessions.touch_control(tx, header, **columns)
         if merged is stored:
