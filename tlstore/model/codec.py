@@ -26,7 +26,7 @@ def decode_odd(raw: bytes | str) -> Any:
     """Read what `_encode_odd` wrote."""
     import json
 
-    return json.loads(raw)
+    return json.loads(raw if isinstance(raw, str) else raw.decode("utf-8-sig", "surrogatepass"))
 
 
 def encode_checked(tree: object, odd: bool, path: str, limit: int) -> bytes:

@@ -72,15 +72,20 @@ def _parts(body: dict[str, Any], mask: bool) -> Iterator[Part]:
         yield Part("call", _arguments(call.arguments, mask), call.id, call.name)
 
 
+def _note(body: dict[str, Any], mask: bool) -> str:
+    """What stands for a message that says nothing."""
+    if "invocation_id" in body and isinstance(actions := body.get("actions"), dict):  # An ADK event.
+        delta = actions.get("state_delta")
+        return f"state: {json.dumps(redact(delta) if mask else delta, ensure_ascii=False)}" if delta else "[event]"
+    if dialects.role(body) is None and "type" not in body:
+        return json.dumps(redact(body) if mask else body, ensure_ascii=False)
+    content = body.get("content")
+    first = content[0] if isinstance(content, list) and content and isinstance(content[0], dict) else body
+    return f"[{first.get('type', 'empty')!s:.40}]"
+
+
 def parts_of(body: dict[str, Any], mask: bool = True) -> list[Part]:
     """What there is to show of a message in any dialect. The texts are printable."""
-    parts = list(_parts(body, mask))
-    if not parts:
-        content = body.get("content")
-        first = content[0] if isinstance(content, list) and content and isinstance(content[0], dict) else body
-        if dialects.role(body) is None and "type" not in body:
-            parts = [Part("note", json.dumps(redact(body) if mask else body, ensure_ascii=False))]
-        else:
-            parts = [Part("note", f"[{first.get('type', 'empty')!s:.40}]")]
+    parts = list(_parts(body, mask)) or [Part("note", _note(body, mask))]
     hide = redact_text if mask else str
     return [Part(kind, printable(hide(text)), call_id, one_line(hide(name))) for kind, text, call_id, name in parts]

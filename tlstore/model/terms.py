@@ -50,12 +50,19 @@ def snippet(text: str, wanted: list[str]) -> str:
 
 
 def _locate(text: str, wanted: list[str]) -> int:
+    """Where a phrase is: one with its punctuation if possible, so that `c++` is not placed at a lone "c"."""
+    exact = "|".join(re.escape(phrase.strip()) for phrase in wanted if re.search(r"[^\w\s]", phrase))
+    if exact and (offset := _find(text, re.compile(exact))) is not None:
+        return offset
     words = (re.findall(r"[^\W_]+", phrase)[:8] or phrase.split()[:1] for phrase in wanted)
     either = "|".join(r"[\W_]*".join(map(re.escape, parts)) for parts in words if parts)
-    pattern = re.compile(rf"(?<![^\W_])(?:{either})(?![^\W_])")
+    return _find(text, re.compile(rf"(?<![^\W_])(?:{either})(?![^\W_])")) or 0
+
+
+def _find(text: str, pattern: re.Pattern[str]) -> int | None:
     # Folding changes lengths, so find the window first, and then the prefix that folds to the match's offset.
     for start in range(0, len(text), _WINDOW // 2):
         window = text[start : start + _WINDOW]
         if match := pattern.search(fold(window)):
             return start + bisect_left(range(len(window)), match.start(), key=lambda end: len(fold(window[:end])))
-    return 0
+    return None
