@@ -6,6 +6,7 @@ from tlstore.model.dialects import tool_calls
 from tlstore.model.header import Header
 from tlstore.model.limits import check_id
 from tlstore.model.message import encode_message
+from tlstore.model.policy import filter_message
 from tlstore.model.session import Session, new_header
 from tlstore.operations import leases, readiness, reading, snapshots
 from tlstore.operations.access import Access
@@ -66,9 +67,8 @@ def _copy_metadata(access: Access, tx: Tx, source: Header, target: Header) -> No
 def _apply_policy(access: Access, editor: Editor) -> None:
     """Filter copied messages: a writer with a looser policy may have stored the originals."""
     for message in () if access.policy is None else messages.scan(editor.tx, editor.header):
-        entry = encode_message(message, f"message {message.id!r}", access.policy)
-        if entry[1] is not message._body:
-            editor.replace(message, entry)
+        if filter_message(message._body, access.policy) is not message._body:
+            editor.replace(message, encode_message(message, f"message {message.id!r}", access.policy))
 
 
 def fork(access: Access, id: str, new_id: str, before: str | None) -> Session:
