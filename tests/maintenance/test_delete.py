@@ -1,6 +1,6 @@
 import random
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import timedelta
 
 import apsw
@@ -9,6 +9,8 @@ import pytest
 import tlstore
 from tests.maintenance.files import churn, found, mark, sql, stored_bytes
 from tests.messages import assistant, user
+from tlstore.operations import indexing
+from tlstore.storage import search as index
 
 
 def test_a_deleted_family_leaves_no_byte_and_its_space_is_returned(repo, path):
@@ -79,12 +81,6 @@ def test_no_page_of_a_half_merged_index_stays_filed_under_a_deleted_term(repo, p
     assert b"zqcanary" not in stored_bytes(path)
     assert all(found(repo, f"w{n}kept") == ["kept"] for n in range(1500))
     assert repo.check() == []
-
-
-def test_a_sqlite_that_may_leave_copies_is_reported(repo, monkeypatch):
-    repo.create("a")
-    monkeypatch.setattr(apsw, "SQLITE_VERSION_NUMBER", 3_054_000)
-    assert "upgrade apsw" in repo.delete("a").residue
 
 
 def test_a_long_reader_is_reported_and_a_later_delete_finishes(repo, path):
@@ -233,3 +229,39 @@ def test_a_readonly_store_only_previews(repo, path):
         assert reader.scrub("text", dry_run=True).ids == ["a"]
         with pytest.raises(tlstore.Unsupported):
             reader.scrub("text")
+
+
+@pytest.mark.parametrize("stop_after", [None, 0, 1, 3])
+@pytest.mark.parametrize("seed", range(2))
+def test_a_large_prune_merges_its_words_out_of_the_index(repo, path, seed, stop_after, monkeypatch):
+    """Searches go on meanwhile, and if the prune is cut short, the next delete finishes its work."""
+    chance, compact, steps = random.Random(seed), index.compact, []
+    for _ in range(6):
+        for id in ("kept", "old1", "old2"):
+            words = (" ".join(f"zq{id}{chance.randrange(10**5)}" for _ in range(20)) for _ in range(40))
+            repo.durable(id).append([user(f"shared {text}") for text in words])
+        repo.search("shared")
+
+    def meddle(tx):
+        if len(steps) == stop_after:
+            raise KeyboardInterrupt
+        steps.append(None)
+        if len(steps) < 6:
+            repo.durable(f"new{len(steps)}").append([user("shared zqnew")] * 2)
+            indexing.catch_up(repo._access.database)
+            repo.durable(f"new{len(steps)}").pop()
+        return compact(tx)
+
+    with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
+        patch.setattr(index, "_MERGE_PAGES", 2)
+        patch.setattr(index, "compact", meddle)
+        patch.setattr(index, "_rename_pages", lambda _, text: "zqold" in text and pytest.fail("erased in place"))
+        assert repo.prune(prefix="old").residue is None
+    if stop_after is not None:
+        assert b"zqold" in stored_bytes(path)
+        assert repo.delete("nobody").residue is None
+    assert b"zqold" not in stored_bytes(path)
+    assert len(found(repo, "shared", limit=1000)) == 240 + min(len(steps), 5)
+    assert repo.check() == []
+    repo.prune(prefix="new")
+    assert b"zqnew" not in stored_bytes(path)

@@ -30,9 +30,9 @@ HOLD_THE_LOCK = """
         ("about 50% done", "50%"),
         ("never rm -rf it", "rm -rf"),
         ("this AND that", "AND"),
-        ("stay near (home)", "NEAR( home"),
+        ("stay near( home)", "NEAR( home"),
         ('say "hello"', '"hello'),
-        ("a column: value", "column:value*"),
+        ("a column:value* b", "column:value*"),
         ("这个项目很好", "项目"),
         ("这个项目很好", "好"),
         ("用Python写", "python"),
@@ -51,6 +51,34 @@ def test_a_literal_query_finds_its_message_alone(repo, text, query):
     ids = repo.durable("a").append([user("unrelated 目项 src b"), user(text)]).entry_ids
     (hit,) = repo.search(query)
     assert (hit.session_id, hit.entry_id, hit.role, hit.snippet) == ("a", ids[1], "user", text)
+
+
+@pytest.mark.parametrize(
+    ("query", "holding", "lacking"),
+    [
+        ("50%", "up 50% today", "50 50 of 150%"),
+        ("a@b", "mail A@B.", "a b, a@bc"),
+        ("C++", "in c++17", "plan c, abc++"),
+        ("rm -rf", "rm -rf /", "rm rf"),
+        ("don't", "I don\u2019t", "don t"),
+        ("=>", "x=>y", "x = y > z"),
+        ("项目#1", "这个项目#1好", "项目 1"),
+    ],
+)
+def test_punctuation_in_a_word_must_be_in_the_message(repo, path, query, holding, lacking):
+    repo.durable("holding").append([user(holding + " filler" * 30)])
+    repo.durable("lacking").append([user(lacking)] * 30)
+    with tlstore.open(path, readonly=True) as reader:
+        for store in (reader, repo, reader):
+            assert found(store, query) == found(store, query, limit=1) == ["holding"]
+            assert found(store, query, id="lacking") == []
+
+
+@pytest.mark.parametrize("query", ['"flaky test"', "flaky test?"])
+def test_quotes_and_the_end_of_a_sentence_only_rank(repo, query):
+    repo.durable("as typed").append([user(query + " filler" * 30)])
+    repo.durable("bare").append([user("flaky test")])
+    assert found(repo, query) == ["as typed", "bare"]
 
 
 def test_every_word_must_match_and_operators_are_words(repo):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from tlstore.model import terms
 from tlstore.model.codec import decode
@@ -13,6 +13,7 @@ from tlstore.storage.database import Database
 from tlstore.storage.schema import MAX_POSITION
 from tlstore.storage.search import BATCH_BYTES, BATCH_ROWS, Mark
 
+T = TypeVar("T")
 MarkOf = Callable[[Tx, int], Mark | None]
 
 
@@ -120,7 +121,7 @@ def _apply(start: int, batch: Batch, texts: list[tuple[int, str]], tx: Tx) -> bo
     return True
 
 
-def _write(database: Database, patience: float | None, body: Callable[[Tx], object]) -> object:
+def _write(database: Database, patience: float | None, body: Callable[[Tx], T]) -> T:
     with database.transaction(patience):
         return database.write(body)
 
@@ -138,7 +139,7 @@ def catch_up(database: Database, patience: float | None = None) -> None:
             return
 
 
-def erase_orphans(database: Database, sids: list[int], patience: float | None = None) -> None:
-    for sid in sids:
-        while _write(database, patience, partial(search.erase_orphan, sid=sid)):
-            pass
+def erase_orphans(database: Database, sids: list[int], patience: float | None = None, by_merge: bool = False) -> None:
+    done = 0
+    while batch := sids[done : done + BATCH_ROWS]:
+        done += _write(database, patience, partial(search.erase_orphans, sids=batch, by_merge=by_merge))

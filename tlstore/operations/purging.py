@@ -22,8 +22,6 @@ def purge(database: Database, *, edits: bool = False) -> str | None:
             return f"the old text is still in {database.path} and its WAL, because a reader is using them; {_RETRY}"
     except Error as error:
         return f"the old text may still be in {database.path} and its WAL ({error}); {_RETRY}"
-    if pages.leaves_moved_cells():
-        return f"SQLite before 3.55 can leave pieces of the old text in {database.path}; upgrade apsw and VACUUM it"
     return None
 
 
@@ -31,10 +29,12 @@ def _clean_index(database: Database, edits: bool) -> None:
     if not database.read(search.exists):
         return
     try:
-        indexing.erase_orphans(database, database.read(search.orphans))
+        orphans = database.read(search.orphans)
+        by_merge = database.read(lambda tx: search.is_quicker_to_merge(tx, orphans))
+        indexing.erase_orphans(database, orphans, by_merge=by_merge)
         if edits:
             indexing.catch_up(database)
-        if database.read(search.is_sparse):
+        if database.read(search.needs_compacting):
             while database.write(search.compact):
                 pass
     except StorageError as error:

@@ -9,6 +9,7 @@ from tlstore.model.limits import LARGEST_INTEGER, check_count, check_id, check_t
 from tlstore.model.redaction import redact_text
 from tlstore.operations import indexing
 from tlstore.operations.access import Access
+from tlstore.operations.literals import Literals
 from tlstore.operations.results import SearchHit
 from tlstore.storage import messages, search, sessions
 from tlstore.storage.connection import Tx
@@ -44,15 +45,26 @@ def find(access: Access, query: str, id: str | None, limit: int) -> list[SearchH
 class _Search:
     def __init__(self, access: Access, phrases: list[str], id: str | None, limit: int) -> None:
         self.access, self.phrases, self.id, self.limit = access, phrases, id, limit
+        self.literals = Literals(phrases)
 
     def only(self, tx: Tx) -> Header | None:
         return None if self.id is None else sessions.get(tx, self.id)
+
+    def matches(self, tx: Tx, sid: int | None, count: int) -> list[int]:
+        if not self.literals:
+            return search.matches(tx, self.phrases, sid, count)
+        ranked = search.matches(tx, self.phrases, sid, LARGEST_INTEGER)
+        return self.literals.best(ranked, partial(search.text_at, tx), count)
+
+    def best_of(self, texts: dict[int, str]) -> list[int]:
+        with search.scratch(texts) as tx:
+            return self.matches(tx, None, self.limit)
 
     def indexed(self, tx: Tx) -> list[int]:
         """The index's best matches, leaving out what has changed since it was written."""
         only, count = self.only(tx), self.limit
         while True:
-            found = search.matches(tx, self.phrases, None if only is None else only.sid, count)
+            found = self.matches(tx, None if only is None else only.sid, count)
             current = [at for at in found if search.is_current(tx, at)]
             if len(current) >= self.limit or len(found) < count:
                 return current[: self.limit]
@@ -79,13 +91,13 @@ class _Search:
             marks.update((step.header.sid, step.new) for step in batch.steps)
             if texts := batch.texts():
                 best.update(texts)
-                best = {at: best[at] for at in search.best_of(best, self.phrases, self.limit)}
+                best = {at: best[at] for at in self.best_of(best)}
 
         def finish(tx: Tx) -> list[SearchHit]:
             found = self.indexed(tx) if indexed else []
             if best:
                 now = (row for at in {*found, *best} for row in search.bodies(tx, at - 1, at))
-                found = search.best_of({at: indexing.indexed_text(raw) for at, raw in now}, self.phrases, self.limit)
+                found = self.best_of({at: indexing.indexed_text(raw) for at, raw in now})
             return self.hits(tx, found)
 
         return self.access.read(finish)

@@ -1,17 +1,10 @@
 """Making deleted bytes leave the files. `secure_delete` has zeroed them in the newest copy of each page."""
 
-import apsw
-
 from tlstore.storage.connection import Tx
 
 _VACUUM_PAGES = 2048
 # A checkpoint keeps writers out while it waits for readers.
 _READER_WAIT = 0.03
-
-
-def leaves_moved_cells() -> bool:
-    """Whether this SQLite can leave a copy of a row in a page's unused gap when it rebalances pages."""
-    return apsw.SQLITE_VERSION_NUMBER < 3_055_000
 
 
 def free_pages(tx: Tx) -> int:

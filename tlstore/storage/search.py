@@ -3,7 +3,8 @@
 import json
 from bisect import bisect_left
 from collections.abc import Iterator
-from typing import NamedTuple
+from contextlib import contextmanager
+from typing import NamedTuple, cast
 
 import apsw
 
@@ -15,13 +16,15 @@ from tlstore.storage.schema import MAX_POSITION, span
 _TOKENIZER = "unicode61", "remove_diacritics", "0", "categories", "L* N* M* Co So"
 _TABLE = f'CREATE VIRTUAL TABLE search USING fts5(text, tokenize = "{" ".join(map(repr, _TOKENIZER))}")'
 # The table keeps its own copy of the text, because erasing a row's terms takes the text that they came from.
-# The mark of sid 0 is the whole index's: `head` is its revision, and `position` counts erased rows.
+# The mark of sid 0 is the whole index's: `head` is its revision, `position` counts erased rows, and `edit` says
+# whether the terms of removed rows await a merge.
 _CREATE = f"""
 {_TABLE};
 INSERT INTO search (search, rank) VALUES ('secure-delete', 1);
 CREATE TABLE search_marks (sid INTEGER PRIMARY KEY, born INTEGER, head INTEGER, edit INTEGER, position INTEGER);
 INSERT INTO search_marks VALUES (0, 0, 0, 0, 0)
 """
+_FLUSH = "INSERT INTO search (search) VALUES ('flush')"
 _PARTS = "search_marks", "search_data", "search_idx", "search_content", "search_docsize", "search_config"
 _ORPHANS = "SELECT sid FROM search_marks m WHERE sid AND born IS NOT (SELECT born FROM sessions WHERE sid = m.sid)"
 
@@ -29,6 +32,11 @@ _ORPHANS = "SELECT sid FROM search_marks m WHERE sid AND born IS NOT (SELECT bor
 BATCH_ROWS = 400
 BATCH_BYTES = 256 << 10
 _MERGE_PAGES = 200
+
+# Erasing a row's terms in place costs about as much as merging this many rows.
+_ERASE_COST = 40
+_FEW_ROWS = 200
+_CLEAN, _MERGE_DUE, _MERGING = range(3)
 
 
 class Mark(NamedTuple):
@@ -140,37 +148,69 @@ def erase(tx: Tx, ats: list[int]) -> None:
     found = [(at, text) for at in sorted(ats) if (text := text_at(tx, at))]
     if found:
         tx.run_many("DELETE FROM search WHERE rowid = ?", [(at,) for at, _ in found])
-        tx.run("INSERT INTO search (search) VALUES ('flush')")
+        tx.run(_FLUSH)
         _rename_pages(tx, " ".join(text for _, text in found))
         tx.run("UPDATE search_marks SET position = position + ? WHERE sid = 0", len(found))
 
 
-def is_sparse(tx: Tx) -> bool:
-    """Whether a third of the rows have been erased since `compact`. Erasing empties pages but frees none."""
-    erased = tx.value("SELECT position FROM search_marks WHERE sid = 0")
-    return bool(erased) and tx.value("SELECT 1 FROM search_docsize LIMIT 1 OFFSET ?", 2 * erased) is None
+def _abandon(tx: Tx, ats: list[int]) -> None:
+    """Remove rows, and leave their terms for `compact` to drop."""
+    _command(tx, "secure-delete", 0)
+    tx.run_many("DELETE FROM search WHERE rowid = ?", [(at,) for at in ats])
+    tx.run(_FLUSH)
+    _command(tx, "secure-delete", 1)
+    tx.run("UPDATE search_marks SET edit = ? WHERE sid = 0", _MERGE_DUE)
+
+
+def _has_more_rows(tx: Tx, than: int) -> bool:
+    return tx.value("SELECT 1 FROM search_docsize LIMIT 1 OFFSET ?", than) is not None
+
+
+def _merge_state(tx: Tx) -> int:
+    """A merge is also due once a third of the rows have been erased, which empties pages but frees none."""
+    state, erased = tx.row("SELECT edit, position FROM search_marks WHERE sid = 0") or (_CLEAN, 0)
+    return _MERGE_DUE if erased and not _has_more_rows(tx, 2 * erased) else int(state)
+
+
+def needs_compacting(tx: Tx) -> bool:
+    return _merge_state(tx) != _CLEAN
 
 
 def compact(tx: Tx) -> bool:
     """Do a batch of merging the index into one dense segment, and return whether there may be more."""
-    if starting := is_sparse(tx):
+    if _merge_state(tx) == _MERGE_DUE:
+        # With a higher `usermerge`, a few new segments would pause this merge, and it would seem to have ended.
+        _command(tx, "usermerge", 2)
         # FTS5 leaves a lone segment as it is, so give it another.
-        tx.rows("UPDATE search_marks SET position = 0 WHERE sid = 0; INSERT INTO search (rowid, text) VALUES (0, 'x')")
+        tx.rows(f"INSERT INTO search (rowid, text) VALUES (0, 'x'); {_FLUSH}")
+        state = _MERGING if _merge(tx, -_MERGE_PAGES) else _MERGE_DUE
+        tx.rows("DELETE FROM search WHERE rowid = 0; UPDATE search_marks SET position = 0 WHERE sid = 0")
+    else:
+        state = _MERGING if _merge(tx, _MERGE_PAGES) else _CLEAN
+    tx.run("UPDATE search_marks SET edit = ? WHERE sid = 0", state)
+    return state != _CLEAN
+
+
+def _merge(tx: Tx, pages: int) -> bool:
+    """Whether there was anything to merge. A negative count starts a merge of every segment."""
     before = tx.connection.total_changes()
-    tx.run("INSERT INTO search (search, rank) VALUES ('merge', ?)", -_MERGE_PAGES if starting else _MERGE_PAGES)
-    worked = tx.connection.total_changes() - before > 1
-    if starting:
-        tx.run("DELETE FROM search WHERE rowid = 0")
-    return worked
+    _command(tx, "merge", pages)
+    return tx.connection.total_changes() - before > 1
+
+
+def _command(tx: Tx, command: str, value: int) -> None:
+    tx.run("INSERT INTO search (search, rank) VALUES (?, ?)", command, value)
+
+
+def _tokens(tx: Tx, text: str) -> list[str]:
+    tokenize = tx.connection.fts5_tokenizer(_TOKENIZER[0], list(_TOKENIZER[1:]))
+    found = tokenize(text.encode(), apsw.FTS5_TOKENIZE_DOCUMENT, None, include_offsets=False, include_colocated=False)
+    return cast("list[str]", found)
 
 
 def _rename_pages(tx: Tx, erased: str) -> None:
     """FTS5 files each page under the start of its first term. During a merge, that key can outlive the term."""
-    tokenize = tx.connection.fts5_tokenizer(_TOKENIZER[0], list(_TOKENIZER[1:]))
-    tokens = tokenize(
-        erased.encode(), apsw.FTS5_TOKENIZE_DOCUMENT, None, include_offsets=False, include_colocated=False
-    )
-    terms = sorted({f"0{token}".encode() for token in tokens})
+    terms = sorted(f"0{token}".encode() for token in set(_tokens(tx, erased)))
     wanted, segment = json.dumps([term.hex() for term in terms]), 0
     while segment := tx.value("SELECT min(segid) FROM search_idx WHERE segid > ?", segment):
         for key, page in tx.rows(
@@ -212,27 +252,50 @@ def orphans(tx: Tx) -> list[int]:
     return [sid for (sid,) in tx.rows(_ORPHANS)]
 
 
-def erase_orphan(tx: Tx, sid: int) -> bool:
-    """Erase a batch of a deleted session's rows, and return whether there may be more."""
-    if not exists(tx) or tx.value(f"{_ORPHANS} AND sid = ?", sid) is None:
-        return False
-    sizes = tx.rows(
-        "SELECT id, octet_length(c0) * 8 FROM search_content WHERE id BETWEEN ? AND ? ORDER BY id LIMIT ?",
-        *(*span(sid), BATCH_ROWS // 4),
-    )  # Erasing is several times slower than adding, so the batch is smaller.
-    end = _batch_end(sizes) or 0
-    erase(tx, [at for at, _ in sizes if at <= end])
-    if tx.value("SELECT 1 FROM search_content WHERE id BETWEEN ? AND ?", max(end + 1, sid << 32), span(sid)[1]):
-        return True
-    tx.run("DELETE FROM search_marks WHERE sid = ?", sid)
-    return False
+def is_quicker_to_merge(tx: Tx, sids: list[int]) -> bool:
+    """Whether these sessions have so many of the rows that rewriting the index beats erasing each one's terms."""
+    rows = sum(tx.value("SELECT count(*) FROM search_docsize WHERE id BETWEEN ? AND ?", *span(sid)) for sid in sids)
+    return rows > _FEW_ROWS and not _has_more_rows(tx, rows * _ERASE_COST)
+
+
+def erase_orphans(tx: Tx, sids: list[int], by_merge: bool) -> int:
+    """Erase a batch of deleted sessions' rows, and return how many of the first `sids` have none left.
+
+    With `by_merge` their terms stay in the file until `compact` has finished.
+    """
+    if not exists(tx):
+        return len(sids)
+    # Erasing in place is several times slower than adding, so its batch is smaller.
+    rows, size = (BATCH_ROWS, BATCH_BYTES) if by_merge else (BATCH_ROWS // 4, BATCH_BYTES // 8)
+    ats, done = list[int](), 0
+    sql = "SELECT id, octet_length(c0) FROM search_content WHERE id BETWEEN ? AND ? ORDER BY id LIMIT ?"
+    for sid in sids:
+        if tx.value(f"{_ORPHANS} AND sid = ?", sid) is not None:
+            left = tx.rows(sql, *span(sid), rows + 1)[::-1]
+            while left and len(ats) < rows and size > 0:
+                at, length = left.pop()
+                ats.append(at)
+                size -= length or 0
+            if left:
+                break
+            tx.run("DELETE FROM search_marks WHERE sid = ?", sid)
+        done += 1
+    if ats:
+        (_abandon if by_merge else erase)(tx, ats)
+    return done
 
 
 def matches(tx: Tx, phrases: list[str], sid: int | None, limit: int) -> list[int]:
-    """The best rows that have every phrase, the newest first among equals."""
-    query = " ".join('"{}"'.format(phrase.replace('"', '""')) for phrase in phrases)
+    """The best rows that have the words of every phrase, the newest first among equals."""
     within, bounds = ("", ()) if sid is None else ("AND rowid BETWEEN ? AND ?", span(sid))
-    sql = f"SELECT rowid FROM search WHERE search MATCH ? {within} ORDER BY bm25(search), rowid DESC LIMIT ?"
+    if _tokens(tx, " ".join(phrases)):
+        query = " ".join('"{}"'.format(phrase.replace('"', '""')) for phrase in phrases)
+        sql = f"SELECT rowid FROM search WHERE search MATCH ? {within} ORDER BY bm25(search), rowid DESC LIMIT ?"
+    elif query := max((phrase.strip() for phrase in phrases), key=len):
+        # Punctuation alone, such as `=>`, has no entry in the index.
+        sql = f"SELECT rowid FROM search_content WHERE instr(c0, ?) {within} ORDER BY rowid DESC LIMIT ?"
+    else:
+        return []
     return [at for (at,) in tx.rows(sql, query, *bounds, limit)]
 
 
@@ -252,12 +315,13 @@ def is_current(tx: Tx, at: int) -> bool:
     )
 
 
-def best_of(texts: dict[int, str], phrases: list[str], limit: int) -> list[int]:
-    """`matches`, among texts that are in no index."""
+@contextmanager
+def scratch(texts: dict[int, str]) -> Iterator[Tx]:
+    """An index in memory, for texts that are in no other."""
     tx = Tx(MEMORY, readonly=False, timeout=0)
     try:
         tx.rows(f"BEGIN; {_TABLE}")
         add(tx, list(texts.items()))
-        return matches(tx, phrases, None, limit)
+        yield tx
     finally:
         tx.close(checkpoint=False)
