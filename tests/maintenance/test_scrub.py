@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import msgspec
 import pytest
@@ -145,6 +146,34 @@ def test_a_credential_that_only_its_key_marks_is_masked_in_a_record(repo):
     repo.scrub()
     stored = msgspec.msgpack.decode(repo.records.get("a", "graph", ["k"])["k"])
     assert stored == {"password": "*" * 60, "api_key": "*", "country": "fr"}
+
+
+@pytest.mark.parametrize("key", ["db.password", "the_replica_of_the_orders_database_password"])
+@pytest.mark.parametrize("size", [1, 40, 10_000])
+def test_so_is_one_of_any_length_under_a_key_of_any_length(repo, key, size):
+    repo.create("a")
+    repo.records.put("a", "graph", {"k": msgspec.msgpack.encode([{key: "hunter22" * size}, [key, "hunter22"]])})
+    repo.scrub()
+    stored = msgspec.msgpack.decode(repo.records.get("a", "graph", ["k"])["k"])
+    assert stored == [{key: "********" * size}, [key, "********"]]
+
+
+@pytest.mark.parametrize("prefix", [b"", b"\0\0\0\2\xdd\xff\0"])
+def test_what_only_follows_such_a_word_in_a_record_is_kept(repo, prefix):
+    numbers = [0, -1, 200, -200, 1 << 20, 1 << 40, 0.5, None, True, b"\0" * 300]
+    value = {"numbers": numbers * 2, "name": "reset_password", "args": {}, "required": ["password", "email"]}
+    wrapped = msgspec.msgpack.Ext(5, msgspec.msgpack.encode(value))
+    raw = prefix + msgspec.msgpack.encode([value, wrapped, value]) + b"\0" + msgspec.msgpack.encode(value)
+    repo.create("a")
+    repo.records.put("a", "graph", {"k": raw})
+    assert repo.scrub() == ([], 0, None)
+
+
+def test_a_credential_under_its_key_in_a_pickle_is_reported(repo):
+    repo.create("a")
+    repo.records.put("a", "graph", {"k": pickle.dumps({"password": "hunter22"})})
+    assert "pickled" in repo.scrub().residue
+    assert repo.scrub("hunter22") == (["a"], 1, None)
 
 
 def test_scrub_can_be_narrowed_and_works_where_writers_need_a_lease(repo, path):

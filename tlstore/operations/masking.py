@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 from tlstore.model.codec import encode
 from tlstore.model.limits import LARGEST_INTEGER
-from tlstore.model.redaction import MASK, credential_spans, redact, replace_text
+from tlstore.model.redaction import redact, replace_text
+from tlstore.operations import opaque
 
 T = TypeVar("T")
 
@@ -68,29 +69,9 @@ class Masker:
             for form in self._forms:
                 masked = masked.replace(form, b"*" * len(form))
         else:
-            masked = _mask_named(re.sub(rb"[\t\n\r -~]{12,}", _mask_run, raw))
+            masked = opaque.masked(raw)
         return raw if masked == raw else masked
 
-
-def _mask_run(run: re.Match[bytes]) -> bytes:
-    masked, text = bytearray(run[0]), run[0].decode()
-    # A string's length, in the byte or two before it, can read as a letter and hide the start of a word.
-    for skip in (0, 1, 2) if run.start() else (0,):
-        for start, end in credential_spans(text[skip:]):
-            if text[skip + start : skip + end] != MASK:
-                masked[skip + start : skip + end] = b"*" * (end - start)
-    return bytes(masked)
-
-
-def _mask_named(raw: bytes) -> bytes:
-    """Mask each msgpack string that follows a short key such as `password`."""
-    masked = bytearray(raw)
-    for match in re.finditer(rb"([\xa6-\xbf])([\w-]{6,31})(?=([\xa1-\xbf]|\xd9.|\xda..))", raw, re.DOTALL):
-        size, key, head = match.groups()
-        start = match.end() + len(head)
-        length = int.from_bytes(head[1:]) or head[0] & 31
-        value = raw[start : start + length]
-        framed = len(key) == size[0] & 31 and len(value) == length
-        if framed and value != MASK.encode() and redact(pair := {key.decode(): "value"}) is not pair:
-            masked[start : start + length] = b"*" * length
-    return bytes(masked)
+    def may_remain(self, raw: bytes) -> bool:
+        """Whether `opaque` may have had to leave a credential."""
+        return self._text is None and opaque.may_hide_credential(raw)

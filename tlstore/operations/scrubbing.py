@@ -31,6 +31,7 @@ _LEASED = "is still in leased sessions, so scrub again when their runs end"
 _NAMES = "is part of an id or a key, which cannot change, in"
 _NUMBERS = "is part of a number in"
 _DAMAGED = "may be in damaged rows (run `tlstore check`) of"
+_PICKLED = "may be in pickled records, under a key such as `password`; scrub that value as the text, in"
 _FEED = "is in the ids of deleted sessions, which the change feed keeps"
 _STATE = "the shared state"
 
@@ -189,6 +190,8 @@ class _Scrub:
         if (not keyed and masker.finds(key)) or (table in (values.STATE, values.RECORDS) and masker.finds(group)):
             self._leave(_NAMES)
         if table is values.RECORDS:
+            if masker.may_remain(raw or b""):
+                self._leave(_PICKLED)
             return row._replace(raw=masker.opaque(raw or b""))
         value = self._decoded(raw)
         if keyed:
