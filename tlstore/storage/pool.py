@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 import time
+from functools import partial
 from threading import get_ident
 from typing import Any
 
@@ -11,6 +12,7 @@ import apsw
 
 from tlstore.errors import InvalidInput, StorageError
 from tlstore.storage import opening
+from tlstore.storage._cleanup import complete
 from tlstore.storage.connection import FAILURES, MEMORY, Tx, timed_out
 from tlstore.storage.opening import Options
 from tlstore.storage.queue import WriterQueue
@@ -73,8 +75,7 @@ class Pool:
                 locked = self.mutex.acquire(False) or self.mutex.acquire(True, _left(deadline))
                 gate.release()
         except BaseException:
-            if gate._is_owned():
-                gate.release()
+            _release(gate)
             raise
         self.check_usable()
         if not locked or not self.queue.acquire(deadline - time.monotonic()):
@@ -101,15 +102,14 @@ class Pool:
 
     def lend_idle(self, loan: list[Tx]) -> None:
         """`lend` a reader that will not wait for a lock. Raises `Timeout` unless one is free right now."""
-        gate = self._readers_gate
+        release = partial(_release, self._readers_gate)
         try:
-            if not gate.acquire(False) or not self._idle:
+            if not self._readers_gate.acquire(False) or not self._idle:
                 raise timed_out(self.path, 0)
             self.check_usable()
             self._hand_over(loan, 0)
         finally:
-            if gate._is_owned():
-                gate.release()
+            complete(release)
 
     def _hand_over(self, loan: list[Tx], patience: float) -> None:
         with self._readers_lock:
@@ -191,8 +191,7 @@ class Pool:
         """After a fork, in the parent."""
         self._quiet = False
         while self._paused:
-            if (lock := self._paused[-1])._is_owned():
-                lock.release()
+            _release(self._paused[-1])
             self._paused.pop()
 
     def adopt(self) -> list[Tx]:
@@ -209,6 +208,11 @@ class Pool:
         self._reset_locks()
         self.queue.abandon()
         return stranded
+
+
+def _release(lock: Any) -> None:
+    if lock._is_owned():
+        lock.release()
 
 
 def _left(deadline: float) -> float:

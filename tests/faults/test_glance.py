@@ -1,0 +1,85 @@
+"""The cached read that runs on the event loop's own thread, and so must never wait."""
+
+import asyncio
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import tlstore
+from tests.faults.children import Child, wait_until
+from tests.faults.test_interrupts import interrupted
+from tests.messages import contents, user
+from tlstore import aio
+from tlstore.aio.dispatch import Dispatcher
+
+
+@pytest.fixture
+def chat(repo):
+    """An awaited session whose messages are cached."""
+    repo.durable("a").append([user("one")])
+    repo.durable("a").read_messages()
+    return asyncio.run(aio.SessionRepository(repo).durable("a"))
+
+
+def read(chat):
+    return contents(asyncio.run(chat.read_messages()))
+
+
+def glance(repo):
+    return repo._access.database.glance(lambda tx: tx.value("SELECT count(*) FROM sessions"))
+
+
+def test_a_cached_read_needs_no_thread_while_a_writer_holds_the_lock(repo, chat, monkeypatch):
+    monkeypatch.delattr(Dispatcher, "read")
+    with ThreadPoolExecutor(1) as thread, repo.transaction():
+        repo.durable("a").append([user("uncommitted")])
+        assert thread.submit(read, chat).result(60) == ["one"]
+
+
+def test_it_sees_what_another_connection_has_done(path, chat):
+    with tlstore.open(path) as other:
+        other.durable("a").append([user("two")])
+        assert read(chat) == ["one", "two"]
+        other.delete("a")
+        with pytest.raises(tlstore.SessionDeleted):
+            read(chat)
+
+
+def test_it_gives_way_to_a_close_that_is_waiting_for_a_read(repo, chat):
+    database, finish = repo._access.database, threading.Event()
+    with ThreadPoolExecutor(2) as threads:
+        reading = threads.submit(database.read, lambda _: finish.wait(60))
+        wait_until(database._pool.is_reading)
+        repo.list()
+        assert glance(repo) == 1
+        threads.submit(repo.close)
+        wait_until(lambda: database.closed)
+        assert glance(repo) is None
+        finish.set()
+        assert reading.result()
+    with pytest.raises(tlstore.InvalidInput, match="closed"):
+        read(chat)
+
+
+def test_after_a_fork_both_sides_connect_in_a_thread(repo, chat):
+    def use():
+        return glance(repo), read(chat), glance(repo)
+
+    assert Child(use).result() == use() == (None, ["one"], 1)
+
+
+def test_an_interrupt_at_any_point_leaves_other_threads_able_to_read(repo, chat):
+    def interrupt_everywhere():
+        repo.list()
+        with ThreadPoolExecutor(1) as thread:
+            for point in itertools.count():
+                error = interrupted(lambda: glance(repo), point)
+                assert not repo._access.database._pool.is_reading()
+                assert thread.submit(glance, repo).result() == 1
+                if error is None:
+                    break
+        return point
+
+    assert Child(interrupt_everywhere).result() > 10
