@@ -102,9 +102,9 @@ class SessionRepository(Sessions):
 
     def stats(self) -> Stats:
         """Counts and sizes, without reading any message."""
-        from tlstore.operations import backup
+        from tlstore.operations import stats
 
-        return backup.stats(self._access)
+        return stats.measure(self._access)
 
     def close(self) -> None:
         """Wait for a write in progress, and close the file. Later calls raise `InvalidInput`."""

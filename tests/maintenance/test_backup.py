@@ -102,3 +102,12 @@ def test_stats_count_what_is_stored(repo, path):
     assert stats.wal_bytes > 0
     repo.close()
     assert stats.file_bytes == path.stat().st_size
+
+
+@pytest.mark.parametrize("name", ["\udcff.db", "\ud800.db"])
+def test_a_name_that_sqlite_cannot_open_is_refused_before_any_file_is_made(repo, tmp_path, name):
+    (folder := tmp_path / "empty").mkdir()
+    for use in (tlstore.open, repo.backup):
+        with pytest.raises(tlstore.InvalidInput, match="UTF-8"):
+            use(folder / name)
+    assert list(folder.iterdir()) == []

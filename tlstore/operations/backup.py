@@ -1,4 +1,4 @@
-"""Copying and measuring a store."""
+"""Copying a store."""
 
 import os
 import tempfile
@@ -6,17 +6,15 @@ from contextlib import suppress
 
 from tlstore.errors import Conflict, InvalidInput, NotFound, StorageError
 from tlstore.operations.access import Access
-from tlstore.operations.results import Stats
-from tlstore.storage import inventory, schema, search
+from tlstore.storage import inventory
+from tlstore.storage.opening import file_name
 
 # SQLite would apply a leftover log to the copy.
 _LOGS = ("-wal", "-journal")
 
 
 def _target(access: Access, path: object) -> str:
-    if not isinstance(path, str | os.PathLike) or (name := os.fsdecode(path)) in ("", ":memory:") or "\0" in name:
-        raise InvalidInput(f"the backup's path must be a file name, not {path!r:.80}")
-    folder, file = os.path.split(os.path.abspath(os.path.expanduser(name)))
+    folder, file = os.path.split(os.path.abspath(file_name(path, "the backup's path")))
     name = os.path.join(os.path.realpath(folder), file)
     if not os.path.isdir(folder):
         raise NotFound(f"{name}: its directory does not exist; create it first")
@@ -67,12 +65,3 @@ def _publish(partial: str, name: str) -> None:
             os.fsync(folder)
         finally:
             os.close(folder)
-
-
-def stats(access: Access) -> Stats:
-    cache = access.database.cache
-    return access.read(
-        lambda tx: Stats._make(
-            (*inventory.counts(tx), cache.size, cache.capacity, search.exists(tx), schema.version_of(tx, tx.path))
-        )
-    )

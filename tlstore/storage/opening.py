@@ -26,13 +26,23 @@ class Options(NamedTuple):
     readonly: bool
 
 
+def file_name(path: object, what: str) -> str:
+    """A user's path as a name that SQLite can open."""
+    if not isinstance(path, str | os.PathLike) or (name := os.fsdecode(path)) in ("", MEMORY) or "\0" in name:
+        raise InvalidInput(f"{what} must be a file name, not {path!r:.80}")
+    name = os.path.expanduser(name)
+    try:
+        os.path.realpath(name).encode()
+    except UnicodeEncodeError:
+        raise InvalidInput(f"{what} {name!r:.200} is not valid UTF-8, which SQLite needs; choose another") from None
+    return name
+
+
 def resolve(path: str | os.PathLike[str], readonly: bool, allow_network: bool) -> str:
     """The real path of a database, checked as far as it can be without opening it."""
-    if not isinstance(path, str | os.PathLike) or not (name := os.fsdecode(path)) or "\0" in name:
-        raise InvalidInput(f"the path must be a file name or ':memory:', not {path!r:.80}")
-    if name == MEMORY:
-        return name
-    name = os.path.realpath(os.path.expanduser(name))
+    if isinstance(path, str | os.PathLike) and os.fsdecode(path) == MEMORY:
+        return MEMORY
+    name = os.path.realpath(file_name(path, "the path"))
     if os.path.isdir(name):
         raise InvalidInput(f"{name} is a directory; name a file inside it")
     if not os.path.exists(name):
@@ -83,9 +93,8 @@ def _refuse_foreign(path: str) -> None:
     uri = "file:" + "".join(f"%{byte:02x}" for byte in os.fsencode(path.replace(os.sep, "/"))) + "?immutable=1"
     tx = Tx(path, readonly=True, timeout=0, uri=uri)
     try:
-        if tx.value("PRAGMA application_id") != schema.APPLICATION_ID or tx.value("PRAGMA user_version") > len(
-            schema.LADDER
-        ):
+        is_ours = tx.value("PRAGMA application_id") == schema.APPLICATION_ID
+        if not is_ours or tx.value("PRAGMA user_version") > len(schema.LADDER):
             schema.version_of(tx, path)
     except (apsw.CorruptError, apsw.IOError):
         pass  # Caught halfway through a write. The locked look that follows decides.
