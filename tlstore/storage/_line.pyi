@@ -1,3 +1,6 @@
+from typing_extensions import disjoint_base
+
+@disjoint_base
 class Line:
     def __init__(self, path: bytes) -> None: ...
     def acquire(self, timeout: float) -> bool: ...

@@ -1,0 +1,75 @@
+"""What can be told on Linux about the other systems."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+import tlstore
+from tests.storage.processes import spawn  # noqa: F401
+
+WITHOUT_UNIX = """
+    import asyncio, importlib, os, pkgutil, signal, subprocess, sys, tempfile
+    # The dependencies come first: their builds for this system are entitled to it.
+    import apsw, click, msgspec, rich.console, rich.progress
+
+    for name in ("fcntl", "resource", "pwd", "grp", "termios", "tty", "pty", "posix", "syslog"):
+        sys.modules[name] = None
+    for name in (
+        "fork register_at_fork getuid geteuid getgid fchmod fchown chown fdatasync pread pwrite uname statvfs "
+        "getpgid killpg setsid sched_getaffinity posix_fallocate O_CLOEXEC O_NOFOLLOW O_DIRECTORY O_NONBLOCK"
+    ).split():
+        vars(os).pop(name, None)
+    for name in "SIGPIPE SIGKILL SIGSTOP SIGHUP SIGALRM alarm setitimer pthread_sigmask".split():
+        vars(signal).pop(name, None)
+    sys.platform = "win32"
+
+    import tlstore, tlstore.aio, tlstore.cli
+
+    frameworks = tuple(f"tlstore.adapters.{name}" for name in ("adk", "claude_agent", "langgraph", "openai_agents"))
+    sys.modules["tlstore.adapters.langgraph"] = None
+    for module in pkgutil.walk_packages(tlstore.__path__, "tlstore."):
+        if not module.name.startswith((*frameworks, "tlstore.__main__")):
+            importlib.import_module(module.name)
+
+    path = sys.argv[1]
+
+    async def use():
+        async with tlstore.aio.open(path) as repo:
+            chat = await repo.durable("a")
+            async with repo.acquire("a", "run") as run:
+                await (await run.durable("a")).commit_turn("t", [{"role": "user", "content": "walrus"}])
+            assert len(await chat.read_messages()) == len(await repo.search("walrus")) == 1
+
+    asyncio.run(use())
+    for command, *rest in (
+        ["ls"], ["show", "a"], ["stats"], ["backup", path + ".copy"], ["export", "-o", path + ".jsonl"],
+        ["scrub", "--yes"], ["rm", "a", "--yes"], ["import", path + ".jsonl"], ["check"],
+    ):
+        sys.argv[1:] = command, path, *rest
+        try:
+            tlstore.cli.main()
+        except SystemExit as end:
+            assert not end.code, command
+    print("finished")
+"""
+
+
+def test_the_package_works_without_what_only_unix_has(path, spawn):  # noqa: F811
+    assert spawn(WITHOUT_UNIX, path).stdout.read().endswith("finished\n")
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and a C compiler")
+@pytest.mark.parametrize("module", ["_descriptors", "_line"])
+def test_the_native_locks_compile_as_standard_c_for_other_systems(module, tmp_path):
+    pytest.importorskip("Cython")
+    source, output = Path(tlstore.__file__).parent / "storage" / f"{module}.pyx", tmp_path / "module.c"
+    if not source.exists():
+        pytest.skip("the sources are not installed")
+    subprocess.run([sys.executable, "-m", "cython", "-3", source, "-o", output], check=True)
+    strict = "-std=c11", "-Werror=implicit-function-declaration", "-Werror=vla", "-Werror=pointer-arith"
+    include = sysconfig.get_paths()["include"]
+    subprocess.run(["cc", "-U__linux__", "-fsyntax-only", *strict, "-I", include, output], check=True)
