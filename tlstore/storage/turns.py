@@ -93,6 +93,12 @@ def copy(tx: Tx, source: Header, target: Header, before: int) -> None:
         f"WHERE sid = ? AND id IN ({between} EXCEPT {between})",
         *(target.sid, target.born, source.sid, low, low + before, low + before, high),
     )
+    # As in `void_from`, a sealed turn may list messages that have no `turn_id`.
+    for (turn_id,) in tx.rows("SELECT id FROM turns WHERE sid = ? AND digest NOT NULL", source.sid):
+        if (turn := find(tx, source, turn_id)) is not None:
+            positions = [found for id in turn.entry_ids if (found := messages.position_of(tx, source, id)[0])]
+            if positions and max(positions) < before:
+                put(tx, target, turn_id, turn.outcome, target.born, turn.entry_ids, turn.digest)
 
 
 def append_draft(tx: Tx, header: Header, turn_id: str, text: str) -> None:
