@@ -18,12 +18,16 @@ MAGIC = b"SQLite format 3\0"
 
 
 class Item(NamedTuple):
-    """A message row. With no `number`, it is the session's own row. `data` is None if it is past the limit."""
+    """A message row. With no `number`, it is the session's own row. `data` is None if it is past the limit.
+
+    `other_branch` marks a message that an `AdvancedSQLiteSession` keeps outside its main branch.
+    """
 
     session_id: str
     number: int | None
     created_at: Any
     data: bytes | None
+    other_branch: bool = False
 
 
 def _uri(path: str, stack: contextlib.ExitStack) -> tuple[str, bool]:
@@ -39,6 +43,10 @@ def _uri(path: str, stack: contextlib.ExitStack) -> tuple[str, bool]:
     return f"{Path(path).as_uri()}?immutable=1", True
 
 
+def _columns(connection: apsw.Connection, table: str) -> set[Any]:
+    return {column for (column,) in connection.execute("SELECT name FROM pragma_table_info(?)", (table,))}
+
+
 def _tables(connection: apsw.Connection) -> tuple[list[str], list[str]]:
     """The quoted names of the session tables and the message tables, which a user can choose."""
     if connection.pragma("application_id") == APPLICATION_ID:
@@ -46,7 +54,7 @@ def _tables(connection: apsw.Connection) -> tuple[list[str], list[str]]:
     sessions, messages = [], []
     plain = "SELECT name FROM pragma_table_list WHERE schema = 'main' AND type = 'table' ORDER BY name"
     for (name,) in connection.execute(plain).fetchall():
-        columns = {column for (column,) in connection.execute("SELECT name FROM pragma_table_info(?)", (name,))}
+        columns = _columns(connection, str(name))
         quoted = '"{}"'.format(str(name).replace('"', '""'))
         if columns >= {"id", "session_id", "message_data", "created_at"}:
             messages.append(quoted)
@@ -61,11 +69,18 @@ def _items(connection: apsw.Connection) -> Iterator[Item]:
     sessions, messages = _tables(connection)
     id = "coalesce(CAST(session_id AS TEXT), '')"
     data = f"iif(octet_length(message_data) > {MESSAGE_BYTES}, NULL, coalesce(CAST(message_data AS BLOB), x''))"
+    other_branch = "0"
+    if _columns(connection, "message_structure") >= {"session_id", "message_id", "branch_id"}:
+        other_branch = (
+            "(session_id, id) IN (SELECT session_id, message_id FROM message_structure "
+            "GROUP BY session_id, message_id HAVING NOT max(branch_id = 'main'))"
+        )
     for table in messages:
-        query = f"SELECT {id}, coalesce(id, 0), created_at, {data} FROM {table} ORDER BY session_id, id"
-        yield from map(Item._make, connection.execute(query))
+        query = f"SELECT {id}, coalesce(id, 0), created_at, {data}, {other_branch} FROM {table} ORDER BY session_id, id"
+        for session_id, number, created_at, body, is_other in connection.execute(query):
+            yield Item(session_id, number, created_at, body, bool(is_other))
     for table in sessions:
-        yield from map(Item._make, connection.execute(f"SELECT {id}, NULL, created_at, NULL FROM {table}"))
+        yield from map(Item._make, connection.execute(f"SELECT {id}, NULL, created_at, NULL, 0 FROM {table}"))
 
 
 def items(path: str) -> Iterator[Item]:
