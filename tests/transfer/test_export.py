@@ -337,6 +337,15 @@ def test_a_file_is_private_and_appears_only_when_whole(repo, path, tmp_path):
         transfer.export(repo, path)
 
 
+def test_an_export_never_replaces_another_database(repo, tmp_path):
+    with tlstore.open(tmp_path / "other.db") as other:
+        other.create("kept")
+    with pytest.raises(tlstore.InvalidInput, match="is a database"):
+        transfer.export(repo, tmp_path / "other.db")
+    with tlstore.open(tmp_path / "other.db") as other:
+        assert [one.id for one in other.list()] == ["kept"]
+
+
 def test_markdown_shows_markup_as_text_and_masks_credentials(repo):
     hostile = f"<script>x</script> \x1b[2J [a](b) ![i](u)\n# Heading\n```\n{SECRET}"
     repo.durable("<b>id</b>").append([user(hostile), call("c", "<i>"), result("c", f"```\n<hr>\x07 {SECRET}")])

@@ -344,3 +344,66 @@ def test_a_langgraph_thread_survives_the_trip(repo, target, load):
     talk(repo, "One")
     assert load(exported(repo)).problems == 0
     assert talk(target, "Two") == ["One", "1", "Two", "3"]
+
+
+@pytest.mark.parametrize("change", ["grown", "popped", "replaced", "emptied", "cleared and refilled"])
+def test_a_repeated_sqlite_session_import_resumes_the_same_history_or_says_why_not(target, tmp_path, change):
+    agents = pytest.importorskip("agents")
+    from tlstore.adapters.openai_agents import TLStoreSession
+
+    old, new = agents.SQLiteSession("a", tmp_path / "old.db"), TLStoreSession("a", target)
+    first = [user("one"), assistant("two")]
+
+    async def main():
+        await old.add_items(first)
+        transfer.import_paths(target, tmp_path / "old.db")
+        assert await new.get_items() == first
+        for _ in range({"popped": 1, "replaced": 1, "emptied": 2}.get(change, 0)):
+            await old.pop_item()
+        if change == "cleared and refilled":
+            await old.clear_session()
+        if change not in ("popped", "emptied"):
+            await old.add_items([user("three")])
+        again = transfer.import_paths(target, tmp_path / "old.db")
+        if change != "grown":
+            ((_, reason),) = problems(again)
+            assert "this database lacks" in reason
+            assert await new.get_items() == first
+            target.delete("a")
+            again = transfer.import_paths(target, tmp_path / "old.db")
+        assert not again.problems
+        assert await new.get_items() == await old.get_items()
+
+    asyncio.run(main())
+    old.close()
+
+
+def test_no_line_of_a_utf16_file_is_imported(target, load):
+    ((_, reason),) = problems(
+        load(codecs.BOM_UTF16_LE + jsonl([user("one"), user("two")] * 2).decode().encode("utf-16-le"))
+    )
+    assert "save the file as UTF-8" in reason
+    assert target.list() == []
+
+
+def test_a_repeated_import_counts_the_parent_of_a_lone_subagent(load):
+    raw = jsonl([{"type": "user", "sessionId": "s", "isSidechain": True, "agentId": "a", "message": user("hi")}])
+    assert load(raw).sessions == load(raw).existing == 2
+
+
+def test_an_advanced_sqlite_session_imports_as_its_main_branch(target, tmp_path):
+    memory = pytest.importorskip("agents.extensions.memory")
+    old = memory.AdvancedSQLiteSession(session_id="a", db_path=tmp_path / "old.db", create_tables=True)
+    main_branch = [user("one"), assistant("two"), user("three")]
+
+    async def fill():
+        await old.add_items(main_branch)
+        await old.create_branch_from_turn(2, "other")
+        await old.add_items([user("elsewhere")])
+
+    asyncio.run(fill())
+    old.close()
+    assert problems(transfer.import_paths(target, tmp_path / "old.db")) == [
+        (4, "the message is outside the main branch of session 'a'")
+    ]
+    assert target.durable("a").read_messages() == main_branch

@@ -135,12 +135,18 @@ class Conversation:
                 self.id = spare_id
                 self._store(batch._replace(id=spare_id))
             else:
-                self.refused = True
-                self._job.leave_out(self._line, f"session {self.id!r} was left out: {error}")
+                self.refuse(error)
             return
         for id in created:
             self._job.stored(id, True, 0)
+        if self._parent_id is not None:
+            self._job.stored(self._parent_id, False, 0)
         self._job.stored(self.id, False, count)
+
+    def refuse(self, reason: object) -> None:
+        """Report the conversation, and store no more of it."""
+        self.refused = True
+        self._job.leave_out(self._line, f"session {self.id!r} was left out: {reason}")
 
     def finish(self) -> None:
         self.flush(last=True)

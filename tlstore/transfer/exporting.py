@@ -10,6 +10,7 @@ from tlstore.errors import InvalidInput, StorageError
 from tlstore.operations import dumping
 from tlstore.repository import SessionRepository
 from tlstore.storage.dump import Row
+from tlstore.storage.openai_file import MAGIC
 from tlstore.transfer import markdown
 from tlstore.transfer.rows import END, FORMAT, HEADER, SESSION_END, line_of
 from tlstore.transfer.spool import Spool
@@ -97,6 +98,12 @@ class _Writer:
                 self._out.write(text)
 
 
+def _is_database(path: str) -> bool:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+    return False
+
+
 @contextlib.contextmanager
 def _private_file(path: str, store: str) -> Iterator[IO[bytes]]:
     real = os.path.realpath(path)
@@ -107,6 +114,8 @@ def _private_file(path: str, store: str) -> Iterator[IO[bytes]]:
             return
         if real in (store, f"{store}-wal", f"{store}-shm"):
             raise InvalidInput(f"{path} is the store's own file; export to another")
+        if _is_database(real):
+            raise InvalidInput(f"{path} is a database, which an export would replace; to copy a store, use backup")
         descriptor, partial = tempfile.mkstemp(".partial", f".{os.path.basename(real)[:100]}.", os.path.dirname(real))
         try:
             with open(descriptor, "wb") as file:

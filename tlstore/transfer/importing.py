@@ -195,6 +195,6 @@ def _read_lines(job: Job, lines: Lines, summaries: claude_code.Summaries) -> Non
     if reader is not None:
         reader.finish()
     elif unread and unread[0][1]:
-        raise InvalidInput(f"line {unread[0][0]}: {unread[0][1]}, and no later line is of a known kind")
+        raise InvalidInput(f"nothing in it could be read; line {unread[0][0]}: {unread[0][1]}")
     else:
         raise Unsupported(_UNKNOWN)
