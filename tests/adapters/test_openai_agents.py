@@ -318,3 +318,12 @@ async def test_compaction_reclaims_expired_ciphertext_archived_or_not(repo):
     assert await (await session._get_compaction_snapshot(1)).replace_suffix(0, said("gist"))
     assert await session.get_items() == said("kept", "gist")
     assert [archived for _, archived in everything(repo, "chat")] == [False, True, False]
+
+
+@on_asyncio
+async def test_popping_an_open_call_ends_its_question(repo):
+    session = TLStoreSession("chat", repo)
+    await session.add_items([*said("go"), {"type": "function_call", "call_id": "c", "name": "rm", "arguments": "{}"}])
+    repo.questions.ask("chat", "q", "May I?", call_id="c")
+    await session.pop_item()
+    assert not repo.load("chat").questions
