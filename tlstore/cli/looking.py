@@ -26,7 +26,7 @@ from tlstore.model.display import one_line, when
 from tlstore.model.redaction import redact_text
 
 _PAGE = 500
-_COUNT = click.IntRange(0, 1 << 62)
+_COUNT = click.IntRange(0)
 # With more kinds of number than this, usage is too wide for a column each.
 _USAGE_COLUMNS = 4
 
