@@ -4,11 +4,15 @@ from typing import Any
 
 from tlstore.errors import Conflict, InvalidInput, Unsupported
 from tlstore.model.control import ARCHIVES
+from tlstore.model.policy import PersistencePolicy
 from tlstore.operations import restoring
 from tlstore.storage.dump import Row
 from tlstore.transfer.job import Job
 from tlstore.transfer.rows import END, FORMAT, HEADER, SESSION_END, checked_row, storable_row
 from tlstore.transfer.spool import BATCH_BYTES, ITEM_OVERHEAD, Spool
+
+# The LangGraph adapter's record spaces: how all start, and one of them. It cannot be imported without its extra.
+_LANGGRAPH, _LANGGRAPH_TRANSCRIPTS = "lg.", "lg.t"
 
 
 def recognises(entry: dict[str, Any]) -> bool:
@@ -17,6 +21,17 @@ def recognises(entry: dict[str, Any]) -> bool:
 
 def _size(values: dict[str, Any]) -> int:
     return sum(len(value) for value in values.values() if isinstance(value, bytes | str))
+
+
+def _filtered_record(values: dict[str, Any], policy: PersistencePolicy) -> bytes:
+    """Only the adapter that wrote a record can see into it."""
+    if not values["space"].startswith(_LANGGRAPH):
+        raise InvalidInput("this store's policy cannot filter a framework's opaque records; import without one")
+    try:
+        from tlstore.adapters.langgraph.filtering import filtered_record
+    except ImportError as error:
+        raise InvalidInput(f"a LangGraph thread cannot be filtered by this store's policy: {error}") from None
+    return filtered_record(values["value"], policy)
 
 
 class _Arriving:
@@ -56,7 +71,9 @@ class _Arriving:
         elif kind == "state":
             raise InvalidInput("shared state cannot be inside a session")
         elif kind == "record" and self._access.policy is not None:
-            raise InvalidInput("this store's policy cannot filter a framework's opaque records; import without one")
+            if self._dropped and values["space"] == _LANGGRAPH_TRANSCRIPTS:
+                raise InvalidInput("this store's policy drops a message that a TranscriptChannel needs")
+            values["value"] = _filtered_record(values, self._access.policy)
         stored_kind, values = storable_row(self._access, kind, values)
         if stored_kind != kind:
             self._dropped.add(values["id"])

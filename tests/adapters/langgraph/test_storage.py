@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import pytest
-from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, ToolMessage
+from langchain_core.messages import AIMessage, ChatMessage, HumanMessage, RemoveMessage, ToolMessage
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import MessagesState
 
@@ -238,3 +238,70 @@ def test_a_thread_continues_after_export_and_import(repo, tmp_path, state, serde
         assert list(moved.checkpointer.list(on())) == list(saver.list(on()))
         assert say(moved, "more") == say(graph, "more")
         assert shown(other) == shown(repo)
+
+
+STRICT = tlstore.PersistencePolicy(redact_secrets=True, keep_reasoning=False, keep_tool_output=False)
+
+
+@pytest.mark.parametrize("state", [Wide, STATES["delta"], STATES["transcript"]])
+def test_an_import_filters_a_thread_as_the_saver_would(repo, tmp_path, state):
+    def reply(state):
+        thought = [{"type": "thinking", "thinking": "pondering"}, {"type": "text", "text": "done"}]
+        turn = len(state["messages"])
+        messages = [AIMessage(thought, id=f"a{turn}"), ToolMessage("payroll", tool_call_id="c", id=f"t{turn}")]
+        messages.append(AIMessage(thought[:1], id=f"r{turn}"))
+        return {"messages": messages, "extra": [Box(KEY), Box(messages), {1: KEY}, KEY.encode(), f"{KEY} " * 20]}
+
+    def fill(store):
+        saver = TLStoreSaver(store)
+        graph = chat(saver, state, reply)
+        for turn in range(3):
+            given = {"messages": [HumanMessage(f"use {KEY}", id=f"m{turn}")], "extra": {"password": "hunter22"}}
+            graph.invoke(given, {**on(), "metadata": {"note": KEY}})
+        mixed = {"password": "hunter22", "messages": [HumanMessage(KEY, id="w")]}
+        writes = [("log", KEY.encode()), ("password", "hunter22"), ("api_key", "hunter22" * 50), ("mixed", mixed)]
+        saver.put_writes(saver.get_tuple(on()).config, writes, "task")
+
+    def seen(store):
+        graph = chat(TLStoreSaver(store), state, reply)
+        return [past.values for past in graph.get_state_history(on())], graph.checkpointer.get_tuple(
+            on()
+        ).pending_writes
+
+    fill(repo)
+    export(repo, tmp_path / "threads.jsonl")
+    with tlstore.open(tmp_path / "strict.db", policy=STRICT) as strict, tlstore.open(":memory:", policy=STRICT) as live:
+        assert [import_paths(strict, tmp_path / "threads.jsonl")[::3] for _ in range(2)] == [(1, 0), (0, 0)]
+        fill(live)
+        assert seen(strict) == seen(live)
+        assert len(say(chat(TLStoreSaver(strict), state), "more")) == 14
+        stored = file_bytes(tmp_path / "strict.db")
+    assert [word for word in (KEY, "pondering", "payroll", "hunter22") if word.encode() in stored] == []
+
+
+@pytest.mark.parametrize("cause", ["msgpack+aes", "TranscriptChannel", "damaged"])
+def test_an_import_leaves_out_a_thread_that_the_policy_cannot_filter(repo, tmp_path, cause):
+    saver = TLStoreSaver(repo, serde=encrypting() if cause == "msgpack+aes" else None)
+    thought = ChatMessage([{"type": "thinking", "thinking": "pondering"}], role="assistant", id="a")
+    state = STATES["transcript" if cause == "TranscriptChannel" else "add_messages"]
+    say(chat(saver, state, lambda state: {"messages": [thought]}), "hi")
+    if cause == "damaged":
+        repo.records.put("t", "lg.p", {"999": b"not a record"})
+    export(repo, tmp_path / "threads.jsonl")
+    with tlstore.open(":memory:", policy=STRICT) as strict:
+        assert cause in import_paths(strict, tmp_path / "threads.jsonl").left_out[0].reason
+        assert strict.list() == []
+
+
+class Login(MessagesState):
+    password: str
+
+
+@pytest.mark.parametrize("password", ["hunter22", "hunter22" * 50], ids=["inline", "pooled"])
+def test_scrub_masks_a_channel_that_is_named_as_a_credential(repo, path, password):
+    graph = chat(TLStoreSaver(repo), Login, lambda state: {"password": password})
+    say(graph, "hi")
+    assert graph.get_state(on()).values["password"] == password
+    repo.scrub()
+    assert b"hunter22" not in file_bytes(path)
+    assert graph.get_state(on()).values["password"] == "*" * len(password)

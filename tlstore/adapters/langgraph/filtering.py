@@ -6,7 +6,8 @@ import ormsgpack
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from tlstore.adapters.langgraph.bodies import class_of, is_message
-from tlstore.errors import Unsupported
+from tlstore.adapters.langgraph.frames import Blob, Frame, pack, unpack
+from tlstore.errors import InvalidInput, Unsupported
 from tlstore.model.policy import PersistencePolicy, filter_message
 from tlstore.model.redaction import redact, redact_text
 
@@ -42,11 +43,52 @@ def filtered(value: Any, policy: PersistencePolicy | None) -> Any:
     return value if kept == packed else _SERIALIZER.loads_typed((kind, kept))
 
 
+def filtered_record(raw: bytes, policy: PersistencePolicy) -> bytes:
+    """An exported record as the saver would have written it under the policy. Raises `InvalidInput`.
+
+    It builds none of the stored objects, which could run code that the file names.
+    """
+    try:
+        outline, blobs = unpack(raw)
+        kept = [_filtered_blob(blob, policy) for blob in blobs]
+    except InvalidInput:
+        raise
+    except (ValueError, TypeError, RecursionError):
+        raise InvalidInput(
+            "this store's policy cannot look inside a record that is damaged or from another serializer"
+        ) from None
+    return pack(Frame(outline, kept))
+
+
+def _filtered_blob(blob: Blob, policy: PersistencePolicy) -> Blob:
+    kind, data = blob
+    if kind in ("null", "bytes", "bytearray"):
+        return kind, _walk(data, policy)
+    if kind != "msgpack":
+        raise InvalidInput(f"this store's policy cannot look inside a value stored as {kind!r:.40}; import without one")
+    tree = _opened(data, policy)
+    if policy.redact_secrets and type(tree) is list and all(map(_is_pair, tree)):
+        # A dict that holds messages is stored as its pairs, and its keys can mark credentials.
+        tree = [list(redact({key: value}).popitem()) for key, value in tree]
+    return kind, _closed(tree, policy)
+
+
+def _is_pair(item: Any) -> bool:
+    return type(item) is list and len(item) == 2 and type(item[0]) is str
+
+
 def _repacked(packed: bytes, policy: PersistencePolicy) -> bytes:
+    return _closed(_opened(packed, policy), policy)
+
+
+def _opened(packed: bytes, policy: PersistencePolicy) -> Any:
     def open_object(code: int, data: bytes) -> ormsgpack.Ext:
         return ormsgpack.Ext(code, _repacked(data, policy))
 
-    tree = _walk(ormsgpack.unpackb(packed, ext_hook=open_object, option=_OPTIONS), policy)
+    return _walk(ormsgpack.unpackb(packed, ext_hook=open_object, option=_OPTIONS), policy)
+
+
+def _closed(tree: Any, policy: PersistencePolicy) -> bytes:
     return ormsgpack.packb(redact(tree) if policy.redact_secrets else tree, lambda part: part.value, _OPTIONS)
 
 

@@ -48,7 +48,7 @@ def split_key(key: str) -> tuple[str, str]:
     return rest[: int(size)], rest[int(size) :]
 
 
-def _pack(frame: Frame) -> bytes:
+def pack(frame: Frame) -> bytes:
     packer = zlib.compressobj(wbits=-12, memLevel=4, zdict=_WORDS)
     sizes = [[kind, len(data)] for kind, data in frame.blobs]
     outline = packer.compress(codec.encode([frame.outline, sizes], "checkpoint", MESSAGE_BYTES)) + packer.flush()
@@ -57,6 +57,20 @@ def _pack(frame: Frame) -> bytes:
     if len(raw) > MESSAGE_BYTES:
         raise InvalidInput(f"a value in the graph's state is larger than {MESSAGE_BYTES:,} bytes; keep it in a file")
     return raw
+
+
+def unpack(raw: bytes) -> Frame:
+    """Raises `ValueError` if the bytes are not a record."""
+    end = 4 + int.from_bytes(raw[:4])
+    try:
+        outline, sizes = codec.decode(zlib.decompressobj(-12, _WORDS).decompress(raw[4:end], MESSAGE_BYTES))
+    except zlib.error as error:
+        raise ValueError(error) from None
+    blobs = []
+    for kind, size in sizes:
+        blobs.append((kind, raw[end + 1 : end + 1 + size]))
+        end += 1 + size
+    return Frame(outline, blobs)
 
 
 class Frames:
@@ -78,7 +92,7 @@ class Frames:
         return records.keys(self.tx, self.header, space, prefix, before, limit)
 
     def put(self, space: str, key: str, frame: Frame) -> None:
-        records.put(self.tx, self.header, space, [(key, _pack(frame))], True)
+        records.put(self.tx, self.header, space, [(key, pack(frame))], True)
 
     def remove(self, space: str, keys: Iterable[str]) -> None:
         records.remove(self.tx, self.header, space, keys)
@@ -94,13 +108,7 @@ class Frames:
         return StorageError(f"thread {self.header.id!r} is damaged ({cause}); restore a backup, or delete it")
 
     def _unpack(self, raw: bytes) -> Frame:
-        end = 4 + int.from_bytes(raw[:4])
         try:
-            outline, sizes = codec.decode(zlib.decompressobj(-12, _WORDS).decompress(raw[4:end]))
-        except (zlib.error, ValueError) as error:
+            return unpack(raw)
+        except ValueError as error:
             raise self.damaged(str(error)) from None
-        blobs = []
-        for kind, size in sizes:
-            blobs.append((kind, raw[end + 1 : end + 1 + size]))
-            end += 1 + size
-        return Frame(outline, blobs)

@@ -7,12 +7,14 @@ A node is one of:
     ["messages", folded numbers]    a list of entries
     ["list", nodes]
     ["dict", node of the pairs, {index of a pair: node of its value}]
+    ["named", node of {name: text}] a credential, stored beside the name by which a scrub or a policy knows it
     ["send", node, node]
     ["snapshot", node]
     ["transcript", id, head]
 """
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from langgraph.checkpoint.serde.types import _DeltaSnapshot, _TranscriptRef
@@ -22,6 +24,7 @@ from tlstore.adapters.langgraph.bodies import is_message
 from tlstore.adapters.langgraph.filtering import filtered
 from tlstore.adapters.langgraph.frames import Blob
 from tlstore.adapters.langgraph.pool import Pool
+from tlstore.model.redaction import redact
 
 Node = list[Any]
 
@@ -46,13 +49,19 @@ def _holds_messages(value: Any, depth: int = _SEARCH_DEPTH) -> bool:
     return kind is _DeltaSnapshot and _holds_messages(value.value, depth - 1)
 
 
+@lru_cache(1024)
+def _names_a_credential(name: str) -> bool:
+    sample = {name: "value"}
+    return redact(sample) is not sample
+
+
 def encode(pool: Pool, blobs: list[Blob], value: Any, name: str = "", depth: int = _SEARCH_DEPTH) -> Node:
     """The node for a value, adding to the record's blobs. A `name` can mark a string as a credential."""
     if type(value) is _TranscriptRef:
         return ["transcript", *value]
     if not _holds_messages(value, depth):
-        if type(value) is str and pool.policy is not None:
-            return _leaf(pool, blobs, filtered({name: value}, pool.policy).popitem()[1])
+        if type(value) is str and _names_a_credential(name):
+            return ["named", _leaf(pool, blobs, filtered({name: value}, pool.policy))]
         return _leaf(pool, blobs, filtered(value, pool.policy))
     if is_message(value):
         return ["entry", pool.number_all([value])]
@@ -94,6 +103,8 @@ def decode(pool: Pool, blobs: list[Blob], node: Node) -> Any:
         return next(iter(pool.values(first)), [])
     if kind == "list":
         return [decode(pool, blobs, item) for item in first]
+    if kind == "named":
+        return next(iter(decode(pool, blobs, first).values()))
     if kind == "send":
         return Send(decode(pool, blobs, first), decode(pool, blobs, node[2]))
     if kind == "snapshot":
