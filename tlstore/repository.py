@@ -17,6 +17,12 @@ from tlstore.storage.database import Database
 from tlstore.storage.opening import Options, resolve
 
 
+def _checked(progress: Progress | None) -> Progress | None:
+    if progress is not None and not callable(progress):
+        raise InvalidInput(f"progress must be a function of (done, total), not {type(progress).__name__}")
+    return progress
+
+
 class SessionRepository(Sessions):
     """An open store. Share it between threads; it may also cross `os.fork()`."""
 
@@ -68,7 +74,7 @@ class SessionRepository(Sessions):
         `keep_last` newest whose root's id has the `prefix`. One with a pinned member is neither deleted nor
         counted, and one with a leased member is `skipped`. Raises `InvalidInput` without a criterion.
         """
-        return removal.prune(self._access, older_than, keep_last, prefix, include_pinned, dry_run, progress)
+        return removal.prune(self._access, older_than, keep_last, prefix, include_pinned, dry_run, _checked(progress))
 
     def scrub(
         self, text: str | None = None, *, id: str | None = None, dry_run: bool = False, progress: Progress | None = None
@@ -80,7 +86,7 @@ class SessionRepository(Sessions):
         """
         from tlstore.operations import scrubbing
 
-        return scrubbing.scrub(self._access, text, id, dry_run, progress)
+        return scrubbing.scrub(self._access, text, id, dry_run, _checked(progress))
 
     def backup(self, path: str | os.PathLike[str]) -> None:
         """Write one consistent copy of the store to a new file with mode 0600, while others go on writing.
@@ -98,7 +104,7 @@ class SessionRepository(Sessions):
         """
         from tlstore.operations import checking
 
-        return checking.check(self._access, rebuild_index, progress)
+        return checking.check(self._access, rebuild_index, _checked(progress))
 
     def stats(self) -> Stats:
         """Counts and sizes, without reading any message."""

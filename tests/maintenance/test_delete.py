@@ -265,3 +265,10 @@ def test_a_large_prune_merges_its_words_out_of_the_index(repo, path, seed, stop_
     assert repo.check() == []
     repo.prune(prefix="new")
     assert b"zqnew" not in stored_bytes(path)
+
+
+def test_a_bad_progress_argument_is_refused_before_anything_is_pruned(repo):
+    repo.create("chat")
+    with pytest.raises(tlstore.InvalidInput, match="progress"):
+        repo.prune(keep_last=0, progress=True)
+    assert repo.load("chat") is not None
