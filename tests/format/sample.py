@@ -1,0 +1,148 @@
+"""Writes a small store that uses every table, and what it reads back as: `python -m tests.format.sample`.
+
+Run it once for each new format. The files of a released format never change.
+"""
+
+import asyncio
+import json
+import tempfile
+from pathlib import Path
+
+import tlstore
+from tests.messages import assistant, call, result, system, user
+from tlstore.storage.schema import LADDER
+
+FOLDER = Path(__file__).parent
+CLAUDE_KEY = {"project_key": "project", "session_id": "session"}
+ADK_KEY = {"app_name": "app", "user_id": "user", "session_id": "session"}
+THREAD = {"configurable": {"thread_id": "thread"}}
+
+
+def write_history(repo):
+    repo.create("chat", model="model-1", metadata={"nested": {"n": 2**64 + 1}, "odd \ud83d": [float("inf")]})
+    chat = repo.durable("chat")
+    chat.commit_turn("t1", [system("Be brief."), user("first"), call("c1", "archive_context"), result("c1")])
+    chat.commit_turn("t2", [user("项目 \0 \ud83d"), assistant("long " * 1000)])
+    chat.finalize_turn("t3", [user("to be removed"), user("to be edited")], outcome=tlstore.TurnOutcome.ERROR)
+    chat.abort_turn("t4", "stopped")
+    chat.append_draft("t5", "half a sent")
+    chat.append([tlstore.Message(user("a rare zebra"), id="own-id")])
+    session = chat.session()
+    del session.messages[6]
+    session.messages[6] = session.messages[6].replace(content="edited")
+    session.messages.insert(5, user("inserted"))
+    session.title, session.pinned = "A title", True
+    repo.save(session)
+    staged = session.copy()
+    staged.consume_archive_request("c1")
+    repo.checkpoint_manual_archive_consumption(session, staged)
+    staged.archive(through=staged.messages[3].id, summary="So far.")
+    repo.checkpoint_retrieval_window(session, staged)
+    repo.fork("chat", "fork")
+    repo.durable("deleted").delete()
+
+
+def write_control_plane(repo):
+    repo.create("child", parent_id="chat")
+    repo.create("finished", parent_id="chat")
+    repo.children.finish("finished", "completed", user("report"))
+    repo.children.wait("chat", ["child"])
+    repo.tasks.set("chat", [{"do": "this"}], 3)
+    repo.permissions.set_mode("chat", "ask")
+    for name in ("pending", "answered", "claimed"):
+        repo.questions.ask("chat", name, {"text": "sure?"})
+    for name in ("answered", "claimed"):
+        repo.questions.answer("chat", name, "yes")
+    repo.questions.claim("chat", "claimed")
+    repo.usage.append("chat", {"input_tokens": 7}, key="request-1")
+    repo.state.set("app", "theme", "dark")
+    repo.records.put("chat", "space", {"key": b"\x00\xff"})
+    repo.inbox.deliver("child", user("go"), message_id="input-1")
+    with repo.acquire("child", "worker") as run:
+        run.inbox.admit(run.load("child"))
+        repo.loops.start("child", "op-1", {"steps": 3}, by="chat")
+        run.loops.checkpoint(run.load("child"), *run.loops.claim())
+
+
+def frameworks(repo):
+    from langgraph.graph import START, MessagesState, StateGraph
+
+    from tlstore.adapters import adk, claude_agent, langgraph, openai_agents
+
+    graph = (
+        StateGraph(MessagesState).add_node("reply", lambda _: {"messages": [("ai", "hello")]}).add_edge(START, "reply")
+    )
+    return (
+        openai_agents.TLStoreSession("openai", repo),
+        graph.compile(langgraph.TLStoreSaver(repo)),
+        claude_agent.TLStoreSessionStore(repo),
+        adk.TLStoreSessionService(repo),
+    )
+
+
+async def write_frameworks(repo):
+    from google.adk.events import Event, EventActions
+
+    openai, graph, claude, adk = frameworks(repo)
+    await openai.add_items([user("hi")])
+    for text in ("one", "two"):
+        await graph.ainvoke({"messages": [("user", text)]}, THREAD)
+    for key in (CLAUDE_KEY, CLAUDE_KEY | {"subpath": "subagents/a"}):
+        await claude.append(key, [{"type": "user", "uuid": "u1", "message": user("hi")}])
+    actions = EventActions(state_delta={"step": 1, "user:name": "n", "app:mode": "m"})
+    await adk.append_event(await adk.create_session(**ADK_KEY), Event(author="user", actions=actions))
+
+
+async def read_frameworks(repo):
+    openai, graph, claude, adk = frameworks(repo)
+    session = await adk.get_session(**ADK_KEY)
+    return {
+        "openai": await openai.get_items(),
+        "langgraph": [
+            [m.content for m in state.values.get("messages", [])] for state in graph.get_state_history(THREAD)
+        ],
+        "claude": [await claude.load(CLAUDE_KEY), await claude.list_subkeys(CLAUDE_KEY)],
+        "adk": [session.state, [event.id for event in session.events]],
+    }
+
+
+def contents(repo):
+    """All that the public calls say of a store, as JSON values."""
+    sessions = {summary.id: repo.load(summary.id).to_dict() for summary in repo.list()}
+    for id, session in sessions.items():
+        del session["base"]
+        session["inbox"] = [[item.receipt, item.message.to_dict()] for item in repo.inbox.pending(id)]
+        session["usage"] = repo.usage.records(id)
+    chat = repo.durable("chat")
+    found = {
+        "sessions": sessions,
+        "turns": [[chat.get_turn(f"t{n}"), chat.committed_turn_entry_ids(f"t{n}")] for n in range(1, 6)],
+        "drafts": chat.drafts(),
+        "context": chat.read_messages(),
+        "children": repo.children.outcomes("chat"),
+        "loop": repo.loops.outcome("child", "op-1"),
+        "state": repo.state.items("app"),
+        "records": [[key, value.hex()] for key, value in repo.records.scan("chat", "space")],
+        "changes": list(repo.watch(0, timeout=0)),
+        "search": [[hit.session_id, hit.entry_id] for hit in sorted(repo.search("zebra"))],
+        "frameworks": asyncio.run(read_frameworks(repo)),
+    }
+    return json.loads(json.dumps(found))
+
+
+def main():
+    target = FOLDER / f"format-{len(LADDER)}.db"
+    with tempfile.TemporaryDirectory() as folder:
+        with tlstore.open(f"{folder}/store.db") as repo:
+            write_history(repo)
+            write_control_plane(repo)
+            asyncio.run(write_frameworks(repo))
+        with tlstore.open(f"{folder}/store.db", require_lease=True) as repo:
+            expected = contents(repo)
+        with open(target, "xb") as out:
+            out.write(Path(folder, "store.db").read_bytes())
+    target.with_suffix(".json").write_text(json.dumps(expected, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""A file of each released format keeps opening, whole."""
+
+import contextlib
+import json
+import shutil
+import sqlite3
+
+import pytest
+
+import tlstore
+from tests.format import sample
+from tests.messages import user
+from tlstore.storage import schema
+
+VERSIONS = range(1, len(schema.LADDER) + 1)
+
+
+def query(path, sql):
+    with contextlib.closing(sqlite3.connect(path)) as connection:
+        return connection.execute(sql).fetchall()
+
+
+def copy_of(version, path):
+    shutil.copyfile(sample.FOLDER / f"format-{version}.db", path)
+    return json.loads((sample.FOLDER / f"format-{version}.json").read_text())
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_it_opens_whole(version, path):
+    expected = copy_of(version, path)
+    with tlstore.open(path) as repo:
+        assert sample.contents(repo) == expected
+        assert repo.check() == []
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_it_still_recognises_retries_and_takes_new_work(version, path):
+    copy_of(version, path)
+    with tlstore.open(path) as repo:
+        with pytest.raises(tlstore.SessionBusy, match="requires a lease"):
+            repo.durable("chat").append([user("more")])
+        assert repo.inbox.deliver("child", user("go"), message_id="input-1").sequence == 1
+        assert not repo.usage.append("chat", {"input_tokens": 7}, key="request-1")
+        assert not repo.questions.ask("chat", "claimed", {"text": "sure?"})
+        with repo.acquire_next("worker") as run:
+            chat, first = run.durable("chat"), [user("to be removed"), user("to be edited")]
+            assert not chat.finalize_turn("t3", first, outcome=tlstore.TurnOutcome.ERROR).newly_committed
+            assert [message.text for message in run.inbox.admit(chat.session())] == ["report"]
+        assert repo.check() == []
+
+
+def test_the_latest_sample_uses_every_table_and_has_the_present_schema(path, tmp_path):
+    copy_of(len(schema.LADDER), path)
+    with tlstore.open(tmp_path / "new.db") as repo:
+        repo.durable("chat").append([user("word")])
+        repo.search("word")
+    definitions = "SELECT type, name, sql FROM sqlite_schema ORDER BY name"
+    assert query(path, definitions) == query(tmp_path / "new.db", definitions)
+    tables = [name for kind, name, sql in query(path, definitions) if kind == "table" and "VIRTUAL" not in sql]
+    assert [name for name in tables if not query(path, f"SELECT 1 FROM {name} LIMIT 1")] == []
+
+
+def test_a_later_step_of_the_ladder_applies_whole_or_not_at_all(path, monkeypatch):
+    expected, released = copy_of(1, path), schema.LADDER
+    monkeypatch.setattr(schema, "LADDER", (*released, "CREATE TABLE later (x); SELECT broken()"))
+    with pytest.raises(tlstore.StorageError):
+        tlstore.open(path)
+    assert query(path, "SELECT name FROM sqlite_schema WHERE name = 'later'") == []
+    monkeypatch.setattr(schema, "LADDER", (*released, "CREATE TABLE later (x)"))
+    with tlstore.open(path) as repo:
+        assert sample.contents(repo) == expected
+    assert query(path, "PRAGMA user_version") == [(len(released) + 1,)]
