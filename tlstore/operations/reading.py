@@ -94,7 +94,7 @@ def _is_cached(cache: Cache, header: Header) -> bool:
 
 
 def read_messages(access: Access, known: Header, limit: int | None, repair: bool) -> list[Body]:
-    return access.read(lambda tx: _fresh_bodies(access, tx, live_header(tx, known), limit, repair))
+    return copy_tree(access.read(lambda tx: _context(access, tx, live_header(tx, known), limit, repair)))
 
 
 def glance_at_messages(
@@ -106,15 +106,15 @@ def glance_at_messages(
         header = sessions.find(tx, id) if known is None else live_header(tx, known)
         if header is None or (repair and header.holds) or not _is_cached(access.database.cache, header):
             return None
-        return _fresh_bodies(access, tx, header, limit, repair)
+        return _context(access, tx, header, limit, repair)
 
-    return access.glance(body)
+    return copy_tree(access.glance(body))
 
 
-def _fresh_bodies(access: Access, tx: Tx, header: Header, limit: int | None, repair: bool) -> list[Body]:
+def _context(access: Access, tx: Tx, header: Header, limit: int | None, repair: bool) -> list[Body]:
     held = held_calls(readiness.holds_of(tx, header), time.time()) if repair else None
     limit = None if limit is None else check_count(limit, "limit")
-    return copy_tree(active_bodies(access.database.cache, tx, header, limit, held))
+    return active_bodies(access.database.cache, tx, header, limit, held)
 
 
 def active_bodies(
