@@ -1,7 +1,9 @@
 """An embedded store for LLM-agent sessions that is right under races and crashes."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tlstore import operations
 from tlstore.durable import Capabilities, DurableSession
 from tlstore.errors import (
     Conflict,
@@ -25,12 +27,6 @@ from tlstore.model.merge import LostEdit
 from tlstore.model.message import Message
 from tlstore.model.policy import PersistencePolicy
 from tlstore.model.session import Session
-from tlstore.operations.inbox import PendingInput, Receipt
-from tlstore.operations.listing import Change, SessionSummary
-from tlstore.operations.loops import LoopCommand, LoopOutcome
-from tlstore.operations.results import Deletion, Problem, Scrubbed, SearchHit, Stats
-from tlstore.operations.saving import SaveResult
-from tlstore.operations.startup import BootstrapProof
 from tlstore.operations.turns import Turn, TurnCommit, TurnOutcome
 from tlstore.port import RuntimeSessionPersistence
 from tlstore.repository import SessionRepository, open
@@ -88,12 +84,30 @@ __all__ = [
 
 if TYPE_CHECKING:
     from tlstore import aio as aio
+    from tlstore.operations.inbox import PendingInput, Receipt
+    from tlstore.operations.listing import Change, SessionSummary
+    from tlstore.operations.loops import LoopCommand, LoopOutcome
+    from tlstore.operations.results import Deletion, Problem, Scrubbed, SearchHit, Stats
+    from tlstore.operations.saving import SaveResult
+    from tlstore.operations.startup import BootstrapProof
 else:
+    _LAZY = {
+        "inbox": ("PendingInput", "Receipt"),
+        "listing": ("Change", "SessionSummary"),
+        "loops": ("LoopCommand", "LoopOutcome"),
+        "results": ("Deletion", "Problem", "Scrubbed", "SearchHit", "Stats"),
+        "saving": ("SaveResult",),
+        "startup": ("BootstrapProof",),
+    }
 
     def __getattr__(name: str) -> Any:
-        # asyncio takes longer to import than the rest of tlstore, so `tlstore.aio` loads on first use.
-        if name != "aio":
-            raise AttributeError(f"module 'tlstore' has no attribute {name!r}")
-        import importlib
+        # These load on first use. asyncio alone takes longer to import than the rest of tlstore.
+        if name == "aio":
+            return import_module("tlstore.aio")
+        for subject, names in _LAZY.items():
+            if name in names:
+                return getattr(getattr(operations, subject), name)
+        raise AttributeError(f"module 'tlstore' has no attribute {name!r}")
 
-        return importlib.import_module("tlstore.aio")
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__, "aio"})

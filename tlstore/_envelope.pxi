@@ -38,7 +38,7 @@ cdef class Envelope:
 def decode_rows(type cls, list rows, decode, decode_odd):
     """Build messages from rows of (position, body, summary[, archived, born, id, created_at, turn_id]).
 
-    A row that does not decode raises ValueError(position).
+    A body is JSON bytes, or a private dict already decoded. A row that does not decode raises ValueError(position).
     """
     cdef Envelope message
     cdef tuple row
@@ -49,7 +49,7 @@ def decode_rows(type cls, list rows, decode, decode_odd):
             message = Envelope.__new__(cls)
             try:
                 try:
-                    body = decode(row[1])
+                    body = decode(row[1]) if type(row[1]) is bytes else row[1]
                 except ValueError:
                     body = decode_odd(row[1])
                     message._odd = True

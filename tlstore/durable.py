@@ -1,22 +1,26 @@
 """`DurableSession`: one conversation, written turn by turn."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
+from tlstore import operations
 from tlstore.model.header import Header
 from tlstore.model.history import TranscriptEntry
 from tlstore.model.message import Body, Message, MessageLike
 from tlstore.model.policy import PersistencePolicy
 from tlstore.model.session import Session
-from tlstore.operations import reading, removal, snapshots, turns
+from tlstore.operations import reading, snapshots, turns
 from tlstore.operations.access import Access
-from tlstore.operations.removal import Deletion
 from tlstore.operations.turns import Turn, TurnCommit, TurnOutcome
 from tlstore.storage.connection import MEMORY
 from tlstore.storage.schema import LADDER
 
 if TYPE_CHECKING:
     from pathlib import Path
+
+    from tlstore.operations.removal import Deletion
 
 
 class Capabilities(NamedTuple):
@@ -53,7 +57,7 @@ class DurableSession:
         return self._header.uuid
 
     @property
-    def file_path(self) -> "Path":
+    def file_path(self) -> Path:
         """The database file."""
         from pathlib import Path
 
@@ -164,7 +168,7 @@ class DurableSession:
 
     def delete(self) -> Deletion:
         """Delete this lifetime of the session, as `SessionRepository.delete` does."""
-        return removal.delete(self._access, self._header)
+        return operations.removal.delete(self._access, self._header)
 
     def __repr__(self) -> str:
         return f"<DurableSession {self.id!r}>"

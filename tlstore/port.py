@@ -1,17 +1,19 @@
 """`RuntimeSessionPersistence`: what an agent loop needs of any store."""
 
-import abc
-from typing import Any
+from __future__ import annotations
 
+import abc
+from typing import TYPE_CHECKING, Any
+
+from tlstore import operations
 from tlstore._fastmerge import same
 from tlstore.errors import NotFound, Unsupported
 from tlstore.model.session import Session
-from tlstore.operations import saving, snapshots
+from tlstore.operations import snapshots
 from tlstore.operations.access import Access
-from tlstore.operations.permissions import Permissions, Seed
-from tlstore.operations.saving import Save
-from tlstore.operations.tasks import Tasks, as_list, set_in_memory
-from tlstore.operations.usage import Usage
+
+if TYPE_CHECKING:
+    from tlstore.operations.permissions import Seed
 
 _LEGACY_QUEUE = "pending_messages"
 
@@ -61,7 +63,7 @@ class RuntimeSessionPersistence(abc.ABC):
         """
         if (session := self.load_runtime_session(session_id)) is None:
             return False
-        set_in_memory(session, task_list, version)
+        operations.tasks.set_in_memory(session, task_list, version)
         self.save_runtime_control_plane(session)
         return True
 
@@ -82,7 +84,7 @@ class RuntimeSessionPersistence(abc.ABC):
 
     def clear_legacy_pending_messages(self, session_id: str, expected: list[Any]) -> bool:
         """Remove `metadata["pending_messages"]` if it still equals `expected`, and return whether it did."""
-        expected = as_list(expected, "expected")
+        expected = operations.tasks.as_list(expected, "expected")
         session = self.load_runtime_session(session_id)
         if session is None or not _clear_legacy_queue(session, expected):
             return False
@@ -101,29 +103,29 @@ class StorePersistence(RuntimeSessionPersistence):
         self._access = access
 
     def save_runtime_session(self, session: Session) -> None:
-        saving.save(self._access, session, strict=False)
+        operations.saving.save(self._access, session, strict=False)
 
     def load_runtime_session(self, session_id: str) -> Session | None:
         return snapshots.load(self._access, session_id)
 
     def checkpoint_runtime_session(self, session: Session) -> None:
-        Save(self._access, session, keep=True).run()
+        operations.saving.Save(self._access, session, keep=True).run()
 
     def load_runtime_control_plane(self, session_id: str) -> Session | None:
         return snapshots.load(self._access, session_id, messages=False)
 
     def save_runtime_control_plane(self, session: Session) -> None:
-        Save(self._access, session, keep=True, messages=False).run()
+        operations.saving.Save(self._access, session, keep=True, messages=False).run()
 
     def update_task_list_control_plane(self, session_id: str, task_list: list[Any], version: int) -> bool:
         try:
-            Tasks(self._access).set(session_id, task_list, version)
+            operations.tasks.Tasks(self._access).set(session_id, task_list, version)
         except NotFound:
             return False
         return True
 
     def seed_runtime_activation(self, session: Session, seed: Seed) -> None:
-        Permissions(self._access).seed_activation(session, seed)
+        operations.permissions.Permissions(self._access).seed_activation(session, seed)
 
     def record_permission_posture_activation(
         self, session_id: str, expected_audit_revision: int | None, seed: Seed
@@ -132,13 +134,15 @@ class StorePersistence(RuntimeSessionPersistence):
         self.load_runtime_session(session_id)
         try:
             with self._access.database.transaction():
-                Permissions(self._access).record_activation(session_id, expected_audit_revision, seed)
+                operations.permissions.Permissions(self._access).record_activation(
+                    session_id, expected_audit_revision, seed
+                )
                 return self.load_runtime_session(session_id)
         except NotFound:
             return None
 
     def clear_legacy_pending_messages(self, session_id: str, expected: list[Any]) -> bool:
-        expected = self._access.filtered(as_list(expected, "expected"))
+        expected = self._access.filtered(operations.tasks.as_list(expected, "expected"))
         with self._access.database.transaction():
             session = self.load_runtime_control_plane(session_id)
             if session is None or not _clear_legacy_queue(session, expected):
@@ -147,4 +151,4 @@ class StorePersistence(RuntimeSessionPersistence):
         return True
 
     def append_token_usage_record(self, session_id: str, json_line: str) -> None:
-        Usage(self._access).append(session_id, json_line)
+        operations.usage.Usage(self._access).append(session_id, json_line)

@@ -127,7 +127,7 @@ def test_real_conversations_come_back_equal_and_repair_pairs_every_call(path, re
 
 def test_a_first_read_is_exact_around_large_and_odd_bodies(repo, path):
     history = [user(str(number)) for number in range(800)]
-    history[0], history[255], history[256] = user("x" * 9000), user("y" * 9000), user("\ud83d")
+    history[0], history[255], history[256] = user("x" * 9000), user("y" * 90_000), user("\ud83d")
     history[700] = {"role": "user", "content": "z" * 9000, "limit": float("inf")}
     repo.durable("chat").append(history)
     repo.durable("next").append([user("another session's")])
@@ -135,10 +135,10 @@ def test_a_first_read_is_exact_around_large_and_odd_bodies(repo, path):
         assert reopened.durable("chat").read_messages(repair=False) == history
 
 
-@pytest.mark.parametrize("damage", ["{},{}", '{"a":[', "", "7", None])
+@pytest.mark.parametrize("damage", ["{},{}", '{"a":[', "", "7", '"{}"', None])
 def test_a_first_read_names_a_damaged_body(path, damage):
     with tlstore.open(path) as repo:
-        ids = repo.durable("chat").append([user("a"), user("b"), user("c")]).entry_ids
+        ids = repo.durable("chat").append([user("a")] * 300).entry_ids
     with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as connection:
         connection.execute("UPDATE messages SET body = ? WHERE id = ?", (damage, ids[1]))
     with tlstore.open(path) as repo, pytest.raises(tlstore.StorageError, match=ids[1]):

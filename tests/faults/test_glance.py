@@ -31,11 +31,26 @@ def glance(repo):
     return repo._access.database.glance(lambda tx: tx.value("SELECT count(*) FROM sessions"))
 
 
-def test_a_cached_read_needs_no_thread_while_a_writer_holds_the_lock(repo, chat, monkeypatch):
+def test_a_cached_read_needs_no_thread_while_another_connection_holds_the_lock(path, chat, monkeypatch):
     monkeypatch.delattr(Dispatcher, "read")
+    with tlstore.open(path) as other, other.transaction():
+        other.durable("a").append([user("uncommitted")])
+        assert read(chat) == ["one"]
+
+
+def test_it_gives_way_to_a_write_of_its_own_repository(repo, chat):
     with ThreadPoolExecutor(1) as thread, repo.transaction():
         repo.durable("a").append([user("uncommitted")])
+        assert thread.submit(glance, repo).result(60) is None
         assert thread.submit(read, chat).result(60) == ["one"]
+
+
+def test_it_never_sees_a_write_that_was_rolled_back(repo, chat):
+    with pytest.raises(ZeroDivisionError), repo.transaction():
+        repo.durable("a").delete()
+        repo.create("a")
+        raise ZeroDivisionError
+    assert read(chat) == ["one"]
 
 
 def test_it_sees_what_another_connection_has_done(path, chat):
@@ -65,14 +80,14 @@ def test_it_gives_way_to_a_close_that_is_waiting_for_a_read(repo, chat):
 
 def test_after_a_fork_both_sides_connect_in_a_thread(repo, chat):
     def use():
-        return glance(repo), read(chat), glance(repo)
+        return glance(repo), read(chat)
 
-    assert Child(use).result() == use() == (None, ["one"], 1)
+    assert Child(use).result() == use() == (None, ["one"])
 
 
 def test_an_interrupt_at_any_point_leaves_other_threads_able_to_read(repo, chat):
     def interrupt_everywhere():
-        repo.list()
+        repo.rename("a", "This connects the writer again.")
         with ThreadPoolExecutor(1) as thread:
             for point in itertools.count():
                 error = interrupted(lambda: glance(repo), point)

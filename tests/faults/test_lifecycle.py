@@ -4,6 +4,8 @@ import gc
 import itertools
 import os
 import shutil
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -223,3 +225,26 @@ def test_closing_inside_a_transaction_is_refused(repo):
         with pytest.raises(tlstore.InvalidInput, match="inside its own transaction"):
             repo.close()
     assert repo.load("chat")
+
+
+def test_a_fork_waits_for_another_threads_first_use_of_a_subject():
+    program = """
+import os, signal, sys, threading, time, tlstore
+
+class Slow:
+    def find_spec(self, name, *_):
+        if name == "tlstore.storage.usage" and threading.current_thread() is thread:
+            importing.set()
+            time.sleep(0.3)
+
+repo, importing = tlstore.open(":memory:"), threading.Event()
+thread = threading.Thread(target=lambda: repo.usage)
+sys.meta_path.insert(0, Slow())
+thread.start()
+assert importing.wait(30)
+if not os.fork():
+    signal.alarm(20)
+    os._exit(repo.usage.totals() != {})
+sys.exit(os.wait()[1] != 0)
+"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True).returncode == 0

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from tlstore._fastmerge import checked, copy_tree, too_large
+from tlstore.model.lazy import importing
 from tlstore.model.limits import METADATA_BYTES
 
 _encode = msgspec.json.Encoder().encode
@@ -14,7 +15,8 @@ decode_plain = msgspec.json.Decoder().decode
 
 def _encode_odd(value: object) -> bytes:
     """Write NaN, infinities and lone surrogates, which msgspec drops or refuses."""
-    import json
+    with importing:
+        import json
 
     text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
     # A low surrogate after a high one stays raw: two escapes would read back as a single character.
@@ -24,7 +26,8 @@ def _encode_odd(value: object) -> bytes:
 
 def decode_odd(raw: bytes | str) -> Any:
     """Read what `_encode_odd` wrote."""
-    import json
+    with importing:
+        import json
 
     return json.loads(raw if isinstance(raw, str) else raw.decode("utf-8-sig", "surrogatepass"))
 
@@ -58,7 +61,8 @@ def freeze(value: object, path: str, limit: int = METADATA_BYTES) -> Any:
 
 def digest(tree: object) -> bytes:
     """A fingerprint of a checked value that ignores key order."""
-    import hashlib
-    import json
+    with importing:
+        import hashlib
+        import json
 
     return hashlib.sha256(json.dumps(tree, sort_keys=True).encode()).digest()[:16]

@@ -135,7 +135,8 @@ cdef object as_result(Link result):
 
 
 cdef str as_json(object value):
-    import json
+    with importing:
+        import json
 
     try:
         return json.dumps(value, ensure_ascii=False)
@@ -249,7 +250,8 @@ cdef int gather(object value, list pieces, int depth=0) except -1:
         return 0
     if isinstance(value, str):
         if (<str>value)[:64].lstrip().startswith(("{", "[")):
-            import json
+            with importing:
+                import json
 
             try:
                 value = json.loads(value)

@@ -10,6 +10,8 @@ from cpython.object cimport PyObject
 
 from collections import namedtuple
 
+from tlstore.model.lazy import importing
+
 ToolCall = namedtuple("ToolCall", ["id", "name", "arguments"], module=__name__)
 ToolResult = namedtuple("ToolResult", ["call_id", "text", "is_error"], module=__name__)
 

@@ -124,4 +124,11 @@ def encode_messages(items: Iterable[object], policy: PersistencePolicy | None) -
         isinstance(items, Mapping | str | bytes) or hasattr(items, "model_dump") or not isinstance(items, Iterable)
     ):
         raise InvalidInput(f"messages must be a list of messages, not {type(items).__name__}")
-    return [encode_message(item, f"messages[{index}]", policy) for index, item in enumerate(items)]
+    entries: list[Encoded] = []
+    for item in items:
+        try:
+            entries.append(encode_message(item, "", policy))
+        except InvalidInput as error:
+            # Naming the place only now keeps it off the path of every commit.
+            raise InvalidInput(f"messages[{len(entries)}]{error}") from error.__cause__
+    return entries

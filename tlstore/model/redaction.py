@@ -9,6 +9,7 @@ from tlstore.errors import InvalidInput
 from tlstore.model._prefixes import PrefixFinder
 from tlstore.model.credentials import FORMATS, SECRET_NAMES, matcher
 from tlstore.model.dialects import opaque_keys
+from tlstore.model.lazy import importing
 
 MASK = "[REDACTED]"
 
@@ -124,7 +125,8 @@ def replace_text(value: _T, needle: str) -> _T:
     """
     if not isinstance(needle, str) or not needle:
         raise InvalidInput("the text to remove must be a non-empty string")
-    import json
+    with importing:
+        import json
 
     forms = {needle}
     for _ in range(2):  # tool arguments are JSON in a string, and may hold JSON in a string themselves

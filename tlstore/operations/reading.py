@@ -44,7 +44,8 @@ def _entry(cache: Cache | None, tx: Tx, header: Header, view: str) -> _Entry:
         delta = messages.delta(tx, header, old.head, old.last_position, brief=brief)
         transcript = old.apply(delta, header.head, header.last_position)
     else:
-        transcript = Transcript.of(messages.between(tx, header, brief=brief), header.head, header.last_position)
+        found = messages.all_brief(tx, header) if brief else messages.between(tx, header)
+        transcript = Transcript.of(found, header.head, header.last_position)
     fresh = _Entry(transcript, {})
     if cache is not None and tx.is_committed(header.head) and (entry is None or entry.transcript.head < header.head):
         cache.put(key, fresh, transcript.size)

@@ -4,6 +4,7 @@ import enum
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from tlstore import operations
 from tlstore._fastmerge import same
 from tlstore.errors import Conflict, InvalidInput, TurnConflict
 from tlstore.model.codec import digest
@@ -12,7 +13,7 @@ from tlstore.model.limits import MESSAGE_BYTES, check_count, check_id, check_tex
 from tlstore.model.message import Body, Encoded, MessageLike, encode_messages
 from tlstore.model.policy import PersistencePolicy, tighten
 from tlstore.model.redaction import split_stream
-from tlstore.operations import leases, questions, reading
+from tlstore.operations import leases, reading
 from tlstore.operations.access import Access, live_header
 from tlstore.storage import messages, sessions, turns
 from tlstore.storage.connection import Tx
@@ -211,10 +212,10 @@ def pop(access: Access, known: Header) -> Body | None:
         header = live_header(tx, known)
         for last in messages.between(tx, header, limit=1, reverse=True, active=True):
             editor = leases.edit(access, tx, header)
-            calls = questions.open_calls_of(tx, header, [last]) if header.holds else []
+            calls = operations.questions.open_calls_of(tx, header, [last]) if header.holds else []
             editor.remove(last)
             leases.finish_edit(editor)
-            questions.withdraw(tx, header, calls)
+            operations.questions.withdraw(tx, header, calls)
             return last.to_dict()
         return None
 

@@ -48,6 +48,7 @@ class Tx(Cursor):
         # What the writer knows of the file. It holds until another connection commits or this one rolls back.
         self.known_version = -1
         self.headers: dict[str, Header] = {}
+        self.remembers = False  # whether `headers` holds for the present transaction
         self.revision = 0
         self.require_lease = False
         self.committed_revision = 0

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import apsw
 
-from tlstore.errors import Error, InvalidInput, StorageError, Timeout, Unsupported
+from tlstore.errors import Error, InvalidInput, StorageError, Unsupported
 from tlstore.storage import forking
 from tlstore.storage._cleanup import Block, complete
 from tlstore.storage.cache import Cache
@@ -72,28 +72,38 @@ class Database:
                 raise failure from error
         if self.path == MEMORY:
             return self._alone(body, changes=False)
-        return self._borrow(pool.lend, body)
-
-    def glance(self, body: Callable[[Tx], T]) -> T | None:
-        """`read` for an event loop's own thread. It returns None where `read` would connect or wait for a lock."""
-        if self.path == MEMORY or self._pool.mutex._is_owned():
-            return None
-        try:
-            return self._borrow(self._pool.lend_idle, body)
-        except Timeout:
-            return None
-
-    def _borrow(self, lend: Callable[[list[Tx]], None], body: Callable[[Tx], T]) -> T:
         loan: list[Tx] = []
-        take_back = partial(self._pool.take_back, loan)
+        take_back = partial(pool.take_back, loan)
         try:
-            lend(loan)
+            pool.lend(loan)
             loan[0].run("BEGIN")
             return body(loan[0])
         except apsw.Error as error:
             raise self._translate(error) from error
         finally:
             complete(take_back)
+
+    def glance(self, body: Callable[[Tx], T]) -> T | None:
+        """A short `read` for an event loop's own thread. It returns None where it would have to wait, or fails.
+
+        It borrows the idle writer, whose pages and headers are current unless another connection has committed.
+        """
+        pool = self._pool
+        if self.path == MEMORY or pool.mutex._is_owned():
+            return None
+        try:
+            if not pool.mutex.acquire(False) or (tx := pool.writer) is None:
+                return None
+            pool.check_usable()
+            tx.patience = 0
+            tx.run("BEGIN")
+            tx.value("PRAGMA data_version")  # Begins the read, which is when the connection learns of commits.
+            tx.remembers = tx.connection.data_version() == tx.known_version
+            return body(tx)
+        except apsw.Error:
+            return None
+        finally:
+            complete(self._end)
 
     def write(self, body: Callable[[Tx], T]) -> T:
         """Run `body` in a `BEGIN IMMEDIATE` transaction, or under a savepoint of this thread's own."""
@@ -168,7 +178,7 @@ class Database:
         except FAILURES as error:
             raise self._translate(error) from error
         tx.committed_revision, tx.now = tx.revision, time.time()
-        tx.writing = True
+        tx.writing = tx.remembers = True
         return tx
 
     def _commit(self) -> None:
@@ -186,6 +196,7 @@ class Database:
         if not pool.mutex._is_owned():
             return
         if (tx := pool.writer) is not None:
+            tx.remembers = False
             if tx.writing:
                 self._due, tx.on_commit, tx.on_rollback, tx.writing = tx.on_rollback, [], [], False
                 tx.failure, tx.depth = None, 0

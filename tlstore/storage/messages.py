@@ -67,6 +67,37 @@ def between(
     return _decode(tx, header, tx.rows(_RANGES[table, brief, reverse], base + after, base + before, limit))
 
 
+# A page of brief rows as JSON arrays. A body past 16 KiB stands as null, which bounds the page.
+_ARRAYS_PAGE = 128
+_ONE_BODY = f"SELECT {BODY} FROM messages m WHERE at = ?"
+_ARRAYS = (
+    f"SELECT max(at) & {MAX_POSITION}, max(summary), '[' || group_concat(at & {MAX_POSITION}) || ']', "
+    f"CAST(group_concat(iif(coalesce(blob >> 32, octet_length(body)) <= 16384, {BODY}, 'null')) AS BLOB) "
+    f"FROM messages m WHERE at > ?1 AND at <= coalesce((SELECT at FROM messages WHERE at > ?1 AND at < ?2 "
+    f"LIMIT 1 OFFSET {_ARRAYS_PAGE - 1}), ?2)"
+)
+
+
+def all_brief(tx: Tx, header: Header) -> list[Message]:
+    """`between(brief=True)` for a whole session. A page fetched as one value costs much less than its rows."""
+    if header.message_count - header.archived_count < _ARRAYS_PAGE:
+        return between(tx, header, brief=True)
+    found, after, base = list[Message](), 0, header.sid << 32
+    while True:
+        ((last, summary, positions, bodies),) = tx.rows(_ARRAYS, base + after, base + MAX_POSITION)
+        if last is None:
+            return found
+        try:
+            pairs = zip(decode_plain(positions), decode_plain(b"[%b]" % bodies), strict=True)
+            rows = [] if summary else [(at, body or tx.value(_ONE_BODY, base + at), 0) for at, body in pairs]
+            page = decode_rows(Message, rows, decode_plain, decode_odd)
+        except (ValueError, TypeError, RecursionError):
+            page = []
+        # A page with a summary, or with an odd or damaged body, is read row by row.
+        found += page or between(tx, header, after, last + 1, brief=True)
+        after = last
+
+
 def scan(
     tx: Tx,
     header: Header,

@@ -4,7 +4,6 @@ import contextlib
 import os
 import threading
 import time
-from functools import partial
 from threading import get_ident
 from typing import Any
 
@@ -12,7 +11,6 @@ import apsw
 
 from tlstore.errors import InvalidInput, StorageError
 from tlstore.storage import opening
-from tlstore.storage._cleanup import complete
 from tlstore.storage.connection import FAILURES, MEMORY, Tx, timed_out
 from tlstore.storage.opening import Options
 from tlstore.storage.queue import WriterQueue
@@ -98,26 +96,11 @@ class Pool:
             self.check_usable()
             if not self._idle:
                 self._idle.append(opening.connect(self.options, writer=False))
-            self._hand_over(loan, self.options.timeout)
-
-    def lend_idle(self, loan: list[Tx]) -> None:
-        """`lend` a reader that will not wait for a lock. Raises `Timeout` unless one is free right now."""
-        release = partial(_release, self._readers_gate)
-        try:
-            if not self._readers_gate.acquire(False) or not self._idle:
-                raise timed_out(self.path, 0)
-            self.check_usable()
-            self._hand_over(loan, 0)
-        finally:
-            complete(release)
-
-    def _hand_over(self, loan: list[Tx], patience: float) -> None:
-        with self._readers_lock:
-            tx = self._idle[-1]
-            tx.patience = patience
-            self._lent[tx] = get_ident()
-            del self._idle[-1]
-            loan.append(tx)
+            with self._readers_lock:
+                tx = self._idle[-1]
+                self._lent[tx] = get_ident()
+                del self._idle[-1]
+                loan.append(tx)
 
     def take_back(self, loan: list[Tx]) -> None:
         """End the read of a `loan`, if it still has one."""

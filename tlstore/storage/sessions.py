@@ -17,7 +17,7 @@ _FEW = 500
 
 def find(tx: Tx, id: str) -> Header | None:
     """A session's header. A writer gets one shared object per session, which `update` keeps current."""
-    if tx.writing and (header := tx.headers.get(id)) is not None:
+    if tx.remembers and (header := tx.headers.get(id)) is not None:
         return header
     row = tx.row(_BY_ID, id)
     if row is None:
