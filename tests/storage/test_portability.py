@@ -20,7 +20,7 @@ WITHOUT_UNIX = """
         sys.modules[name] = None
     for name in (
         "fork register_at_fork getuid geteuid getgid fchmod fchown chown fdatasync pread pwrite uname statvfs "
-        "getpgid killpg setsid sched_getaffinity posix_fallocate O_CLOEXEC O_NOFOLLOW O_DIRECTORY O_NONBLOCK"
+        "getpgid killpg setsid posix_fallocate O_CLOEXEC O_NOFOLLOW O_DIRECTORY O_NONBLOCK"
     ).split():
         vars(os).pop(name, None)
     for name in "SIGPIPE SIGKILL SIGSTOP SIGHUP SIGALRM alarm setitimer pthread_sigmask".split():
