@@ -14,7 +14,7 @@ from tlstore.model.header import Header
 from tlstore.model.limits import ID_BYTES, LARGEST_INTEGER, check_id, check_key
 from tlstore.model.message import Body, Encoded, Message, encode_message
 from tlstore.model.session import new_header
-from tlstore.operations import branching, leases, questions, reading, rewrites, snapshots, turns
+from tlstore.operations import branching, leases, reading, rewrites, snapshots, turns
 from tlstore.operations.access import Access, Fence
 from tlstore.storage import fields, messages, sessions, state
 from tlstore.storage.connection import Tx
@@ -136,15 +136,7 @@ class Log:
 
     def remove(self, stored: Iterable[Message]) -> None:
         """Remove messages, and with an open call its question or wait."""
-        tx, header = self._tx, self.header
-        editor, calls = leases.edit(self._access, tx, header), []
-        if header.holds:
-            stored = list(stored)
-            calls = questions.open_calls_of(tx, header, stored)
-        for message in stored:
-            editor.remove(message)
-        leases.finish_edit(editor)
-        questions.withdraw(tx, header, calls)
+        turns.remove_messages(self._access, self._tx, self.header, stored)
 
     def clear(self) -> None:
         """Remove every message, archived ones too. The session keeps its title, metadata and lease."""

@@ -10,7 +10,7 @@ from tlstore.errors import Conflict, InvalidInput, TurnConflict
 from tlstore.model.codec import digest
 from tlstore.model.header import Header
 from tlstore.model.limits import MESSAGE_BYTES, check_count, check_id, check_text, shown
-from tlstore.model.message import Body, Encoded, MessageLike, encode_messages
+from tlstore.model.message import Body, Encoded, Message, MessageLike, encode_messages
 from tlstore.model.policy import PersistencePolicy, tighten
 from tlstore.model.redaction import split_stream
 from tlstore.operations import leases, reading
@@ -68,6 +68,19 @@ def append_entries(
     leases.finish_edit(editor)
     reading.extend_cache(access.database.cache, tx, header, before, entries)
     return ids
+
+
+def remove_messages(access: Access, tx: Tx, header: Header, stored: Iterable[Message]) -> None:
+    """Remove messages under a new head, and with an open call its question or wait."""
+    editor, calls = leases.edit(access, tx, header), []
+    if header.holds:
+        stored = list(stored)
+        calls = operations.questions.open_calls_of(tx, header, stored)
+    for message in stored:
+        editor.remove(message)
+    leases.finish_edit(editor)
+    if calls:
+        operations.questions.withdraw(tx, header, calls)
 
 
 def finalize(
@@ -211,11 +224,7 @@ def pop(access: Access, known: Header) -> Body | None:
     def body(tx: Tx) -> Body | None:
         header = live_header(tx, known)
         for last in messages.between(tx, header, limit=1, reverse=True, active=True):
-            editor = leases.edit(access, tx, header)
-            calls = operations.questions.open_calls_of(tx, header, [last]) if header.holds else []
-            editor.remove(last)
-            leases.finish_edit(editor)
-            operations.questions.withdraw(tx, header, calls)
+            remove_messages(access, tx, header, [last])
             return last.to_dict()
         return None
 
