@@ -36,9 +36,7 @@ def selection(access: Access, ids: Iterable[str] | None) -> list[str]:
         if ids is None:
             parents = dict(dump.parents(tx))
         else:
-            family = [sessions.get(tx, check_id(id)) for id in ids]
-            for member in family:
-                family += [sessions.get(tx, id) for id in sessions.children(tx, member.id)]
+            family = [member for id in ids for member in sessions.family(tx, sessions.get(tx, check_id(id)))]
             parents = {member.id: member.parent_id for member in sorted(family, key=lambda one: one.revision)}
         ordered: list[str] = []
         for first in list(parents):

@@ -35,16 +35,6 @@ def purge(database: Database, *, edits: bool = False) -> str | None:
     return "the old text stays in the files until this transaction has committed"
 
 
-def _family(tx: Tx, root: Header) -> list[Header]:
-    family = {root.id: root}
-    for member in (members := [root]):
-        # Only a damaged file has a cycle.
-        found = [sessions.get(tx, id) for id in sessions.children(tx, member.id) if id not in family]
-        family.update((child.id, child) for child in found)
-        members += found
-    return members
-
-
 def _leased(access: Access, family: list[Header]) -> Header | None:
     now = time.time()
     return next((one for one in family if leases.is_leased(one, now) and access.fence_on(one) is None), None)
@@ -70,7 +60,7 @@ def delete(access: Access, target: str | Header, dry_run: bool = False) -> Delet
 
     def body(tx: Tx) -> Deletion:
         root = live_header(tx, target) if isinstance(target, Header) else sessions.find(tx, check_id(target))
-        family = [] if root is None else _family(tx, root)
+        family = [] if root is None else sessions.family(tx, root)
         if (leased := _leased(access, family)) is not None:
             raise leases.busy(leased)
         if family and not dry_run:
@@ -102,7 +92,7 @@ def _ranked_roots(access: Access, prefix: str | None, include_pinned: bool) -> l
     def page(after: str, tx: Tx) -> str | None:
         ids = inventory.root_ids(tx, prefix or "", after)
         for id in ids:
-            family = _family(tx, sessions.get(tx, id))
+            family = sessions.family(tx, sessions.get(tx, id))
             if include_pinned or not _is_pinned(family):
                 found[id] = _newest(family), max(member.updated_at for member in family), id
         return ids[-1] if ids else None
@@ -139,7 +129,7 @@ def prune(
             id, revision = waiting.pop()
             root = sessions.find(tx, id)
             # A family that has changed since it was chosen is in use, and is no longer among the oldest.
-            if root is None or _newest(family := _family(tx, root)) > revision:
+            if root is None or _newest(family := sessions.family(tx, root)) > revision:
                 continue
             if _leased(access, family) is not None:
                 skipped.extend(member.id for member in family)

@@ -77,6 +77,17 @@ def children(tx: Tx, id: str) -> list[str]:
     return [child for (child,) in tx.rows("SELECT id FROM sessions WHERE parent_id = ? ORDER BY born", id)]
 
 
+def family(tx: Tx, root: Header) -> list[Header]:
+    """A session and its descendants, parents first."""
+    seen = {root.id}
+    for member in (members := [root]):
+        # Only a damaged file has a cycle.
+        found = [get(tx, id) for id in children(tx, member.id) if id not in seen]
+        seen.update(child.id for child in found)
+        members += found
+    return members
+
+
 def remove(tx: Tx, header: Header) -> None:
     """Delete every row of one session, leaving only its entry in the change feed."""
     low, high = schema.span(header.sid)
