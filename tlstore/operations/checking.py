@@ -13,7 +13,7 @@ from tlstore.model.transcript import position_in
 from tlstore.operations import indexing, readiness
 from tlstore.operations.access import Access
 from tlstore.operations.results import Problem, Progress
-from tlstore.storage import audit, blobs, inbox, inventory, messages, search, values
+from tlstore.storage import audit, blobs, inbox, inventory, messages, search, sessions, values
 from tlstore.storage.connection import Tx
 from tlstore.storage.schema import MAX_POSITION, span
 
@@ -57,7 +57,7 @@ def check(access: Access, rebuild_index: bool, progress: Progress | None) -> lis
     unsound = {problem.session_id for problem in problems if problem.kind == "header"}
     try:
         done, total, sid = 0, access.read(inventory.session_count), 0
-        while (header := access.read(partial(inventory.session_after, sid=sid))) is not None:
+        while (header := access.read(partial(sessions.after_sid, sid=sid))) is not None:
             if header.id not in unsound:
                 run("integrity", header.id, partial(_session, header.sid, indexed))
             done, sid = done + 1, header.sid
@@ -82,7 +82,7 @@ def _breaches(rule: audit.Rule, tx: Tx) -> list[Problem]:
 
 
 def _session(sid: int, indexed: bool, tx: Tx) -> list[Problem]:
-    if (header := search.owner(tx, sid << 32)) is None:
+    if (header := sessions.by_sid(tx, sid)) is None:
         return []
     parts = [_messages(tx, header, indexed and search.exists(tx)), _turns(tx, header)]
     parts += [_values(tx, table, sid) for table in (values.FIELDS, values.INBOX, values.USAGE)]

@@ -76,7 +76,7 @@ def next_step(tx: Tx, header: Header, old: Mark | None) -> Step:
 
 def next_batch(tx: Tx, after: int, mark_of: MarkOf) -> Batch:
     steps, rows, size = list[Step](), 0, 0
-    for header in search.changed_after(tx, after):
+    for header in sessions.changed_after(tx, after):
         if rows >= BATCH_ROWS or size >= BATCH_BYTES:
             return Batch(steps, after, False)
         rows += 1

@@ -76,7 +76,7 @@ class _Scrub:
             progress(1, 1)
             return
         done, total, sid = 0, read(inventory.session_count), 0
-        while (header := read(partial(inventory.session_after, sid=sid))) is not None:
+        while (header := read(partial(sessions.after_sid, sid=sid))) is not None:
             self._session(header)
             done, sid = done + 1, header.sid
             progress(done, max(done, total))

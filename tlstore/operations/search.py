@@ -105,7 +105,7 @@ class _Search:
     def hits(self, tx: Tx, found: list[int]) -> list[SearchHit]:
         hits = []
         for at in found:
-            header = search.owner(tx, at)
+            header = sessions.by_sid(tx, at >> 32)
             if header is None or self.id not in (None, header.id):
                 continue
             try:

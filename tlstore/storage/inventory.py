@@ -7,7 +7,6 @@ from typing import Any
 
 import apsw
 
-from tlstore.model.header import COLUMNS, Header
 from tlstore.storage.connection import LATEST_REVISION, MEMORY, Tx
 
 
@@ -19,11 +18,6 @@ def root_ids(tx: Tx, prefix: str, after: str) -> list[str]:
         *(prefix, after),
     )
     return [id for (id,) in rows]
-
-
-def session_after(tx: Tx, sid: int) -> Header | None:
-    row = tx.row(f"SELECT {', '.join(COLUMNS)} FROM sessions WHERE sid > ? ORDER BY sid LIMIT 1", sid)
-    return None if row is None else Header(row)
 
 
 def session_count(tx: Tx) -> int:

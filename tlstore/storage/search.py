@@ -8,7 +8,6 @@ from typing import NamedTuple, cast
 
 import apsw
 
-from tlstore.model.header import COLUMNS, Header
 from tlstore.storage.blobs import BODY
 from tlstore.storage.connection import MEMORY, Tx
 from tlstore.storage.schema import MAX_POSITION, span
@@ -93,14 +92,6 @@ def mark_of(tx: Tx, sid: int) -> Mark | None:
 
 def set_mark(tx: Tx, sid: int, mark: Mark) -> None:
     tx.run("INSERT OR REPLACE INTO search_marks VALUES (?, ?, ?, ?, ?)", sid, *mark)
-
-
-def changed_after(tx: Tx, after: int) -> Iterator[Header]:
-    """Sessions by rising revision."""
-    sql = f"SELECT {', '.join(COLUMNS)} FROM sessions WHERE revision > ? ORDER BY revision LIMIT 16"
-    while page := [Header(row) for row in tx.rows(sql, after)]:
-        yield from page
-        after = page[-1].revision
 
 
 def edits_after(tx: Tx, sid: int, mark: Mark) -> list[tuple[int, int]]:
@@ -297,11 +288,6 @@ def matches(tx: Tx, phrases: list[str], sid: int | None, limit: int) -> list[int
     else:
         return []
     return [at for (at,) in tx.rows(sql, query, *bounds, limit)]
-
-
-def owner(tx: Tx, at: int) -> Header | None:
-    row = tx.row(f"SELECT {', '.join(COLUMNS)} FROM sessions WHERE sid = ?", at >> 32)
-    return None if row is None else Header(row)
 
 
 def is_current(tx: Tx, at: int) -> bool:

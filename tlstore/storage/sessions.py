@@ -1,5 +1,6 @@
 """The `sessions` table: headers, listings, the change feed and the ready queue."""
 
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -33,6 +34,24 @@ def get(tx: Tx, id: str) -> Header:
     if header is None:
         raise NotFound(f"there is no session {id!r}")
     return header
+
+
+def by_sid(tx: Tx, sid: int) -> Header | None:
+    row = tx.row(f"{_SELECT} WHERE sid = ?", sid)
+    return None if row is None else Header(row)
+
+
+def after_sid(tx: Tx, sid: int) -> Header | None:
+    row = tx.row(f"{_SELECT} WHERE sid > ? ORDER BY sid LIMIT 1", sid)
+    return None if row is None else Header(row)
+
+
+def changed_after(tx: Tx, after: int) -> Iterator[Header]:
+    """Sessions by rising revision."""
+    sql = f"{_SELECT} WHERE revision > ? ORDER BY revision LIMIT 16"
+    while page := [Header(row) for row in tx.rows(sql, after)]:
+        yield from page
+        after = page[-1].revision
 
 
 def was_deleted(tx: Tx, known: Header) -> bool:
