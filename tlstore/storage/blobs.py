@@ -32,6 +32,12 @@ def store(tx: Tx, raw: bytes) -> int | None:
     return key
 
 
+def columns(tx: Tx, raw: bytes) -> tuple[int | None, bytes | None]:
+    """The `blob` and `body` of a new row, taking a reference if the body is large."""
+    key = store(tx, raw) if len(raw) > THRESHOLD else None
+    return (None, raw) if key is None else (key, None)
+
+
 def retain(tx: Tx, key: int) -> None:
     tx.run("UPDATE blob_refs SET refs = refs + 1 WHERE hash = ?", key)
 
@@ -41,3 +47,9 @@ def release(tx: Tx, key: int) -> None:
         if not refs:
             tx.run("DELETE FROM blob_refs WHERE hash = ?", key)
             tx.run("DELETE FROM blobs WHERE id = ?", blob)
+
+
+def release_between(tx: Tx, low: int, high: int) -> None:
+    """Give up the references of a span of message rows, before they are deleted."""
+    for (key,) in tx.rows("SELECT blob FROM history WHERE at BETWEEN ? AND ? AND blob NOT NULL", low, high):
+        release(tx, key)

@@ -164,13 +164,12 @@ class Loader:
         self, id: str, created_at: float, turn_id: str | None, archived: int, summary: int, position: int, body: bytes
     ) -> None:
         tx, header = self._tx, self._header
-        blob = blobs.store(tx, body) if len(body) > blobs.THRESHOLD else None
         tx.run(
             f"INSERT INTO {'archive' if archived else 'messages'} "
             "(at, id, created_at, turn_id, born, archived, summary, blob, body) "
             "VALUES (?, ?, ?, ?, ?, ?, ?, ?, CAST(? AS TEXT))",
             *((header.sid << 32) + position, id, created_at, turn_id, header.head, archived, summary),
-            *(blob, body if blob is None else None),
+            *blobs.columns(tx, body),
         )
         if position_in(id) != position:
             tx.run("INSERT INTO message_ids (sid, id, position) VALUES (?, ?, ?)", header.sid, id, position)

@@ -87,7 +87,7 @@ class Editor:
             self._forget(stored)
             self.delta[stored._position] = message
         else:
-            self._place(message, (stored._born, *self._body_columns(raw)))
+            self._place(message, (stored._born, *blobs.columns(self.tx, raw)))
         if blob is not None:
             blobs.release(self.tx, blob)
 
@@ -112,8 +112,7 @@ class Editor:
         where, values = "at BETWEEN ? AND ?", (self._base + position, self._base + MAX_POSITION)
         tombstones = f"INSERT OR REPLACE INTO message_ids SELECT ?, id, NULL, ? FROM history WHERE {where}"
         tx.run(tombstones, header.sid, self.revision, *values)
-        for (blob,) in tx.rows(f"SELECT blob FROM history WHERE {where} AND blob NOT NULL", *values):
-            blobs.release(tx, blob)
+        blobs.release_between(tx, *values)
         archived = self._delete_all("archive", where, values)
         header.archived_count -= archived
         header.message_count -= archived + self._delete_all("messages", where, values)
@@ -152,10 +151,6 @@ class Editor:
             raise StorageError(f"session {self.header.id!r} has had too many messages; continue in a new one")
         self.header.last_position = position
 
-    def _body_columns(self, raw: bytes) -> tuple[int | None, bytes | None]:
-        blob = blobs.store(self.tx, raw) if len(raw) > blobs.THRESHOLD else None
-        return (None, raw) if blob is None else (blob, None)
-
     def _put(
         self,
         entries: list[Encoded],
@@ -181,7 +176,7 @@ class Editor:
                     tx.run(_SET_ID, header.sid, id, position, None)
             if body is None:
                 continue
-            blob, inline = self._body_columns(raw) if len(raw) > blobs.THRESHOLD else (None, raw)
+            blob, inline = blobs.columns(tx, raw)
             row = base + position, id, created_at, turn_id, revision, archived, summary, blob, inline
             if archived:
                 tx.run(_INSERT.format("archive"), *row)

@@ -110,9 +110,7 @@ def family(tx: Tx, root: Header) -> list[Header]:
 def remove(tx: Tx, header: Header) -> None:
     """Delete every row of one session, leaving only its entry in the change feed."""
     low, high = schema.span(header.sid)
-    shared = "SELECT blob FROM history WHERE at BETWEEN ? AND ? AND blob IS NOT NULL"
-    for (key,) in tx.rows(shared, low, high):
-        blobs.release(tx, key)
+    blobs.release_between(tx, low, high)
     for table in schema.TABLES_BY_AT:
         tx.run(f"DELETE FROM {table} WHERE at BETWEEN ? AND ?", low, high)
     for table in schema.TABLES_BY_SID:
