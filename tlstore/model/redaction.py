@@ -82,6 +82,12 @@ def _secret_endings() -> tuple[str, ...]:
     return tuple(name.replace("_", "") for name in SECRET_NAMES)
 
 
+def marks_credential(key: str) -> bool:
+    """Whether `redact` changes a dict that has an ordinary string under this key."""
+    sample = {key: "value"}
+    return redact(sample) is not sample
+
+
 def _names_a_secret(key: str) -> bool:
     name = key.lower().replace("_", "").replace("-", "")
     return name.endswith(_secret_endings()) or name in ("authorization", "proxyauthorization")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from tlstore.model.redaction import MASK, credential_spans, redact
+from tlstore.model.redaction import MASK, credential_spans, marks_credential
 
 # Two strings in a row: the head of one, its text, and the head of the next.
 _MSGPACK_PAIR = rb"(?=([\xa6-\xbf]|\xd9.)([ -~]{6,255})([\xa1-\xbf]|\xd9.|\xda..|\xdb....))"
@@ -29,7 +29,7 @@ def masked(raw: bytes) -> bytes:
 
 def may_hide_credential(raw: bytes) -> bool:
     """Whether a pickle has a string after a name such as `password`. Only running it would tell a key from a value."""
-    return any(_names_a_secret(match[1]) for match in re.finditer(_PICKLE_PAIR, raw, re.DOTALL))
+    return any(marks_credential(match[1].decode()) for match in re.finditer(_PICKLE_PAIR, raw, re.DOTALL))
 
 
 def _mask_run(run: re.Match[bytes]) -> bytes:
@@ -42,17 +42,13 @@ def _mask_run(run: re.Match[bytes]) -> bytes:
     return bytes(result)
 
 
-def _names_a_secret(key: bytes) -> bool:
-    return redact(pair := {key.decode(): "value"}) is not pair
-
-
 def _after_secret_names(raw: bytes) -> Iterator[tuple[int, int, int]]:
     """Where the head, the text and the end are of each msgpack string that follows a name such as `password`."""
     for match in re.finditer(_MSGPACK_PAIR, raw, re.DOTALL):
         _, start, size = _head(raw, match.start(3))
         value = raw[start : start + size]
         framed = _head(raw, match.start())[2] == len(match[2]) and len(value) == size
-        if framed and value != MASK.encode() and _names_a_secret(match[2]):
+        if framed and value != MASK.encode() and marks_credential(match[2].decode()):
             yield match.start(3), start, start + size
 
 

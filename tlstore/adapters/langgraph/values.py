@@ -24,7 +24,7 @@ from tlstore.adapters.langgraph.bodies import is_message
 from tlstore.adapters.langgraph.filtering import filtered
 from tlstore.adapters.langgraph.frames import Blob
 from tlstore.adapters.langgraph.pool import Pool
-from tlstore.model.redaction import redact
+from tlstore.model.redaction import marks_credential
 
 Node = list[Any]
 
@@ -49,10 +49,7 @@ def _holds_messages(value: Any, depth: int = _SEARCH_DEPTH) -> bool:
     return kind is _DeltaSnapshot and _holds_messages(value.value, depth - 1)
 
 
-@lru_cache(1024)
-def _names_a_credential(name: str) -> bool:
-    sample = {name: "value"}
-    return redact(sample) is not sample
+_names_a_credential = lru_cache(1024)(marks_credential)
 
 
 def encode(pool: Pool, blobs: list[Blob], value: Any, name: str = "", depth: int = _SEARCH_DEPTH) -> Node:
