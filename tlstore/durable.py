@@ -20,7 +20,7 @@ from tlstore.storage.schema import LADDER
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from tlstore.operations.removal import Deletion
+    from tlstore.operations.results import Deletion
 
 
 class Capabilities(NamedTuple):

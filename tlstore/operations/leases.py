@@ -72,9 +72,9 @@ class Lease(NamedTuple):
 
 def check_terms(run_id: str, ttl: float) -> float:
     check_id(run_id, "run id")
-    if not check_seconds(ttl, "ttl"):
+    if not (seconds := check_seconds(ttl, "ttl")):
         raise InvalidInput("ttl must be more than zero seconds")
-    return check_seconds(ttl, "ttl")
+    return seconds
 
 
 def _take(access: Access, tx: Tx, header: Header, run_id: str, ttl: float) -> Lease:

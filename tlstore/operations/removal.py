@@ -7,11 +7,10 @@ from functools import partial
 from tlstore.errors import InvalidInput
 from tlstore.model.header import Header
 from tlstore.model.limits import check_count, check_id, check_key, check_seconds
-from tlstore.operations import children, leases, reading
+from tlstore.operations import children, leases, purging, reading
 from tlstore.operations.access import Access, live_header
-from tlstore.operations.results import Deletion as Deletion
-from tlstore.operations.results import Progress
-from tlstore.storage import sessions
+from tlstore.operations.results import Deletion, Progress
+from tlstore.storage import inventory, sessions
 from tlstore.storage.connection import Tx
 from tlstore.storage.database import Database
 
@@ -21,8 +20,6 @@ _BATCH_MESSAGES = 5000
 
 def purge(database: Database, *, edits: bool = False) -> str | None:
     """Take removed text out of the files, now or after the caller's transaction, and return what is left."""
-    from tlstore.operations import purging
-
     if not database.in_transaction():
         return purging.purge(database, edits=edits)
     work = partial(purging.purge, database, edits=edits)
@@ -85,8 +82,6 @@ def _is_pinned(family: list[Header]) -> bool:
 
 def _ranked_roots(access: Access, prefix: str | None, include_pinned: bool) -> list[tuple[int, float, str]]:
     """The last revision, the last change and the root of each family, newest first."""
-    from tlstore.storage import inventory
-
     found: dict[str, tuple[int, float, str]] = {}
 
     def page(after: str, tx: Tx) -> str | None:

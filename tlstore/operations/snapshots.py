@@ -43,8 +43,8 @@ def load(access: Access, id: str, *, cached: bool = True, messages: bool = True)
     return access.read(body)
 
 
-def load_lifetime(access: Access, known: Header, *, messages: bool = True) -> Session:
-    return access.read(lambda tx: snapshot(access, tx, live_header(tx, known), messages=messages))
+def load_lifetime(access: Access, known: Header) -> Session:
+    return access.read(lambda tx: snapshot(access, tx, live_header(tx, known)))
 
 
 def check_metadata_size(tx: Tx, header: Header) -> None:
