@@ -163,26 +163,16 @@ class Editor:
         rows, ids = [], []
         for (message, body, raw), position, index in zip(entries, positions, count()):
             if message is None:
-                id, created_at, archived, summary = new_ids[index], tx.now, 0, 0
+                id, created_at, summary = new_ids[index], tx.now, 0
             else:
-                id, created_at, archived, summary = (
-                    message.id,
-                    message.created_at,
-                    message._archived,
-                    message._summary,
-                )
+                id, created_at, summary = message.id, message.created_at, message._summary
                 self.delta[position] = message._with(position=position, born=revision, turn_id=turn_id or "")
                 if body is not None and position_in(id) != position:
                     tx.run(_SET_ID, header.sid, id, position, None)
             if body is None:
                 continue
             blob, inline = blobs.columns(tx, raw)
-            row = base + position, id, created_at, turn_id, revision, archived, summary, blob, inline
-            if archived:
-                tx.run(_INSERT.format("archive"), *row)
-                header.archived_count += 1
-            else:
-                rows.append(row)
+            rows.append((base + position, id, created_at, turn_id, revision, 0, summary, blob, inline))
             if logged:
                 tx.run(_LOG_EDIT, base + position, header.sid, revision)
             ids.append(id)
