@@ -356,3 +356,14 @@ def test_markdown_shows_markup_as_text_and_masks_credentials(repo):
     assert [found for found in ("<", "\x1b", "[a]", "\n# Heading", SECRET) if found in outside] == []
     assert "&lt;script&gt;x&lt;/script&gt;" in outside
     assert "&lt;b&gt;id" in outside
+
+
+def test_a_family_whose_parents_form_a_cycle_is_exported_once(repo, path):
+    repo.create("first")
+    repo.create("second", parent_id="first")
+    repo.close()
+    with closing(sqlite3.connect(path)) as connection, connection:
+        connection.execute("UPDATE sessions SET parent_id = 'second' WHERE id = 'first'")
+    with tlstore.open(path) as damaged:
+        lines = lines_of(exported(damaged, ["first"]))
+    assert sorted(line["id"] for line in lines if line["type"] == "session") == ["first", "second"]
