@@ -32,6 +32,11 @@ class Subject:
         self.held = self.held or self.repo.acquire("chat", "bench")
         self.run = aio.Execution(self.held) if self.awaited and self.run is None else self.run or self.held
 
+    def new_lease(self):
+        self.release()
+        self.held = self.run = None
+        self.lease()
+
     def release(self):
         self.repo.acquire("chat", "bench", force=True).release()
 
@@ -132,23 +137,40 @@ OPERATIONS = {
         Subject.posture,
     ),
     "questions.ask": (lambda s, _: s.face.questions.ask("chat", s.name(), "go on?"), Subject.question),
+    "questions.pending": (lambda s, _: s.face.questions.pending("chat"), Subject.question),
+    "questions.cancel": (lambda s, name: s.face.questions.cancel("chat", name), Subject.question),
     "questions.answer": (lambda s, name: s.face.questions.answer("chat", name, True), Subject.question),
     "questions.claim": (lambda s, name: s.face.questions.claim("chat", name), lambda s: s.question(answered=True)),
     "children.wait": (lambda s, child: s.face.children.wait("chat", [child]), Subject.child),
     "children.finish": (lambda s, child: s.face.children.finish(child, "completed", HELLO), Subject.child),
+    "children.outcomes": (lambda s, _: s.face.children.outcomes("chat"), None),
+    "children.cancel_wait": (
+        lambda s, _: s.face.children.cancel_wait("chat"),
+        lambda s: s.repo.children.wait("chat", [s.child()]),
+    ),
     "inbox.deliver": (lambda s, _: s.face.inbox.deliver("chat", HELLO), Subject.drained),
     "inbox.pending": (lambda s, _: s.face.inbox.pending("chat"), Subject.delivery),
     "inbox.cancel": (lambda s, receipt: s.face.inbox.cancel("chat", receipt), Subject.delivery),
     "inbox.admit": (lambda s, _: s.face.inbox.admit(s.session), Subject.delivery),
     "loops.start": (lambda s, _: s.face.loops.start("chat", s.name(), {"steps": 5}, by="parent"), Subject.lease),
+    "loops.update": (lambda s, _: s.face.loops.update("chat", s.name(), 1, {"steps": 4}, by="parent"), Subject.lease),
+    "loops.stop": (lambda s, _: s.face.loops.stop("chat", s.name(), by="parent"), Subject.lease),
+    "loops.epoch": (lambda s, _: s.face.loops.epoch("chat"), Subject.lease),
+    "loops.claim": (lambda s, _: s.run.loops.claim(), Subject.command),
+    "loops.outcome": (lambda s, command: s.face.loops.outcome("chat", command.operation_id), Subject.command),
     "loops.checkpoint": (lambda s, command: s.run.loops.checkpoint(s.session, command), Subject.command),
     "usage.append": (lambda s, _: s.face.usage.append("chat", {"input_tokens": 10}), None),
+    "usage.records": (lambda s, _: s.face.usage.records("chat"), None),
     "usage.totals": (lambda s, _: s.face.usage.totals("chat"), None),
     "state.set": (lambda s, _: s.face.state.set("app", "key", s.number()), None),
     "state.get": (lambda s, _: s.face.state.get("app", "key"), None),
+    "state.items": (lambda s, _: s.face.state.items("app"), None),
+    "state.delete": (lambda s, _: s.face.state.delete("app", "key"), lambda s: s.repo.state.set("app", "key", 1)),
     "acquire": (lambda s, _: s.face.acquire("chat", "bench"), Subject.release),
     "acquire_next": (lambda s, _: s.face.acquire_next("bench"), lambda s: (s.release(), s.delivery())),
     "interrupt": (lambda s, _: s.face.interrupt("chat"), lambda s: s.repo.acquire("chat", "bench", force=True)),
+    "release": (lambda s, _: s.run.release(), Subject.new_lease),
+    "restrict_inbox": (lambda s, receipt: s.run.restrict_inbox(receipt), lambda s: s.new_lease() or s.delivery()),
     "save_startup": (lambda s, _: s.run.save_startup(s.changed(), s.session), Subject.lease),
     "checkpoint_live_bootstrap": (lambda s, _: s.run.checkpoint_live_bootstrap(s.session), Subject.lease),
     "confirm_live_bootstrap": (lambda s, proof: s.run.confirm_live_bootstrap(proof, list), Subject.proof),
