@@ -18,7 +18,7 @@ from agents import SQLiteSession
 
 import tlstore
 from benchmarks.timing import names
-from tests.core import reference
+from tests.transcript import reference
 from tlstore import _fastmerge
 
 

@@ -1,12 +1,14 @@
 """Fixtures for every test."""
 
 import os
+import time
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import tlstore
+from tests.storage.processes import spawn  # noqa: F401
 
 # The frameworks under test must not report to anyone.
 os.environ.update(OPENAI_AGENTS_DISABLE_TRACING="1", LANGSMITH_TRACING="false", OTEL_SDK_DISABLED="true")
@@ -35,3 +37,46 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("no real transcripts; set TLSTORE_TEST_DATA")
     return folder
+
+
+@pytest.fixture
+def other(path, repo):
+    """A second repository on the same file, with its own connections and cache."""
+    with tlstore.open(path) as repository:
+        yield repository
+
+
+@pytest.fixture
+def chat(repo):
+    return repo.durable("s")
+
+
+@pytest.fixture
+def elsewhere(path, spawn):  # noqa: F811
+    """Runs one-line statements in another process, where `repo` is open on the same file."""
+
+    def run(*statements):
+        prelude = "import sys, tlstore", "repo = tlstore.open(sys.argv[1], timeout=20)"
+        assert spawn("\n".join([*prelude, *statements]), path).wait() == 0
+
+    return run
+
+
+@pytest.fixture
+def store(repo):
+    """A repository with a session "s" and its children "a" and "b"."""
+    repo.create("s")
+    repo.create("a", parent_id="s")
+    repo.create("b", parent_id="s")
+    return repo
+
+
+@pytest.fixture
+def skip_ahead(monkeypatch):
+    """Moves this process's wall clock forward. Lease renewal keeps real time, as in a laptop that slept."""
+
+    def skip(seconds):
+        earlier = time.time
+        monkeypatch.setattr(time, "time", lambda: earlier() + seconds)
+
+    return skip

@@ -1,10 +1,18 @@
 """An embedded store for LLM-agent sessions that is right under races and crashes."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from tlstore import operations
-from tlstore.durable import Capabilities, DurableSession
+from tlstore.control.children import Children
+from tlstore.control.inbox import Inbox
+from tlstore.control.loops import Loops
+from tlstore.control.permissions import Permissions
+from tlstore.control.questions import Questions
+from tlstore.control.records import Records
+from tlstore.control.startup import BootstrapProof
+from tlstore.control.state import SharedState
+from tlstore.control.tasks import Tasks
+from tlstore.control.usage import Usage
+from tlstore.durable import DurableSession
 from tlstore.errors import (
     Conflict,
     Error,
@@ -27,9 +35,26 @@ from tlstore.model.merge import LostEdit
 from tlstore.model.message import Message
 from tlstore.model.policy import PersistencePolicy
 from tlstore.model.session import Session
-from tlstore.operations.turns import Turn, TurnCommit, TurnOutcome
 from tlstore.port import RuntimeSessionPersistence
 from tlstore.repository import SessionRepository, open
+from tlstore.results import (
+    Capabilities,
+    Change,
+    Deletion,
+    LoopCommand,
+    LoopOutcome,
+    PendingInput,
+    Problem,
+    Receipt,
+    SaveResult,
+    Scrubbed,
+    SearchHit,
+    SessionSummary,
+    Stats,
+    Turn,
+    TurnCommit,
+    TurnOutcome,
+)
 
 __version__ = "0.1.0"
 
@@ -39,27 +64,33 @@ __all__ = [
     "Capabilities",
     "Change",
     "ChildWait",
+    "Children",
     "Conflict",
     "Deletion",
     "DurableSession",
     "Error",
     "Execution",
     "Fenced",
+    "Inbox",
     "InvalidInput",
     "Loop",
     "LoopCommand",
     "LoopOutcome",
+    "Loops",
     "LostEdit",
     "Message",
     "NotFound",
     "OutcomeUnknown",
     "PendingInput",
     "PermissionSeed",
+    "Permissions",
     "PersistencePolicy",
     "Posture",
     "Problem",
     "Question",
+    "Questions",
     "Receipt",
+    "Records",
     "RuntimeSessionPersistence",
     "SaveResult",
     "Scrubbed",
@@ -69,8 +100,10 @@ __all__ = [
     "SessionDeleted",
     "SessionRepository",
     "SessionSummary",
+    "SharedState",
     "Stats",
     "StorageError",
+    "Tasks",
     "Timeout",
     "ToolCall",
     "TranscriptEntry",
@@ -79,35 +112,18 @@ __all__ = [
     "TurnConflict",
     "TurnOutcome",
     "Unsupported",
+    "Usage",
     "open",
 ]
 
 if TYPE_CHECKING:
     from tlstore import aio as aio
-    from tlstore.operations.inbox import PendingInput, Receipt
-    from tlstore.operations.listing import Change, SessionSummary
-    from tlstore.operations.loops import LoopCommand, LoopOutcome
-    from tlstore.operations.results import Deletion, Problem, Scrubbed, SearchHit, Stats
-    from tlstore.operations.saving import SaveResult
-    from tlstore.operations.startup import BootstrapProof
 else:
-    _LAZY = {
-        "inbox": ("PendingInput", "Receipt"),
-        "listing": ("Change", "SessionSummary"),
-        "loops": ("LoopCommand", "LoopOutcome"),
-        "results": ("Deletion", "Problem", "Scrubbed", "SearchHit", "Stats"),
-        "saving": ("SaveResult",),
-        "startup": ("BootstrapProof",),
-    }
 
-    def __getattr__(name: str) -> Any:
-        # These load on first use. asyncio alone takes longer to import than the rest of tlstore.
-        if name == "aio":
-            return import_module("tlstore.aio")
-        for subject, names in _LAZY.items():
-            if name in names:
-                return getattr(getattr(operations, subject), name)
-        raise AttributeError(f"module 'tlstore' has no attribute {name!r}")
+    def __getattr__(name: str) -> object:
+        # `tlstore.aio` needs no import of its own, but asyncio takes longer to load than the rest of tlstore.
+        if name != "aio":
+            raise AttributeError(f"module 'tlstore' has no attribute {name!r}")
+        import tlstore.aio
 
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__, "aio"})
+        return tlstore.aio

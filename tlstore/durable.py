@@ -3,35 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from tlstore import operations
 from tlstore.model.header import Header
 from tlstore.model.history import TranscriptEntry
 from tlstore.model.message import Body, Message, MessageLike
 from tlstore.model.policy import PersistencePolicy
 from tlstore.model.session import Session
-from tlstore.operations import reading, snapshots, turns
-from tlstore.operations.access import Access
-from tlstore.operations.turns import Turn, TurnCommit, TurnOutcome
-from tlstore.storage.connection import MEMORY
+from tlstore.results import Capabilities, Deletion, Turn, TurnCommit, TurnOutcome
+from tlstore.storage.engine.connection import MEMORY
 from tlstore.storage.schema import LADDER
+from tlstore.transaction.access import Access
+from tlstore.transcript import reading, snapshots, turns
 
 if TYPE_CHECKING:
     from pathlib import Path
-
-    from tlstore.operations.results import Deletion
-
-
-class Capabilities(NamedTuple):
-    """What this handle's store guarantees, as it was opened."""
-
-    format_version: int
-    writable: bool
-    survives_process_crash: bool
-    survives_power_loss: bool
-    fenced: bool
-    policy: PersistencePolicy
 
 
 class DurableSession:
@@ -168,7 +154,9 @@ class DurableSession:
 
     def delete(self) -> Deletion:
         """Delete this lifetime of the session, as `SessionRepository.delete` does."""
-        return operations.removal.delete(self._access, self._header)
+        from tlstore.maintenance.delete import delete
+
+        return delete(self._access, self._header)
 
     def __repr__(self) -> str:
         return f"<DurableSession {self.id!r}>"

@@ -4,21 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from types import TracebackType
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import Self, TypeVar
 
-from tlstore import operations
 from tlstore._fastmerge import copy_tree
+from tlstore.control import startup
+from tlstore.control.startup import BootstrapProof
 from tlstore.errors import Conflict, Error
 from tlstore.model.control import ChildWait, wait_in
 from tlstore.model.session import Session
-from tlstore.operations import leases
-from tlstore.operations.leases import Lease
+from tlstore.results import Receipt, SaveResult
+from tlstore.scheduling import leases
+from tlstore.scheduling.leases import Lease
 from tlstore.sessions import Sessions
-
-if TYPE_CHECKING:
-    from tlstore.operations.inbox import Receipt
-    from tlstore.operations.saving import SaveResult
-    from tlstore.operations.startup import BootstrapProof
 
 T = TypeVar("T")
 
@@ -61,7 +58,7 @@ class Execution(Sessions):
 
     def restrict_inbox(self, receipt: Receipt) -> None:
         """Admit only this delivery from now on. Raises `Conflict` if the run is restricted to another."""
-        operations.startup.restrict_inbox(self._access, self._lease.fence, receipt)
+        startup.restrict_inbox(self._access, self._lease.fence, receipt)
         self._receipt = receipt
 
     def save_startup(self, session: Session, expected: Session) -> SaveResult:
@@ -69,11 +66,11 @@ class Execution(Sessions):
 
         Raises `Conflict` if they do.
         """
-        return operations.startup.save_startup(self._access, self._lease.fence, session, expected)
+        return startup.save_startup(self._access, self._lease.fence, session, expected)
 
     def checkpoint_live_bootstrap(self, session: Session) -> BootstrapProof:
         """Checkpoint, and return a one-shot proof that no input is pending. Raises `Conflict` if some is."""
-        return operations.startup.checkpoint_bootstrap(self._access, self._lease.fence, session)
+        return startup.checkpoint_bootstrap(self._access, self._lease.fence, session)
 
     def confirm_live_bootstrap(self, proof: BootstrapProof, publish: Callable[[], T]) -> T:
         """Use up the proof, call `publish` under the write lock, and return its result.
@@ -81,7 +78,7 @@ class Execution(Sessions):
         Raises `Conflict` without calling it if the owner or the transcript has changed, or anything has been
         delivered since, even if it was cancelled.
         """
-        return operations.startup.confirm_bootstrap(self._access, self._lease.fence, proof, publish)
+        return startup.confirm_bootstrap(self._access, self._lease.fence, proof, publish)
 
     def release(self, *, failed: bool = False) -> None:
         """Give the lease up. It does nothing if the lease is already lost, or in a forked child."""

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import abc
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tlstore import operations
 from tlstore._fastmerge import same
+from tlstore.control import tasks
+from tlstore.control.permissions import Permissions, Seed
+from tlstore.control.tasks import Tasks
+from tlstore.control.usage import Usage
 from tlstore.errors import NotFound, Unsupported
 from tlstore.model.session import Session
-from tlstore.operations import snapshots
-from tlstore.operations.access import Access
-
-if TYPE_CHECKING:
-    from tlstore.operations.permissions import Seed
+from tlstore.transaction.access import Access
+from tlstore.transcript import saving, snapshots
 
 _LEGACY_QUEUE = "pending_messages"
 
@@ -63,7 +63,7 @@ class RuntimeSessionPersistence(abc.ABC):
         """
         if (session := self.load_runtime_session(session_id)) is None:
             return False
-        operations.tasks.set_in_memory(session, task_list, version)
+        tasks.set_in_memory(session, task_list, version)
         self.save_runtime_control_plane(session)
         return True
 
@@ -84,7 +84,7 @@ class RuntimeSessionPersistence(abc.ABC):
 
     def clear_legacy_pending_messages(self, session_id: str, expected: list[Any]) -> bool:
         """Remove `metadata["pending_messages"]` if it still equals `expected`, and return whether it did."""
-        expected = operations.tasks.as_list(expected, "expected")
+        expected = tasks.as_list(expected, "expected")
         session = self.load_runtime_session(session_id)
         if session is None or not _clear_legacy_queue(session, expected):
             return False
@@ -103,29 +103,29 @@ class StorePersistence(RuntimeSessionPersistence):
         self._access = access
 
     def save_runtime_session(self, session: Session) -> None:
-        operations.saving.save(self._access, session, strict=False)
+        saving.save(self._access, session, strict=False)
 
     def load_runtime_session(self, session_id: str) -> Session | None:
         return snapshots.load(self._access, session_id)
 
     def checkpoint_runtime_session(self, session: Session) -> None:
-        operations.saving.Save(self._access, session, keep=True).run()
+        saving.Save(self._access, session, keep=True).run()
 
     def load_runtime_control_plane(self, session_id: str) -> Session | None:
         return snapshots.load(self._access, session_id, messages=False)
 
     def save_runtime_control_plane(self, session: Session) -> None:
-        operations.saving.Save(self._access, session, keep=True, messages=False).run()
+        saving.Save(self._access, session, keep=True, messages=False).run()
 
     def update_task_list_control_plane(self, session_id: str, task_list: list[Any], version: int) -> bool:
         try:
-            operations.tasks.Tasks(self._access).set(session_id, task_list, version)
+            Tasks(self._access).set(session_id, task_list, version)
         except NotFound:
             return False
         return True
 
     def seed_runtime_activation(self, session: Session, seed: Seed) -> None:
-        operations.permissions.Permissions(self._access).seed_activation(session, seed)
+        Permissions(self._access).seed_activation(session, seed)
 
     def record_permission_posture_activation(
         self, session_id: str, expected_audit_revision: int | None, seed: Seed
@@ -134,15 +134,13 @@ class StorePersistence(RuntimeSessionPersistence):
         self.load_runtime_session(session_id)
         try:
             with self._access.database.transaction():
-                operations.permissions.Permissions(self._access).record_activation(
-                    session_id, expected_audit_revision, seed
-                )
+                Permissions(self._access).record_activation(session_id, expected_audit_revision, seed)
                 return self.load_runtime_session(session_id)
         except NotFound:
             return None
 
     def clear_legacy_pending_messages(self, session_id: str, expected: list[Any]) -> bool:
-        expected = self._access.filtered(operations.tasks.as_list(expected, "expected"))
+        expected = self._access.filtered(tasks.as_list(expected, "expected"))
         with self._access.database.transaction():
             session = self.load_runtime_control_plane(session_id)
             if session is None or not _clear_legacy_queue(session, expected):
@@ -151,4 +149,4 @@ class StorePersistence(RuntimeSessionPersistence):
         return True
 
     def append_token_usage_record(self, session_id: str, json_line: str) -> None:
-        operations.usage.Usage(self._access).append(session_id, json_line)
+        Usage(self._access).append(session_id, json_line)

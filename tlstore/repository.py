@@ -5,21 +5,18 @@ from __future__ import annotations
 import os
 import time
 from datetime import timedelta
-from typing import TYPE_CHECKING, Literal, Self
+from typing import Literal, Self
 
-from tlstore import operations
 from tlstore.errors import InvalidInput, SessionBusy
 from tlstore.execution import Execution
 from tlstore.model.limits import check_count, check_seconds
 from tlstore.model.policy import PersistencePolicy, tighten
-from tlstore.operations import leases
-from tlstore.operations.access import Access
+from tlstore.results import Deletion, Problem, Progress, Scrubbed, Stats
+from tlstore.scheduling import leases
 from tlstore.sessions import Sessions
-from tlstore.storage.database import Database
-from tlstore.storage.opening import Options, resolve
-
-if TYPE_CHECKING:
-    from tlstore.operations.results import Deletion, Problem, Progress, Scrubbed, Stats
+from tlstore.storage.engine.database import Database
+from tlstore.storage.engine.opening import Options, resolve
+from tlstore.transaction.access import Access
 
 
 def _checked(progress: Progress | None) -> Progress | None:
@@ -79,9 +76,9 @@ class SessionRepository(Sessions):
         `keep_last` newest whose root's id has the `prefix`. One with a pinned member is neither deleted nor
         counted, and one with a leased member is `skipped`. Raises `InvalidInput` without a criterion.
         """
-        return operations.removal.prune(
-            self._access, older_than, keep_last, prefix, include_pinned, dry_run, _checked(progress)
-        )
+        from tlstore.maintenance.delete import prune
+
+        return prune(self._access, older_than, keep_last, prefix, include_pinned, dry_run, _checked(progress))
 
     def scrub(
         self, text: str | None = None, *, id: str | None = None, dry_run: bool = False, progress: Progress | None = None
@@ -91,25 +88,33 @@ class SessionRepository(Sessions):
         The old text leaves the files as in `delete`, and each changed session's `context_epoch` advances. Leased
         sessions, ids and numbers are not changed: `residue` names those that hold the text. Raises `NotFound`.
         """
-        return operations.scrubbing.scrub(self._access, text, id, dry_run, _checked(progress))
+        from tlstore.maintenance.scrub import scrub
+
+        return scrub(self._access, text, id, dry_run, _checked(progress))
 
     def backup(self, path: str | os.PathLike[str]) -> None:
         """Write one consistent copy of the store to a new file with mode 0600, while others go on writing.
 
         The file appears whole or not at all. Raises `Conflict` if it exists, and `NotFound` if its directory does not.
         """
-        operations.backup.backup(self._access, path)
+        from tlstore.maintenance.backup import backup
+
+        backup(self._access, path)
 
     def check(self, *, rebuild_index: bool = False, progress: Progress | None = None) -> list[Problem]:
         """Read the whole store and return what is wrong with it, while others go on writing.
 
         It changes nothing, except that `rebuild_index` first builds the search index anew.
         """
-        return operations.checking.check(self._access, rebuild_index, _checked(progress))
+        from tlstore.maintenance.check import check
+
+        return check(self._access, rebuild_index, _checked(progress))
 
     def stats(self) -> Stats:
         """Counts and sizes, without reading any message."""
-        return operations.stats.measure(self._access)
+        from tlstore.maintenance.stats import measure
+
+        return measure(self._access)
 
     def close(self) -> None:
         """Wait for a write in progress, and close the file. Later calls raise `InvalidInput`."""

@@ -6,28 +6,25 @@ import builtins
 import contextlib
 from collections.abc import Callable, Iterator
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tlstore import operations
+from tlstore.control.children import Children
+from tlstore.control.inbox import Inbox
+from tlstore.control.loops import Loops
+from tlstore.control.permissions import Permissions
+from tlstore.control.questions import Questions
+from tlstore.control.records import Records
+from tlstore.control.state import SharedState
+from tlstore.control.tasks import Tasks
+from tlstore.control.usage import Usage
 from tlstore.durable import DurableSession
 from tlstore.model.session import Session
-from tlstore.operations import leases, snapshots
-from tlstore.operations.access import Access
 from tlstore.port import StorePersistence
-
-if TYPE_CHECKING:
-    from tlstore.operations.children import Children
-    from tlstore.operations.inbox import Inbox
-    from tlstore.operations.listing import Change, SessionSummary
-    from tlstore.operations.loops import Loops
-    from tlstore.operations.permissions import Permissions
-    from tlstore.operations.questions import Questions
-    from tlstore.operations.records import Records
-    from tlstore.operations.results import Deletion, SearchHit
-    from tlstore.operations.saving import SaveResult
-    from tlstore.operations.state import SharedState
-    from tlstore.operations.tasks import Tasks
-    from tlstore.operations.usage import Usage
+from tlstore.results import Change, Deletion, SaveResult, SearchHit, SessionSummary
+from tlstore.scheduling import leases
+from tlstore.transaction.access import Access
+from tlstore.transcript import branches, listing, rewrites, saving, snapshots
+from tlstore.transcript.listing import Feed
 
 
 class Sessions:
@@ -45,47 +42,47 @@ class Sessions:
     @property
     def tasks(self) -> Tasks:
         """Task lists."""
-        return operations.tasks.Tasks(self._access)
+        return Tasks(self._access)
 
     @property
     def permissions(self) -> Permissions:
         """Permission postures."""
-        return operations.permissions.Permissions(self._access)
+        return Permissions(self._access)
 
     @property
     def questions(self) -> Questions:
         """Questions and approvals."""
-        return operations.questions.Questions(self._access)
+        return Questions(self._access)
 
     @property
     def children(self) -> Children:
         """Waits for child sessions."""
-        return operations.children.Children(self._access)
+        return Children(self._access)
 
     @property
     def inbox(self) -> Inbox:
         """Input for a session."""
-        return operations.inbox.Inbox(self._access)
+        return Inbox(self._access)
 
     @property
     def loops(self) -> Loops:
         """Commands to a child's loop."""
-        return operations.loops.Loops(self._access)
+        return Loops(self._access)
 
     @property
     def usage(self) -> Usage:
         """Usage records."""
-        return operations.usage.Usage(self._access)
+        return Usage(self._access)
 
     @property
     def state(self) -> SharedState:
         """Values that outlive sessions."""
-        return operations.state.SharedState(self._access)
+        return SharedState(self._access)
 
     @property
     def records(self) -> Records:
         """A framework's own bytes."""
-        return operations.records.Records(self._access)
+        return Records(self._access)
 
     def transaction(self) -> contextlib.AbstractContextManager[None]:
         """Commit every call that this thread makes inside the block together, or none of them.
@@ -136,11 +133,11 @@ class Sessions:
         the rest; the result lists each. With `strict`, any other change since the load raises `Conflict`.
         Reordering messages raises `InvalidInput`, and adding some after a rewind raises `Conflict`.
         """
-        return operations.saving.save(self._access, session, strict)
+        return saving.save(self._access, session, strict)
 
     def checkpoint(self, session: Session) -> SaveResult:
         """`save`, except that messages trimmed from the snapshot stay stored, and are not loaded into it again."""
-        return operations.saving.Save(self._access, session, keep=True).run()
+        return saving.Save(self._access, session, keep=True).run()
 
     def finalize(self, session: Session) -> SaveResult:
         """A run's last checkpoint, which settles the status against the store.
@@ -148,18 +145,18 @@ class Sessions:
         `running` becomes `suspended` if a wait or question remains, and `completed` if not. `suspended` with none
         left becomes `idle`, and so does `completed` while waking input is unread.
         """
-        return operations.saving.finalize(self._access, session)
+        return saving.finalize(self._access, session)
 
     def save_control_plane(self, session: Session) -> SaveResult:
         """`save` of everything but the messages, which it neither reads nor writes."""
-        return operations.saving.Save(self._access, session, keep=True, messages=False).run()
+        return saving.Save(self._access, session, keep=True, messages=False).run()
 
     def update(self, id: str, mutate: Callable[[Session], object]) -> Session | None:
         """Call `mutate` once on the latest state, under the write lock, and save it. Returns None if absent.
 
         If `mutate` raises, nothing is written.
         """
-        return operations.saving.update(self._access, id, mutate)
+        return saving.update(self._access, id, mutate)
 
     def rename(self, id: str, title: str | None, *, generated: bool = False) -> bool:
         """Set the title. A generated one never replaces a person's, and then returns False. Raises `NotFound`."""
@@ -172,19 +169,19 @@ class Sessions:
         Any other difference raises `InvalidInput`. If a message of `base` has changed in the store it raises
         `Conflict`, and nothing changes.
         """
-        return operations.rewrites.retrieval_window(self._access, base, staged)
+        return rewrites.retrieval_window(self._access, base, staged)
 
     def checkpoint_prompt_rewrite(self, base: Session, staged: Session) -> SaveResult:
         """Commit a staged change to the content of system or developer messages."""
-        return operations.rewrites.prompt_rewrite(self._access, base, staged)
+        return rewrites.prompt_rewrite(self._access, base, staged)
 
     def checkpoint_manual_archive_rejection(self, base: Session, staged: Session) -> SaveResult:
         """Commit one `staged.reject_archive_request(call_id, reason)`."""
-        return operations.rewrites.manual_archive_rejection(self._access, base, staged)
+        return rewrites.manual_archive_rejection(self._access, base, staged)
 
     def checkpoint_manual_archive_consumption(self, base: Session, staged: Session) -> SaveResult:
         """Commit one `staged.consume_archive_request(call_id)`, so that a restart does not repeat the request."""
-        return operations.rewrites.manual_archive_consumption(self._access, base, staged)
+        return rewrites.manual_archive_consumption(self._access, base, staged)
 
     def interrupt(self, id: str) -> bool:
         """Set `interrupted` on the session's present run and no later one. Returns whether it has a run."""
@@ -203,7 +200,7 @@ class Sessions:
 
         `parent_id=None` lists only roots. For the next page, pass the last summary or its `cursor`.
         """
-        return operations.listing.summaries(self._access, prefix, parent_id, pinned, cursor, limit)
+        return listing.summaries(self._access, prefix, parent_id, pinned, cursor, limit)
 
     def watch(
         self, after: int | None = None, *, id: str | None = None, timeout: float | None = None
@@ -213,21 +210,21 @@ class Sessions:
         Changes to one session that come in quick succession may arrive as one. It ends after `timeout` seconds
         without a change, and may be abandoned at any point.
         """
-        return iter(operations.listing.Feed(self._access, after, id, timeout))
+        return iter(Feed(self._access, after, id, timeout))
 
     def rewind(self, id: str, *, before: str) -> int:
         """Remove one message and all later ones, with their questions and waits, and return how many.
 
         What a removed summary covered is unarchived, and a retry of a removed turn conflicts. Raises `NotFound`.
         """
-        return operations.branching.rewind(self._access, id, before)
+        return branches.rewind(self._access, id, before)
 
     def fork(self, id: str, new_id: str, *, before: str | None = None) -> Session:
         """Create an independent session with this one's title, model, metadata, and history before a message.
 
         The policy filters the copy, and large bodies are shared. Raises `NotFound`, or `Conflict` if `new_id` exists.
         """
-        return operations.branching.fork(self._access, id, new_id, before)
+        return branches.fork(self._access, id, new_id, before)
 
     def search(self, query: str, *, id: str | None = None, limit: int = 20) -> builtins.list[SearchHit]:
         """The messages that have every word of the query, best first, archived ones included.
@@ -237,7 +234,9 @@ class Sessions:
         first search builds the index. If the index cannot be written or is damaged, the search reads what it lacks
         instead. Raises `NotFound` for an unknown `id`.
         """
-        return operations.search.find(self._access, query, id, limit)
+        from tlstore.search.query import find
+
+        return find(self._access, query, id, limit)
 
     def delete(self, id: str, *, dry_run: bool = False) -> Deletion:
         """Delete a session with its descendants. An unknown id deletes nothing.
@@ -245,4 +244,6 @@ class Sessions:
         Their text leaves the file, the WAL and the index, or `residue` says what is left. Their ids stay in the
         change feed. Raises `SessionBusy` if any of them is leased to another run.
         """
-        return operations.removal.delete(self._access, id, dry_run)
+        from tlstore.maintenance.delete import delete
+
+        return delete(self._access, id, dry_run)

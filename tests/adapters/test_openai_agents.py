@@ -15,7 +15,7 @@ from cryptography.fernet import Fernet, InvalidToken
 import tlstore
 from tests.adapters.running import call_in_new_process, cancel_while_waiting, on_asyncio, result_in_new_process
 from tlstore.adapters.openai_agents import TLStoreSession
-from tlstore.storage.editor import Editor
+from tlstore.storage.tables.editor import Editor
 
 COMPACTED = [{"role": "user", "content": "kept"}, {"type": "compaction", "encrypted_content": "gist"}]
 

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import AsyncIterator
 
-from tlstore.aio.face import Face
+from tlstore.aio.wrapper import AsyncWrapper
 
 
 class Blocking:
@@ -17,7 +17,7 @@ class Blocking:
             value = self._runner.get_loop().run_until_complete(value)
         if isinstance(value, AsyncIterator):
             return iter(lambda: self._settle(anext(value, None)), None)
-        return Blocking(value, self._runner) if isinstance(value, Face) else value
+        return Blocking(value, self._runner) if isinstance(value, AsyncWrapper) else value
 
     def __getattr__(self, name):
         member = getattr(self._target, name)

@@ -15,7 +15,7 @@ import tlstore
 from tests.messages import call, result, user
 from tests.transfer.samples import CHATS, CLAUDE, SECRET, exported, jsonl, portable
 from tlstore import cli
-from tlstore.cli import cleaning, demo_cast
+from tlstore.cli import demo_cast, maintain
 
 COMMAND = [sys.executable, "-m", "tlstore"]
 READING = [["ls"], ["show", "trip"], ["search", "milk"], ["usage"], ["stats"], ["check"], ["export"]]
@@ -150,7 +150,7 @@ def test_rm_counts_a_named_descendant_once(run, repo, db):
 
 def test_prune_deletes_only_what_it_named(run, repo, db, monkeypatch):
     assert run("prune", db, "--older-than", "1d").out == "Nothing to delete.\n"
-    monkeypatch.setattr(cleaning, "confirm", lambda question: bool(repo.create("newer")))
+    monkeypatch.setattr(maintain, "confirm", lambda question: bool(repo.create("newer")))
     assert run("prune", db, "--keep-last", 1).code == 4
     assert len(ids(repo)) == 4
 

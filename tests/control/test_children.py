@@ -5,7 +5,7 @@ import pytest
 import tlstore
 from tests.control.probes import hear, program, race, rows, woken
 from tests.messages import call, contents, result, user
-from tlstore.operations import children
+from tlstore.control import children
 
 
 @pytest.mark.parametrize(

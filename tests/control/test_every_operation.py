@@ -152,7 +152,7 @@ def test_what_was_never_stored_is_not_found(store):
 def unreadable(store, path, monkeypatch):
     """A second repository, with an empty cache, in which fetching any message fails the test."""
     with tlstore.open(path) as repo:
-        monkeypatch.setattr("tlstore.storage.messages._decode", lambda *_: pytest.fail("it read the transcript"))
+        monkeypatch.setattr("tlstore.storage.tables.messages._decode", lambda *_: pytest.fail("it read the transcript"))
         yield repo
 
 

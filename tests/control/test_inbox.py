@@ -76,7 +76,7 @@ def test_a_rolled_back_admit_leaves_the_input_pending_and_the_snapshot_as_it_was
 
 DEATHS = {
     "before admit": "die()",
-    "inside admit": "import tlstore.storage.inbox as table; table.settle = lambda *_: die(); run.inbox.admit(session)",
+    "inside admit": "tlstore.storage.tables.inbox.settle = lambda *_: die(); run.inbox.admit(session)",
     "after admit": "run.inbox.admit(session); die()",
     "in a tool call": "run.inbox.admit(session); session.messages.append(call('c')); run.checkpoint(session); die()",
 }

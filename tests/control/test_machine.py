@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, precondition, rule, run_state_machine_as_test
 
 import tlstore
-from tests.core.machine import Abandon, SnapshotMachine, ids, number_of, pick, places, sides, slots
-from tests.core.oracle import View
+from tests.transcript.machine import Abandon, SnapshotMachine, ids, number_of, pick, places, sides, slots
+from tests.transcript.oracle import View
 
 CHILDREN = ("child 1", "child 2")
 POLICIES = ("all", "any", "first_error")

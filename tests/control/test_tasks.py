@@ -63,7 +63,7 @@ def test_a_root_may_be_its_own_shared_session(store):
 
 def test_a_paired_update_killed_between_its_halves_changes_neither(store, path, spawn):
     source = """
-        from tlstore.operations import tasks
+        from tlstore.control import tasks
         store_one = tasks._store
         tasks._store = lambda *arguments: (store_one(*arguments), die())
         repo.tasks.compare_and_set("a", 0, [], ["x" * 4_000_000], 1, shared_id="s")

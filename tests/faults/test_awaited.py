@@ -13,7 +13,7 @@ from tests.faults.test_full_disk import HUGE, page_limit
 from tests.messages import contents, user
 from tlstore import aio
 from tlstore.aio import dispatch
-from tlstore.storage import database
+from tlstore.storage.engine import database
 
 
 @pytest.fixture
@@ -97,7 +97,7 @@ def test_a_cancelled_acquire_leaves_no_lease(disk, repo, awaited, step):
     assert asyncio.run(holder_after_cancelling(step, repo, awaited, disk)) is None
 
 
-def test_control_a_result_dropped_on_arrival_keeps_its_lease(disk, repo, awaited, monkeypatch):
+def test_without_giving_back_a_dropped_result_its_lease_stays(disk, repo, awaited, monkeypatch):
     monkeypatch.delattr(dispatch._Claim, "cancel")
     assert any(asyncio.run(holder_after_cancelling(step, repo, awaited, disk)) for step in [0, 1, 2, 3] * 3)
 
@@ -120,7 +120,7 @@ def test_the_loop_keeps_ticking_and_reading_while_the_lock_is_held(path):
     assert title == "Trip"
 
 
-def test_control_a_write_on_the_loops_thread_stops_the_ticks(path, monkeypatch):
+def test_without_a_writer_thread_the_event_loop_stops_ticking(path, monkeypatch):
     def in_place(_, job):
         job.run()
         dispatch._resolve([job])
@@ -171,7 +171,7 @@ def test_when_one_write_of_a_shared_commit_fails_the_others_land(disk, repo, awa
     assert [event.kind for event in disk.events].count("sync") == 1
 
 
-def test_control_without_its_savepoint_the_failed_write_lands_too(awaited, monkeypatch):
+def test_without_its_savepoint_the_failed_write_lands_too(awaited, monkeypatch):
     monkeypatch.setattr(database._Savepoint, "end", lambda _: None)
     assert "undone" in asyncio.run(one_of_a_group_fails(awaited))
 

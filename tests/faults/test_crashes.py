@@ -11,8 +11,8 @@ import tlstore
 from tests.faults.disk import Disk, Platter
 from tests.messages import contents, user
 from tests.stress import kills, power
-from tlstore.storage import opening
-from tlstore.storage.editor import Editor
+from tlstore.storage.engine import opening
+from tlstore.storage.tables.editor import Editor
 
 
 def test_killed_writers_lose_repeat_and_split_nothing(tmp_path):
@@ -22,7 +22,7 @@ def test_killed_writers_lose_repeat_and_split_nothing(tmp_path):
     assert sum(entry.event == "acknowledged" for entry in entries) > 50
 
 
-def test_control_without_transactions_kills_leave_partial_writes(tmp_path, monkeypatch):
+def test_without_transactions_kills_leave_partial_writes(tmp_path, monkeypatch):
     append = Editor.append
 
     def commit_early(editor, *arguments):
@@ -56,7 +56,7 @@ def test_a_power_cut_at_any_sync_keeps_every_acknowledged_write(tmp_path):
     assert power_cut_faults(tmp_path) == []
 
 
-def test_control_without_syncs_a_power_cut_loses_writes_but_splits_none(tmp_path):
+def test_without_syncs_a_power_cut_loses_writes_but_splits_none(tmp_path):
     faults = power_cut_faults(tmp_path, durability="process")
     assert any(fault.startswith("lost") for fault in faults)
     assert all(fault.startswith(("lost", "refused or deleted")) for fault in faults)
@@ -108,6 +108,6 @@ def test_a_retry_that_finds_an_unsynced_commit_makes_it_durable(tmp_path):
     assert retry_then_cut_power(tmp_path) == [["hello"]] * 8
 
 
-def test_control_without_the_sync_at_open_that_retry_is_lost(tmp_path, monkeypatch):
+def test_without_the_sync_at_open_an_acknowledged_retry_is_lost(tmp_path, monkeypatch):
     monkeypatch.setattr(opening, "sync_recovered", lambda *_: None)
     assert [] in retry_then_cut_power(tmp_path)

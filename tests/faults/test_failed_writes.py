@@ -10,8 +10,8 @@ import pytest
 
 import tlstore
 from tests.faults.operations import EXAMPLES, contents_of, view
-from tlstore.storage.connection import Tx
-from tlstore.storage.database import Database
+from tlstore.storage.engine.connection import Tx
+from tlstore.storage.engine.database import Database
 
 # Each page is two writes, so a cycle of three reaches both with every kind of failure.
 FAILURES = [(apsw.IOError, False), (apsw.FullError, True), (apsw.IOError, True)]
@@ -91,7 +91,7 @@ def test_a_failed_operation_changes_nothing_and_its_retry_lands_once(name, prepa
     assert landed
 
 
-def test_control_caching_uncommitted_rows_is_caught(prepared, disk, monkeypatch):
+def test_without_the_committed_check_the_cache_keeps_rolled_back_rows(prepared, disk, monkeypatch):
     monkeypatch.setattr(Tx, "is_committed", lambda *_: True)
 
     def example(_):
@@ -107,7 +107,7 @@ def test_control_caching_uncommitted_rows_is_caught(prepared, disk, monkeypatch)
         fail_at_each_step(example, prepared, disk)
 
 
-def test_control_publishing_before_the_commit_is_caught(prepared, disk, monkeypatch):
+def test_without_waiting_for_the_commit_a_failed_save_is_published(prepared, disk, monkeypatch):
     commit = Database._commit
 
     def publish_first(database):
@@ -120,7 +120,7 @@ def test_control_publishing_before_the_commit_is_caught(prepared, disk, monkeypa
         fail_at_each_step(EXAMPLES["save"], prepared, disk)
 
 
-def test_control_remembering_rolled_back_headers_is_caught(prepared, disk, monkeypatch):
+def test_without_forgetting_headers_a_rollback_leaves_stale_ones(prepared, disk, monkeypatch):
     load = Tx.load_store_state
 
     def keep_headers(tx):

@@ -11,8 +11,8 @@ import tlstore
 from tests.faults.children import Child
 from tests.faults.operations import view
 from tests.messages import contents, user
-from tlstore.storage import database
-from tlstore.storage.connection import Tx
+from tlstore.storage.engine import database
+from tlstore.storage.engine.connection import Tx
 
 HUGE = user("x" * 400_000)
 
@@ -89,7 +89,7 @@ def test_a_transaction_that_swallows_a_full_disk_commits_nothing(repo):
     assert repo.rename("chat", "later")
 
 
-def test_control_without_the_check_the_rest_of_a_dead_transaction_commits(repo, monkeypatch):
+def test_without_the_check_the_rest_of_a_dead_transaction_commits(repo, monkeypatch):
     monkeypatch.setattr(database, "_check_alive", lambda tx: None)
     with pytest.raises(pytest.fail.Exception, match="DID NOT RAISE"):
         swallow_a_full_disk(repo)

@@ -9,7 +9,7 @@ import pytest
 import tlstore
 from tests.faults.children import Child
 from tests.messages import contents, user
-from tlstore.storage import database
+from tlstore.storage.engine import database
 
 
 def interrupted(call, point):
@@ -110,7 +110,7 @@ def test_so_does_one_on_a_store_in_memory(example):
     assert interrupt_everywhere(":memory:", example) > 20
 
 
-def test_control_a_cleanup_that_is_not_repeated_keeps_the_lock(path, monkeypatch):
+def test_without_repeating_an_interrupted_cleanup_the_lock_stays_held(path, monkeypatch):
     monkeypatch.setattr(database, "complete", lambda step: step())
     with pytest.raises(ChildProcessError, match="held the lock"):
         Child(interrupt_everywhere, path, turn).result()

@@ -4,8 +4,6 @@ import gc
 import itertools
 import os
 import shutil
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,8 +14,9 @@ import tlstore
 from tests.faults.children import Child, wait_until
 from tests.messages import contents, user
 from tests.storage.processes import descriptors_under
-from tlstore.storage import forking, guard
-from tlstore.storage.pool import Pool
+from tlstore.storage.engine import forking
+from tlstore.storage.engine.pool import Pool
+from tlstore.storage.locks import guard
 
 
 def texts_in(path):
@@ -83,7 +82,7 @@ def test_a_child_keeps_its_commits_when_the_parent_closes_first(path):
     assert parent_closes_first(path) == ["early", "late"]
 
 
-def test_control_a_connection_that_crosses_the_fork_loses_a_commit(path, monkeypatch):
+def test_without_closing_connections_at_a_fork_a_commit_is_lost(path, monkeypatch):
     disconnect = Pool._disconnect
     monkeypatch.setattr(Pool, "_disconnect", lambda pool, checkpoint: pool.closed and disconnect(pool, checkpoint))
     # The guard is a second line of defence: it would make the child's writes fail.
@@ -225,26 +224,3 @@ def test_closing_inside_a_transaction_is_refused(repo):
         with pytest.raises(tlstore.InvalidInput, match="inside its own transaction"):
             repo.close()
     assert repo.load("chat")
-
-
-def test_a_fork_waits_for_another_threads_first_use_of_a_subject():
-    program = """
-import os, signal, sys, threading, time, tlstore
-
-class Slow:
-    def find_spec(self, name, *_):
-        if name == "tlstore.storage.usage" and threading.current_thread() is thread:
-            importing.set()
-            time.sleep(0.3)
-
-repo, importing = tlstore.open(":memory:"), threading.Event()
-thread = threading.Thread(target=lambda: repo.usage)
-sys.meta_path.insert(0, Slow())
-thread.start()
-assert importing.wait(30)
-if not os.fork():
-    signal.alarm(20)
-    os._exit(repo.usage.totals() != {})
-sys.exit(os.wait()[1] != 0)
-"""
-    assert subprocess.run([sys.executable, "-c", program], capture_output=True).returncode == 0

@@ -13,8 +13,9 @@ import pytest
 import tlstore
 from tests.faults.children import Child, children, wait_until
 from tests.messages import contents, user
-from tlstore.storage import guard, pool
-from tlstore.storage.queue import WriterQueue
+from tlstore.storage.engine import pool
+from tlstore.storage.locks import guard
+from tlstore.storage.locks.writer_queue import WriterQueue
 
 # Far beyond any wait that a test asks for, and far below the default timeout.
 LATE = 10
@@ -97,7 +98,7 @@ def test_a_killed_writer_frees_the_lock_though_its_forked_child_lives(path):
     assert write_after_the_holder_is_killed(path, LATE) == ["before", "after"]
 
 
-def test_control_a_child_that_keeps_the_queue_blocks_everyone(path, monkeypatch):
+def test_without_dropping_the_queue_at_a_fork_the_child_blocks_everyone(path, monkeypatch):
     monkeypatch.setattr(WriterQueue, "abandon", lambda _: None, raising=False)
     with pytest.raises(tlstore.Timeout):
         write_after_the_holder_is_killed(path, 0.2)
@@ -149,7 +150,7 @@ def test_opening_and_closing_the_files_in_a_writing_process_loses_no_commit(path
     assert not write_while_files_are_opened_and_closed(path)
 
 
-def test_control_without_the_guard_that_loses_commits(tmp_path, monkeypatch):
+def test_without_the_guard_copying_the_file_loses_commits(tmp_path, monkeypatch):
     monkeypatch.setattr(guard, "protect", lambda _: None)
 
     def is_harmed(attempt):
@@ -182,7 +183,7 @@ def test_abandoned_readers_leave_the_wal_bounded(path):
     assert largest_wal(path, 200) < 8 << 20
 
 
-def test_control_a_read_left_open_makes_the_wal_grow(path, monkeypatch):
+def test_without_ending_each_read_the_wal_grows(path, monkeypatch):
     monkeypatch.setattr(pool.Pool, "take_back", lambda *_: None)
     monkeypatch.setattr(pool.Pool, "_await_reads", lambda *_: True)
     assert Child(largest_wal, path, 20).result() > 16 << 20

@@ -1,7 +1,6 @@
 import pytest
 
 import tlstore
-from tests.storage.processes import spawn  # noqa: F401
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 import tlstore
 from tests.maintenance.files import churn, found, mark, sql, stored_bytes
 from tests.messages import assistant, user
-from tlstore.operations import indexing
+from tlstore.search import index as indexing
 from tlstore.storage import search as index
 
 

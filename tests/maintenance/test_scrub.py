@@ -7,7 +7,7 @@ import pytest
 import tlstore
 from tests.maintenance.files import KEY, churn, found, mark, sql, stored_bytes
 from tests.messages import assistant, call, contents, result, user
-from tlstore.operations import indexing
+from tlstore.search import index
 
 MASK = "[REDACTED]"
 
@@ -211,16 +211,16 @@ def test_the_text_must_be_a_string(repo, text):
 
 def test_a_catch_up_that_read_before_a_scrub_does_not_bring_the_text_back(repo, path, monkeypatch):
     repo.durable("a").append([user("zqcanary")])
-    texts = indexing.Batch.texts
+    texts = index.Batch.texts
 
     def meddle(batch):
-        monkeypatch.setattr(indexing.Batch, "texts", texts)
+        monkeypatch.setattr(index.Batch, "texts", texts)
         # The scrub commits, and the search goes on before the scrub's purge has reached the index.
         with monkeypatch.context() as patch:
-            patch.setattr("tlstore.operations.purging._clean_index", lambda *_: None)
+            patch.setattr("tlstore.maintenance.purge._clean_index", lambda *_: None)
             assert repo.scrub("zqcanary").values == 1
         return texts(batch)
 
-    monkeypatch.setattr(indexing.Batch, "texts", meddle)
+    monkeypatch.setattr(index.Batch, "texts", meddle)
     repo.search("anything")
     assert b"zqcanary" not in stored_bytes(path)

@@ -1,7 +1,7 @@
 """What people are shown of a message."""
 
 from tlstore.model.display import parts_of
-from tlstore.model.terms import phrases, snippet
+from tlstore.search.text import phrases, snippet
 
 
 def test_an_event_without_content_shows_only_its_masked_state():

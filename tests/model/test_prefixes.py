@@ -5,8 +5,8 @@ import string
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tlstore.model._prefixes import PrefixFinder
-from tlstore.model.credentials import FORMATS
+from tlstore.model.redaction._prefixes import PrefixFinder
+from tlstore.model.redaction.formats import FORMATS
 
 LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 # Characters of each width, and some that fold to the same bits as "a" or "-".

@@ -8,10 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import apsw
 import pytest
 
-from tests.storage.processes import descriptors_under, spawn  # noqa: F401
-from tlstore.storage import guard
+from tests.storage.processes import descriptors_under
+from tlstore.storage.locks import guard
 
-# ruff: noqa: F811
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the guard needs Linux's OFD locks")
 
 # Each connection is the last to close unless it sees another's lock, and then deletes the WAL.
@@ -168,7 +167,7 @@ def test_a_writer_may_join_a_read_only_connection(path, visit, tmp_path):
 def test_a_file_without_write_permission_can_be_read(path, tmp_path, spawn):
     source = """
         import apsw, os, sys
-        from tlstore.storage import guard
+        from tlstore.storage.locks import guard
         if os.geteuid() == 0:
             os.chroot(os.path.dirname(sys.argv[1]))
             os.chdir("/")
@@ -225,7 +224,7 @@ def test_threads_may_hold_many_databases(tmp_path):
 def test_a_forked_child_neither_frees_nor_keeps_its_parents_locks(path, visit, spawn):
     source = """
         import apsw, os, sys
-        from tlstore.storage import guard
+        from tlstore.storage.locks import guard
         guard.protect(sys.argv[1])
         connection = apsw.Connection(sys.argv[1])
         connection.execute("BEGIN IMMEDIATE")

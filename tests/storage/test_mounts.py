@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tlstore.storage import mounts
+from tlstore.storage.locks import mounts
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the mount table")
 

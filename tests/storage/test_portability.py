@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 import tlstore
-from tests.storage.processes import spawn  # noqa: F401
 
 WITHOUT_UNIX = """
     import asyncio, importlib, os, pkgutil, signal, subprocess, sys, tempfile
@@ -58,7 +57,7 @@ WITHOUT_UNIX = """
 """
 
 
-def test_the_package_works_without_what_only_unix_has(path, spawn):  # noqa: F811
+def test_the_package_works_without_what_only_unix_has(path, spawn):
     assert spawn(WITHOUT_UNIX, path).stdout.read().endswith("finished\n")
 
 

@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from tlstore._fastmerge import same
-from tlstore.adapters.stores import Settled, Store, dispatcher, join_key, missing_extra, resolve, split_key
+from tlstore.adapters.stores import Store, Uncancellable, dispatcher, join_key, missing_extra, resolve, split_key
 from tlstore.model import codec
 from tlstore.model.limits import MESSAGE_BYTES
 from tlstore.model.message import Body, Encoded
-from tlstore.operations.logs import Log, Values, encode_entry, encode_values, set_shared_state, shared_state
-from tlstore.storage.connection import Tx
+from tlstore.storage.engine.connection import Tx
+from tlstore.transaction.session import Log, Values, encode_entry, encode_values, set_shared_state, shared_state
 
 try:
     from google.adk.errors import StaleSessionError
@@ -113,7 +113,7 @@ class TLStoreSessionService(BaseSessionService):
     async def delete_session(self, *, app_name: str, user_id: str, session_id: str) -> None:
         """Delete a session, if it exists, as `SessionRepository.delete` does. App and user state stay."""
         id = join_key(_ROOT, app_name, user_id, session_id.strip())
-        await Settled(dispatcher(self._sessions).long(partial(self._sessions.delete, id)))
+        await Uncancellable(dispatcher(self._sessions).long(partial(self._sessions.delete, id)))
 
     async def get_user_state(self, *, app_name: str, user_id: str) -> dict[str, Any]:
         """A user's state, without the `user:` prefix."""
@@ -197,8 +197,8 @@ class TLStoreSessionService(BaseSessionService):
     async def _read(self, body: Callable[[Tx], T]) -> T:
         return await dispatcher(self._sessions).read(lambda: self._access.read(body))
 
-    def _write(self, body: Callable[[Tx], T]) -> Settled[T]:
-        return Settled(dispatcher(self._sessions).write(lambda: self._access.write(body)))
+    def _write(self, body: Callable[[Tx], T]) -> Uncancellable[T]:
+        return Uncancellable(dispatcher(self._sessions).write(lambda: self._access.write(body)))
 
 
 def _apply(tx: Tx, log: Log, app_name: str, user_id: str, delta: _Delta | None) -> None:

@@ -12,8 +12,8 @@ from typing import Any, TypeVar, cast
 from tlstore.adapters.stores import Store, dispatcher, join_key, missing_extra, read_bodies, resolve, split_key
 from tlstore.model.limits import TITLE_CHARACTERS
 from tlstore.model.message import Body
-from tlstore.operations.logs import Log, copied_bodies, encode_entry, encode_values
-from tlstore.storage.connection import Tx
+from tlstore.storage.engine.connection import Tx
+from tlstore.transaction.session import Log, copied_bodies, encode_entry, encode_values
 
 try:
     import anyio

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from tlstore.adapters.stores import Settled, Store, dispatcher, missing_extra, read_bodies, resolve
+from tlstore.adapters.stores import Store, Uncancellable, dispatcher, missing_extra, read_bodies, resolve
 from tlstore.model.limits import check_id
 from tlstore.model.message import Message, encode_messages
-from tlstore.operations.logs import Log
-from tlstore.storage.connection import Tx
+from tlstore.storage.engine.connection import Tx
+from tlstore.transaction.session import Log
 
 try:
     from agents.items import TResponseInputItem
@@ -134,11 +134,11 @@ class TLStoreSession(SessionABC):
         read = self._if_present(body, absent)
         return await dispatcher(self._sessions).read(lambda: self._access.read(read))
 
-    def _change(self, body: Callable[[Log], T], absent: T) -> Settled[T]:
+    def _change(self, body: Callable[[Log], T], absent: T) -> Uncancellable[T]:
         return self._write(self._if_present(body, absent))
 
-    def _write(self, body: Callable[[Tx], T]) -> Settled[T]:
-        return Settled(dispatcher(self._sessions).write(lambda: self._access.write(body)))
+    def _write(self, body: Callable[[Tx], T]) -> Uncancellable[T]:
+        return Uncancellable(dispatcher(self._sessions).write(lambda: self._access.write(body)))
 
 
 def _item(message: Message) -> TResponseInputItem:

@@ -17,10 +17,10 @@ from tlstore.errors import Error, InvalidInput
 from tlstore.execution import Execution
 from tlstore.model.limits import check_id
 from tlstore.model.message import Body
-from tlstore.operations.logs import copied_bodies
-from tlstore.operations.reading import glance_at_messages
 from tlstore.repository import SessionRepository, open
 from tlstore.sessions import Sessions
+from tlstore.transaction.session import copied_bodies
+from tlstore.transcript.reading import glance_at_messages
 
 T = TypeVar("T")
 Store = str | os.PathLike[str] | SessionRepository | Execution | aio.SessionRepository | aio.Execution
@@ -112,7 +112,7 @@ def read_bodies(sessions: Sessions, id: str, limit: int | None) -> Awaitable[lis
     return dispatcher(sessions).read_soon(glance, partial(access.read, partial(copied_bodies, access, id, limit)))
 
 
-class Settled(Generic[T]):
+class Uncancellable(Generic[T]):
     """Awaits a future to its end, and only then lets a cancellation of the task through.
 
     It is a future as far as a task can tell, but refuses `cancel`, so the task holds the cancellation until it

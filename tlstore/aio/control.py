@@ -1,22 +1,22 @@
 """The control plane and the port, awaited."""
 
 from tlstore import port
-from tlstore.aio.face import Face, awaited
-from tlstore.operations import children, inbox, loops, permissions, questions, records, state, tasks, usage
+from tlstore.aio.wrapper import AsyncWrapper, awaited
+from tlstore.control import children, inbox, loops, permissions, questions, records, state, tasks, usage
 
 
-class Tasks(Face[tasks.Tasks]):
+class Tasks(AsyncWrapper[tasks.Tasks]):
     set = awaited(tasks.Tasks.set)
     compare_and_set = awaited(tasks.Tasks.compare_and_set)
 
 
-class Permissions(Face[permissions.Permissions]):
+class Permissions(AsyncWrapper[permissions.Permissions]):
     set_mode = awaited(permissions.Permissions.set_mode)
     seed_activation = awaited(permissions.Permissions.seed_activation)
     record_activation = awaited(permissions.Permissions.record_activation)
 
 
-class Questions(Face[questions.Questions]):
+class Questions(AsyncWrapper[questions.Questions]):
     ask = awaited(questions.Questions.ask)
     pending = awaited(questions.Questions.pending, "read")
     answer = awaited(questions.Questions.answer)
@@ -24,21 +24,21 @@ class Questions(Face[questions.Questions]):
     cancel = awaited(questions.Questions.cancel)
 
 
-class Children(Face[children.Children]):
+class Children(AsyncWrapper[children.Children]):
     wait = awaited(children.Children.wait)
     finish = awaited(children.Children.finish)
     outcomes = awaited(children.Children.outcomes, "read")
     cancel_wait = awaited(children.Children.cancel_wait)
 
 
-class Inbox(Face[inbox.Inbox]):
+class Inbox(AsyncWrapper[inbox.Inbox]):
     deliver = awaited(inbox.Inbox.deliver)
     pending = awaited(inbox.Inbox.pending, "read")
     cancel = awaited(inbox.Inbox.cancel)
     admit = awaited(inbox.Inbox.admit)
 
 
-class Loops(Face[loops.Loops]):
+class Loops(AsyncWrapper[loops.Loops]):
     start = awaited(loops.Loops.start)
     update = awaited(loops.Loops.update)
     stop = awaited(loops.Loops.stop)
@@ -48,20 +48,20 @@ class Loops(Face[loops.Loops]):
     checkpoint = awaited(loops.Loops.checkpoint)
 
 
-class Usage(Face[usage.Usage]):
+class Usage(AsyncWrapper[usage.Usage]):
     append = awaited(usage.Usage.append)
     records = awaited(usage.Usage.records, "read")
     totals = awaited(usage.Usage.totals, "read")
 
 
-class SharedState(Face[state.SharedState]):
+class SharedState(AsyncWrapper[state.SharedState]):
     get = awaited(state.SharedState.get, "read")
     set = awaited(state.SharedState.set)
     delete = awaited(state.SharedState.delete)
     items = awaited(state.SharedState.items, "read")
 
 
-class Records(Face[records.Records]):
+class Records(AsyncWrapper[records.Records]):
     put = awaited(records.Records.put)
     get = awaited(records.Records.get, "read")
     scan = awaited(records.Records.scan, "read")
@@ -71,7 +71,7 @@ class Records(Face[records.Records]):
 _Port = port.StorePersistence
 
 
-class Persistence(Face[_Port]):
+class Persistence(AsyncWrapper[_Port]):
     save_runtime_session = awaited(_Port.save_runtime_session)
     load_runtime_session = awaited(_Port.load_runtime_session, "read")
     checkpoint_runtime_session = awaited(_Port.checkpoint_runtime_session)

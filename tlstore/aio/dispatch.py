@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from tlstore.errors import Conflict, Error, NotFound, Timeout
-from tlstore.storage.database import Database
+from tlstore.storage.engine.database import Database
 
 T = TypeVar("T")
 

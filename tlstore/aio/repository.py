@@ -7,13 +7,13 @@ from types import TracebackType
 from typing import Any, Generic, ParamSpec, Self, TypeVar
 
 from tlstore import execution, repository
-from tlstore.aio.face import awaited
 from tlstore.aio.sessions import Sessions
+from tlstore.aio.wrapper import awaited
 from tlstore.errors import SessionBusy
 from tlstore.model.control import ChildWait
-from tlstore.operations import leases
-from tlstore.operations.inbox import Receipt
-from tlstore.operations.leases import Lease
+from tlstore.results import Receipt
+from tlstore.scheduling import leases
+from tlstore.scheduling.leases import Lease
 
 P = ParamSpec("P")
 C = TypeVar("C", "Execution", "SessionRepository")

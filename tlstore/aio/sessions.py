@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from tlstore import durable
 from tlstore.aio import control
-from tlstore.aio.face import Face, awaited
+from tlstore.aio.wrapper import AsyncWrapper, awaited
 from tlstore.errors import NotFound
 from tlstore.model.message import Body
 from tlstore.model.session import Session
-from tlstore.operations.access import run_callback
-from tlstore.operations.leases import POLL_SECONDS
-from tlstore.operations.listing import Change, Feed
-from tlstore.operations.reading import glance_at_messages
+from tlstore.results import Change
+from tlstore.scheduling.leases import POLL_SECONDS
 from tlstore.sessions import Sessions as _Sync
+from tlstore.transaction.access import run_callback
+from tlstore.transcript.listing import Feed
+from tlstore.transcript.reading import glance_at_messages
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -25,7 +26,7 @@ S = TypeVar("S", bound=_Sync, covariant=True)
 _Durable = durable.DurableSession
 
 
-class DurableSession(Face[_Durable]):
+class DurableSession(AsyncWrapper[_Durable]):
     """`tlstore.DurableSession`, awaited."""
 
     @property
@@ -67,7 +68,7 @@ class DurableSession(Face[_Durable]):
     delete = awaited(_Durable.delete, "long")
 
 
-class Sessions(Face[S]):
+class Sessions(AsyncWrapper[S]):
     """The operations that a repository and a run share. A cancelled write lands whole or not at all."""
 
     def __init__(self, sync: S) -> None:

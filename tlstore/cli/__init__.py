@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import click
 
 import tlstore
-from tlstore.cli import cleaning, demo, looking, moving
+from tlstore.cli import demo, inspect, maintain, transfer
 from tlstore.cli.terminal import Exit, warn
 
 _EXITS = (
@@ -45,8 +45,8 @@ def _discard_output() -> None:
 @click.group(
     cls=_Commands,
     commands=[
-        *(looking.ls, looking.show, looking.search, looking.usage, looking.stats, cleaning.check, moving.backup),
-        *(cleaning.prune, cleaning.scrub, cleaning.rm, moving.import_, moving.export, demo.demo),
+        *(inspect.ls, inspect.show, inspect.search, inspect.usage, inspect.stats, maintain.check, transfer.backup),
+        *(maintain.prune, maintain.scrub, maintain.rm, transfer.import_, transfer.export, demo.demo),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

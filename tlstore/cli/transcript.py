@@ -10,10 +10,10 @@ from tlstore.model import dialects, history
 from tlstore.model.display import Part, parts_of, when
 from tlstore.model.header import Header
 from tlstore.model.message import Message
-from tlstore.operations import snapshots
-from tlstore.operations.access import live_header
-from tlstore.storage import messages
-from tlstore.storage.connection import Tx
+from tlstore.storage.engine.connection import Tx
+from tlstore.storage.tables import messages
+from tlstore.transaction.access import live_header
+from tlstore.transcript import snapshots
 
 _PAGE = 64
 _FOLDED_LINES = 8

@@ -1,12 +1,13 @@
 """JSON in and out, exactly."""
 
+import hashlib
+import json
 import re
 from typing import Any
 
 import msgspec
 
 from tlstore._fastmerge import checked, copy_tree, too_large
-from tlstore.model.lazy import importing
 from tlstore.model.limits import METADATA_BYTES
 
 _encode = msgspec.json.Encoder().encode
@@ -15,9 +16,6 @@ decode_plain = msgspec.json.Decoder().decode
 
 def _encode_odd(value: object) -> bytes:
     """Write NaN, infinities and lone surrogates, which msgspec drops or refuses."""
-    with importing:
-        import json
-
     text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
     # A low surrogate after a high one stays raw: two escapes would read back as a single character.
     lone = r"[\ud800-\udbff]|(?<![\ud800-\udbff])[\udc00-\udfff]"
@@ -26,9 +24,6 @@ def _encode_odd(value: object) -> bytes:
 
 def decode_odd(raw: bytes | str) -> Any:
     """Read what `_encode_odd` wrote."""
-    with importing:
-        import json
-
     return json.loads(raw if isinstance(raw, str) else raw.decode("utf-8-sig", "surrogatepass"))
 
 
@@ -61,8 +56,4 @@ def freeze(value: object, path: str, limit: int = METADATA_BYTES) -> Any:
 
 def digest(tree: object) -> bytes:
     """A fingerprint of a checked value that ignores key order."""
-    with importing:
-        import hashlib
-        import json
-
     return hashlib.sha256(json.dumps(tree, sort_keys=True).encode()).digest()[:16]

@@ -135,9 +135,6 @@ cdef object as_result(Link result):
 
 
 cdef str as_json(object value):
-    with importing:
-        import json
-
     try:
         return json.dumps(value, ensure_ascii=False)
     except ValueError:  # an integer with more digits than Python prints
@@ -250,9 +247,6 @@ cdef int gather(object value, list pieces, int depth=0) except -1:
         return 0
     if isinstance(value, str):
         if (<str>value)[:64].lstrip().startswith(("{", "[")):
-            with importing:
-                import json
-
             try:
                 value = json.loads(value)
             except (ValueError, RecursionError):

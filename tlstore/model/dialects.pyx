@@ -8,9 +8,8 @@ cimport cython
 from cpython.dict cimport PyDict_GetItem
 from cpython.object cimport PyObject
 
+import json
 from collections import namedtuple
-
-from tlstore.model.lazy import importing
 
 ToolCall = namedtuple("ToolCall", ["id", "name", "arguments"], module=__name__)
 ToolResult = namedtuple("ToolResult", ["call_id", "text", "is_error"], module=__name__)

@@ -13,7 +13,6 @@ from tlstore.model.codec import freeze
 from tlstore.model.control import CONSUMED, GUARDED, METADATA
 from tlstore.model.dialects import ToolCall
 from tlstore.model.header import STATUSES, Header, Status
-from tlstore.model.lazy import importing
 from tlstore.model.limits import ID_BYTES, check_id, check_text, shown
 from tlstore.model.merge import (
     SCALARS,
@@ -240,16 +239,14 @@ class Session:
 
     def to_dict(self) -> dict[str, Any]:
         """The snapshot as JSON values, with enough of its base for `from_dict` to restore unsaved changes."""
-        with importing:
-            from tlstore.model.serial import dump
+        from tlstore.model.serial import dump
 
         return dump(self)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Session":
         """Restore a snapshot from `to_dict`. Raises `InvalidInput` if the dict is not one."""
-        with importing:
-            from tlstore.model.serial import restore
+        from tlstore.model.serial import restore
 
         return restore(data)
 

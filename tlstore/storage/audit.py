@@ -8,7 +8,7 @@ import apsw
 
 from tlstore.model.header import STATUSES
 from tlstore.storage import schema, search
-from tlstore.storage.connection import LATEST_REVISION, MEMORY, Tx
+from tlstore.storage.engine.connection import LATEST_REVISION, MEMORY, Tx
 from tlstore.storage.schema import MAX_POSITION
 
 # Damage tends to come in runs, and the first of them tell enough.

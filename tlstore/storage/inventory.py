@@ -7,7 +7,7 @@ from typing import Any
 
 import apsw
 
-from tlstore.storage.connection import LATEST_REVISION, MEMORY, Tx
+from tlstore.storage.engine.connection import LATEST_REVISION, MEMORY, Tx
 
 
 def root_ids(tx: Tx, prefix: str, after: str) -> list[str]:

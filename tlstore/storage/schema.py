@@ -1,7 +1,7 @@
 """The file format, and the ladder that brings an older file up to it."""
 
 from tlstore.errors import Unsupported
-from tlstore.storage._cursor import Cursor
+from tlstore.storage.engine._cursor import Cursor
 
 APPLICATION_ID = 0x544C5354  # "TLST"
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tlstore.storage.connection import Tx
+from tlstore.storage.engine.connection import Tx
 from tlstore.storage.schema import MAX_POSITION
 
 _PAGE = 200

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Literal, NamedTuple
 
 from tlstore.errors import InvalidInput, StorageError
-from tlstore.operations import dumping
 from tlstore.repository import SessionRepository
 from tlstore.storage.dump import Row
 from tlstore.storage.openai_file import MAGIC
 from tlstore.transfer import markdown
-from tlstore.transfer.rows import END, FORMAT, HEADER, SESSION_END, line_of
+from tlstore.transfer.native import dump
+from tlstore.transfer.native.rows import END, FORMAT, HEADER, SESSION_END, line_of
 from tlstore.transfer.spool import Spool
 
 
@@ -40,7 +40,7 @@ def export(
     """
     if format not in ("jsonl", "markdown"):
         raise InvalidInput(f"format must be 'jsonl' or 'markdown', not {format!r:.60}")
-    chosen = dumping.selection(repo._access, [ids] if isinstance(ids, str) else ids)
+    chosen = dump.selection(repo._access, [ids] if isinstance(ids, str) else ids)
     with (
         _private_file(os.fspath(to), repo.path)
         if isinstance(to, str | os.PathLike)
@@ -51,7 +51,7 @@ def export(
         sessions = 0
         for done, id in enumerate(chosen, 1):
             with writer.section(f"session {id!r}") as take:
-                found = dumping.dump_session(repo._access, id, take)
+                found = dump.dump_session(repo._access, id, take)
             if found:
                 sessions += 1
                 writer.mark(SESSION_END, rows=writer.rows - 1)
@@ -59,7 +59,7 @@ def export(
                 progress(done, len(chosen))
         with writer.section("shared state") as take:
             if ids is None:
-                dumping.dump_state(repo._access, take)
+                dump.dump_state(repo._access, take)
         writer.mark(END, sessions=sessions, states=writer.rows)
         out.flush()
     return Exported(sessions, writer.messages, writer.damaged)

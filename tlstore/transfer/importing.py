@@ -10,12 +10,13 @@ from typing import IO, Any, NamedTuple
 from tlstore.errors import InvalidInput, NotFound, StorageError, Unsupported
 from tlstore.repository import SessionRepository
 from tlstore.storage import openai_file
-from tlstore.transfer import claude_code, codex, native, openai_agents, provider
+from tlstore.transfer.foreign import claude_code, codex, openai_agents, provider
 from tlstore.transfer.job import Imported, Job, LeftOut
+from tlstore.transfer.native.reader import ExportReader, is_export_line
 from tlstore.transfer.scanning import PIECE_BYTES, Lines, Scanner, parse
 
 StrPath = str | os.PathLike[str]
-_Reader = native.Reader | claude_code.Reader | codex.Reader | provider.Reader
+_Reader = ExportReader | claude_code.Reader | codex.Reader | provider.Reader
 
 # How many lines may be unreadable before one says what kind of file this is.
 _PATIENCE = 20
@@ -133,8 +134,8 @@ def _is_document(head: list[bytes]) -> bool:
 
 
 def _reader_for(job: Job, entry: dict[str, Any], summaries: claude_code.Summaries) -> _Reader | None:
-    if native.recognises(entry):
-        return native.Reader(job)
+    if is_export_line(entry):
+        return ExportReader(job)
     if codex.recognises(entry):
         return codex.Reader(job)
     if claude_code.recognises(entry):
@@ -168,7 +169,7 @@ def _read_lines(job: Job, lines: Lines, summaries: claude_code.Summaries) -> Non
 
     def lose(line: int, reason: str) -> None:
         job.leave_out(line, reason)
-        if isinstance(reader, native.Reader | provider.Reader):
+        if isinstance(reader, ExportReader | provider.Reader):
             reader.lost()
 
     for piece in lines:

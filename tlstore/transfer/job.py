@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from tlstore.errors import InvalidInput
-from tlstore.operations.access import Access
+from tlstore.transaction.access import Access
 
 _LISTED = 10_000
 

@@ -7,7 +7,7 @@ from tlstore.errors import StorageError
 from tlstore.model import dialects
 from tlstore.model.display import Part, one_line, parts_of, when
 from tlstore.model.redaction import redact_text
-from tlstore.storage.connection import decoded
+from tlstore.storage.engine.connection import decoded
 
 _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
 _MARKUP = re.compile(r"[<>&\\`*\[\]#|~$]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=\d)[.)](?= )", re.MULTILINE)

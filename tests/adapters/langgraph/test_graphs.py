@@ -13,11 +13,10 @@ from langgraph.types import Command, Send, interrupt
 import tlstore
 import tlstore.aio
 from tests.adapters.langgraph.graphs import STATES, agent, chat, echo, encrypting, on, say, shown, texts
-from tests.storage.processes import spawn  # noqa: F401
 from tlstore.adapters.langgraph import TLStoreSaver
 
 
-def test_an_agent_stopped_before_its_tool_resumes_in_a_new_process(repo, path, spawn):  # noqa: F811
+def test_an_agent_stopped_before_its_tool_resumes_in_a_new_process(repo, path, spawn):
     graph = agent(TLStoreSaver(repo), interrupt_before=["tools"])
     say(graph, "first")
     source = """
@@ -191,7 +190,7 @@ def test_a_run_writes_its_thread_alone_until_it_is_fenced(repo):
     assert texts(outsider) == ["a", "echo a", "b", "echo b"]
 
 
-def test_a_missing_framework_gives_the_install_command(spawn):  # noqa: F811
+def test_a_missing_framework_gives_the_install_command(spawn):
     source = """
         import sys
         sys.modules["langgraph"] = sys.modules["langchain_core"] = None

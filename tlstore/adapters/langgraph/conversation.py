@@ -6,9 +6,9 @@ from tlstore.adapters.langgraph import bodies
 from tlstore.adapters.langgraph.frames import POOL
 from tlstore.adapters.langgraph.pool import Pool
 from tlstore.model.message import Encoded, Message, encode_message
-from tlstore.operations import leases
-from tlstore.operations.access import Access
-from tlstore.storage import messages
+from tlstore.scheduling import leases
+from tlstore.storage.tables import messages
+from tlstore.transaction.access import Access
 
 
 def show(access: Access, pool: Pool, numbers: list[int]) -> None:

@@ -12,8 +12,8 @@ from tlstore.errors import InvalidInput, StorageError
 from tlstore.model import codec
 from tlstore.model.header import Header
 from tlstore.model.limits import MESSAGE_BYTES, check_key
-from tlstore.storage import records
-from tlstore.storage.connection import Tx
+from tlstore.storage.engine.connection import Tx
+from tlstore.storage.tables import records
 
 THREAD, CHECKPOINTS, WRITES, POOL, TRANSCRIPTS = "lg.h", "lg.c", "lg.w", "lg.p", "lg.t"
 # Deleted checkpoints that a DeltaChannel still replays.

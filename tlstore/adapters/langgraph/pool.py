@@ -19,8 +19,8 @@ from tlstore.adapters.langgraph.filtering import filtered
 from tlstore.adapters.langgraph.frames import POOL, THREAD, Blob, Frame, Frames
 from tlstore.model.header import Header
 from tlstore.model.message import Body
-from tlstore.operations.access import Access
-from tlstore.storage import messages
+from tlstore.storage.tables import messages
+from tlstore.transaction.access import Access
 
 _STOCK = JsonPlusSerializer()
 _GROUP = 16

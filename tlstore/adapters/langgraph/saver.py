@@ -30,9 +30,9 @@ from tlstore.model.header import Header
 from tlstore.model.limits import check_id
 from tlstore.model.message import encode_messages
 from tlstore.model.session import new_header
-from tlstore.operations import leases
-from tlstore.storage import messages, records, sessions
-from tlstore.storage.connection import Tx
+from tlstore.scheduling import leases
+from tlstore.storage.engine.connection import Tx
+from tlstore.storage.tables import messages, records, sessions
 
 T = TypeVar("T")
 

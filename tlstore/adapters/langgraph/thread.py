@@ -23,7 +23,7 @@ from tlstore.adapters.langgraph import conversation, transcripts
 from tlstore.adapters.langgraph.frames import ANCESTORS, CHECKPOINTS, WRITES, Blob, Frame, key_of
 from tlstore.adapters.langgraph.pool import Pool
 from tlstore.adapters.langgraph.values import Node, decode, encode, references
-from tlstore.operations.access import Access
+from tlstore.transaction.access import Access
 
 # The fields of a checkpoint that hold nothing of the user's.
 _BOOKKEEPING = {"v", "ts", "channel_versions", "versions_seen", "updated_channels"}

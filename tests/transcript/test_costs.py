@@ -1,0 +1,193 @@
+"""The cache is never stale, and a read or a write costs what changed."""
+
+import gc
+import tracemalloc
+
+import pytest
+
+import tlstore
+from tests.messages import assistant, call, contents, result, user
+from tests.transcript.disk import pages_written
+from tlstore.storage.engine.database import Database
+from tlstore.storage.tables import messages
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """Gathers the message rows that are fetched."""
+    rows, decode = [], messages.decode_rows
+    monkeypatch.setattr(messages, "decode_rows", lambda cls, new, *rest: rows.extend(new) or decode(cls, new, *rest))
+    return rows
+
+
+def filler(count):
+    return [user(f"message {n} " * 10) for n in range(count)]
+
+
+def test_the_cache_follows_another_process_and_fetches_only_what_changed(repo, chat, elsewhere, decoded):
+    chat.append(filler(500))
+    repo.load("s").messages.clear()
+    chat.read_messages()
+    elsewhere(
+        "s = repo.load('s'); s.messages[0] = s.messages[0].replace(content='edited'); del s.messages[250]",
+        "s.messages.append({'role': 'user', 'content': 'new'}); s.metadata['k'] = 1; repo.save(s)",
+    )
+    decoded.clear()
+    session, bodies = repo.load("s"), chat.read_messages()
+    assert len(decoded) == 4
+    assert session == repo.load("s", cached=False) and session.metadata == {"k": 1}
+    assert contents(bodies) == contents(session.messages) and contents(bodies)[::499] == ["edited", "new"]
+
+
+def test_the_control_plane_a_listing_and_a_write_read_no_history(repo, other, chat, decoded):
+    chat.append(filler(100))
+    session = chat.session()
+    decoded.clear()
+    plane = other.load_control_plane("s")
+    plane.title = "T"
+    other.save_control_plane(plane)
+    session.messages.append(user("new"))
+    other.checkpoint(session)
+    other.durable("s").commit_turn("t", filler(2))
+    assert other.list()[0].message_count == 103 and decoded == []
+
+
+def test_the_cache_stays_within_its_bytes(path, repo):
+    with repo.transaction():
+        for n in range(40):
+            repo.durable(str(n)).append([user(f"{n} {i} " + "x" * 1000) for i in range(100)])
+
+    def held(cache_bytes):
+        with tlstore.open(path, cache_bytes=cache_bytes) as reader:
+            tracemalloc.start()
+            try:
+                for n in range(40):
+                    assert len(reader.load(str(n)).messages) == len(reader.durable(str(n)).read_messages()) == 100
+                gc.collect()
+                return tracemalloc.get_traced_memory()[0]
+            finally:
+                tracemalloc.stop()
+
+    assert held(0) < 200_000 and held(1_000_000) < 1_200_000 and held(100_000_000) > 8_000_000
+
+
+def test_pages_per_commit_do_not_grow_with_the_conversation(path, repo):
+    def typical_pages(id, length):
+        chat = repo.durable(id)
+        chat.append(filler(length))
+        session = chat.session()
+
+        def checkpoint():
+            session.messages.append(user("more"))
+            repo.checkpoint(session)
+
+        def edit():
+            session.messages[3] = session.messages[3].replace(content=str(session.revision))
+            repo.save(session)
+
+        writes = (lambda: chat.commit_turn(str(repo.list()[0].revision), filler(2)), checkpoint, edit)
+        return [sorted(pages_written(path, write) for _ in range(5))[2] for write in writes]
+
+    short, long = typical_pages("short", 10), typical_pages("long", 10_000)
+    assert all(0 < many <= few + 1 <= 8 for few, many in zip(short, long, strict=True)), (short, long)
+
+
+def test_a_large_metadata_key_is_not_rewritten_with_a_small_one(path, repo):
+    session = repo.create("s", metadata={"large": "x" * 2_000_000, "small": 0})
+    session.metadata["small"] = 1
+    assert 0 < pages_written(path, lambda: repo.save(session)) <= 5
+
+
+def test_a_large_body_is_shared_by_forks_and_outlives_the_original(path, repo, chat):
+    image = user("x" * 2_000_000)
+    chat.append([image])
+    assert pages_written(path, lambda: (repo.fork("s", "fork"), chat.append([image]))) < 30
+    chat.delete()
+    assert repo.durable("fork").read_messages() == [image]
+
+
+def test_a_read_after_this_repositorys_own_turn_fetches_nothing(repo, chat, monkeypatch):
+    chat.append(filler(3))
+    chat.read_messages()
+    odd = {"role": "user", "content": "x" * 100_000, "n": 2**70, "pair": (1, 2)}
+    chat.commit_turn("t", [odd])
+    odd["content"] = "changed afterwards"
+    monkeypatch.setattr(messages, "between", None)
+    assert chat.read_messages()[3:] == [{"role": "user", "content": "x" * 100_000, "n": 2**70, "pair": [1, 2]}]
+
+
+def test_the_cache_grows_only_by_what_was_committed_next(repo, other, chat):
+    chat.append([user("first")])
+    chat.read_messages()
+    with repo.transaction():
+        with pytest.raises(KeyError), repo.transaction():
+            chat.append([user("undone")])
+            raise KeyError
+        chat.append([user("kept")])
+    other.durable("s").append([user("foreign")])
+    chat.append([user("last")])
+    assert contents(chat.read_messages()) == ["first", "kept", "foreign", "last"]
+
+
+RUNS = {
+    "chat": [call("c"), result("c")],
+    "anthropic": [
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "f", "input": {}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": "ok"}]},
+    ],
+    "gemini": [
+        {"role": "model", "parts": [{"functionCall": {"name": "f", "args": {}}}]},
+        {"role": "user", "parts": [{"functionResponse": {"name": "f", "response": {}}}]},
+    ],
+    "hosted tools": [{"type": "reasoning", "summary": []}, {"type": "web_search_call", "id": "w"}],
+    "monologue": [assistant("thinking"), assistant("aloud")],
+}
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_admitting_input_reads_only_the_end_of_a_long_run(repo, chat, decoded, run):
+    chat.append([user("go"), *RUNS[run] * 1000])
+    session = chat.session()
+    repo.inbox.deliver("s", user("stop"))
+    decoded.clear()
+    assert contents(repo.inbox.admit(session)) == ["stop"]
+    assert len(decoded) <= (4 if run in ("chat", "anthropic", "gemini") else 256)
+
+
+def archive_the_first(repo, base):
+    staged = base.copy()
+    staged.archive(through=base.messages[0].id, summary="summary")
+    repo.checkpoint_retrieval_window(base, staged)
+
+
+def archive_an_unsaved_one(repo, base):
+    staged = base.copy()
+    staged.archive(through=base.messages[-1].id)
+    repo.checkpoint_retrieval_window(base, staged)
+    base.messages.append(user("unsaved"))
+    staged = base.copy()
+    staged.archive(through=staged.messages[-1].id, summary="summary")
+    repo.checkpoint_retrieval_window(base, staged)
+
+
+def edit_the_first(repo, base):
+    base.messages[0] = base.messages[0].replace(content="edited")
+    repo.save(base)
+
+
+@pytest.mark.parametrize("change", [archive_the_first, archive_an_unsaved_one, edit_the_first])
+def test_changing_one_message_builds_nothing_the_size_of_the_history_under_the_lock(repo, chat, monkeypatch, change):
+    chat.append(filler(10_000))
+    peaks, write = [], Database.write
+
+    def measured(body, tx):
+        tracemalloc.start()
+        try:
+            return body(tx)
+        finally:
+            peaks.append(tracemalloc.get_traced_memory()[1])
+            tracemalloc.stop()
+
+    monkeypatch.setattr(Database, "write", lambda self, body: write(self, lambda tx: measured(body, tx)))
+    change(repo, chat.session())
+    assert 0 < peaks[-1] < 40_000  # One list of the history takes 80,000 bytes.

@@ -1,0 +1,1 @@
+"""The control plane: the inbox, questions, child waits, loops, permissions, tasks, usage, state and records."""

@@ -1,0 +1,173 @@
+"""Waiting for child sessions."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from typing import get_args
+
+from tlstore.control.inbox import encode_input
+from tlstore.errors import Conflict, InvalidInput
+from tlstore.model.control import GUARDED, ChildStatus, ChildWait, WaitPolicy, wait_in
+from tlstore.model.header import Header
+from tlstore.model.limits import check_id, check_moment, shown
+from tlstore.model.message import MessageLike
+from tlstore.scheduling import queue
+from tlstore.storage.engine.connection import Tx
+from tlstore.storage.tables import fields, inbox, sessions
+from tlstore.transaction.access import Access
+
+# Where in a wait the last search for an unfinished child stopped. It is only a hint, and no snapshot holds it.
+_CURSOR = "wait-cursor"
+
+
+def _outcome(tx: Tx, parent_id: str, id: str) -> ChildStatus | None:
+    """How a child finished, if it has. One that was deleted counts as cancelled, even if its id is in use again."""
+    child = sessions.find(tx, id)
+    if child is None or child.parent_id != parent_id:
+        return "cancelled"
+    outcome: ChildStatus | None = fields.get(tx, child, GUARDED, "outcome")
+    return outcome
+
+
+def _unfinished(tx: Tx, parent: Header, wait: ChildWait, start: int = 0) -> int | None:
+    """The index of a child that has not finished, searching from one index round to the one before it."""
+    ids = wait.child_ids
+    indexes = ((start + step) % len(ids) for step in range(len(ids)))
+    return next((index for index in indexes if _outcome(tx, parent.id, ids[index]) is None), None)
+
+
+def _ends_early(wait: ChildWait, outcome: ChildStatus | None) -> bool:
+    return outcome is not None and (wait.policy == "any" or (wait.policy == "first_error" and outcome == "error"))
+
+
+def _is_satisfied(tx: Tx, parent: Header, wait: ChildWait) -> bool:
+    early = wait.policy != "all" and any(_ends_early(wait, _outcome(tx, parent.id, id)) for id in wait.child_ids)
+    return early or _unfinished(tx, parent, wait) is None
+
+
+def _is_satisfied_by(tx: Tx, parent: Header, wait: ChildWait, outcome: ChildStatus) -> bool:
+    """`_is_satisfied` after one more awaited child finishes, without looking at every other child again."""
+    if _ends_early(wait, outcome):
+        return True
+    start = fields.get(tx, parent, _CURSOR, "", 0)
+    index = _unfinished(tx, parent, wait, start)
+    if index not in (None, start):
+        fields.put(tx, parent, _CURSOR, "", index)
+    return index is None
+
+
+def wake_if_satisfied(tx: Tx, parent: Header) -> None:
+    """Clear the parent's wait and make it ready, if its children have done enough."""
+    wait = wait_in(queue.holds_of(tx, parent))
+    if wait is not None and _is_satisfied(tx, parent, wait):
+        _end_wait(tx, parent, wait, None)
+
+
+def _end_wait(tx: Tx, parent: Header, wait: ChildWait, report: inbox.Item | None) -> None:
+    # A report carries the wake-up, so that a run which admits it is not followed by one with nothing to do.
+    if report is None:
+        sessions.update(tx, parent, woken_at=parent.woken_at or tx.now)
+    else:
+        inbox.mark_ends_wait(tx, parent, report)
+    queue.clear(tx, parent, [], wait)
+    if parent.status == "suspended" and not parent.holds:
+        sessions.touch_control(tx, parent, status="idle")
+
+
+class Children:
+    """A parent's wait for its child sessions, and their reports back."""
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    def wait(
+        self,
+        parent_id: str,
+        child_ids: Iterable[str],
+        policy: WaitPolicy = "all",
+        *,
+        deadline: float | datetime | None = None,
+        call_id: str | None = None,
+    ) -> bool:
+        """Arm the parent's wait, in place of any other. Returns False, and arms nothing, if it is satisfied.
+
+        `first_error` is satisfied by one error, or by all finishing. The parent becomes ready when the wait is
+        satisfied or overdue, and until then the tool call `call_id` stays open. Raises `NotFound`.
+        """
+        if policy not in get_args(WaitPolicy):
+            raise InvalidInput(f"policy must be one of {', '.join(get_args(WaitPolicy))}, not {shown(policy)}")
+        listed = isinstance(child_ids, Iterable) and not isinstance(child_ids, str)
+        ids = list(dict.fromkeys(check_id(id, "child id") for id in child_ids)) if listed else []
+        if not ids:
+            raise InvalidInput("child_ids must be a list of at least one session id")
+        call_id = None if call_id is None else check_id(call_id, "call id")
+        wait = ChildWait(ids, policy, check_moment(deadline), call_id, 0)
+
+        def body(tx: Tx) -> bool:
+            parent = sessions.get(tx, check_id(parent_id))
+            for id in ids:
+                if sessions.get(tx, id).parent_id != parent_id:
+                    raise InvalidInput(f"session {id!r} is not a child of {parent_id!r}; create it with parent_id")
+            if _is_satisfied(tx, parent, wait):
+                return False
+            earlier = wait_in(queue.holds_of(tx, parent))
+            if earlier is None or earlier._replace(position=0) != wait:
+                sessions.touch_control(tx, parent, holds=parent.holds + (earlier is None))
+                fields.put(tx, parent, GUARDED, "child_wait", wait._replace(position=parent.last_position)._asdict())
+                queue.reschedule(tx, parent)
+            return True
+
+        return self._access.write(body)
+
+    def finish(self, child_id: str, status: ChildStatus, message: MessageLike | None = None) -> bool:
+        """Record a child's outcome, deliver its message, and wake the parent if it has nothing left to wait for.
+
+        The first outcome stands until the child gets new waking input: a repeat returns False and delivers
+        nothing, and another status raises `Conflict`.
+        """
+        if status not in get_args(ChildStatus):
+            raise InvalidInput(f"status must be one of {', '.join(get_args(ChildStatus))}, not {shown(status)}")
+        report = None if message is None else encode_input(self._access, message)
+
+        def body(tx: Tx) -> bool:
+            child = sessions.get(tx, check_id(child_id))
+            if child.parent_id is None:
+                raise InvalidInput(f"session {child_id!r} has no parent to report to")
+            if (earlier := _outcome(tx, child.parent_id, child_id)) is not None:
+                if earlier != status:
+                    raise Conflict(f"session {child_id!r} has already finished as {earlier}")
+                return False
+            sessions.touch_control(tx, child, status=status)
+            fields.put(tx, child, GUARDED, "outcome", status)
+            parent, item = sessions.get(tx, child.parent_id), None
+            wait = wait_in(queue.holds_of(tx, parent))
+            if wait is not None and child_id not in wait.child_ids:
+                wait = None
+            if report is not None:
+                item = inbox.add(tx, parent, inbox.INPUT, f"{child.uuid}:{child.revision}", wait is None, *report)
+            if wait is not None and _is_satisfied_by(tx, parent, wait, status):
+                _end_wait(tx, parent, wait, item)
+            elif wait is None and item is not None:
+                queue.reschedule(tx, parent)
+            return True
+
+        return self._access.write(body)
+
+    def outcomes(self, parent_id: str) -> dict[str, ChildStatus | None]:
+        """How each child has finished, oldest first; None for one that has not."""
+
+        def body(tx: Tx) -> dict[str, ChildStatus | None]:
+            parent = sessions.get(tx, check_id(parent_id))
+            return {id: _outcome(tx, parent.id, id) for id in sessions.children(tx, parent.id)}
+
+        return self._access.read(body)
+
+    def cancel_wait(self, parent_id: str) -> bool:
+        """Drop the parent's wait without waking it, and return whether it had one."""
+
+        def body(tx: Tx) -> bool:
+            parent = sessions.get(tx, check_id(parent_id))
+            wait = wait_in(queue.holds_of(tx, parent))
+            queue.clear(tx, parent, [], wait)
+            return wait is not None
+
+        return self._access.write(body)

@@ -1,0 +1,91 @@
+"""Usage records."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any, Literal
+
+from tlstore.errors import InvalidInput
+from tlstore.model import codec
+from tlstore.model.limits import METADATA_BYTES, check_id, check_text, shown
+from tlstore.model.message import SDKObject
+from tlstore.storage.engine.connection import Tx, decoded
+from tlstore.storage.tables import sessions, usage
+from tlstore.transaction.access import Access
+
+_PAGE = 500
+
+
+def parse_record(record: object) -> dict[str, Any]:
+    if isinstance(record, str):
+        line = check_text(record, "a usage record", METADATA_BYTES).removeprefix("\ufeff")
+        try:
+            record = codec.decode(line)
+        except (ValueError, RecursionError) as error:
+            raise InvalidInput(f"the usage record is not one line of JSON: {error}") from None
+    parsed = codec.freeze(dict(record) if isinstance(record, Mapping) else record, "record")
+    if not isinstance(parsed, dict):
+        raise InvalidInput(f"a usage record is a JSON object, not {type(parsed).__name__}")
+    return parsed
+
+
+def _add_numbers(totals: dict[str, Any], record: dict[str, Any], prefix: str = "") -> None:
+    for key, value in record.items():
+        if type(value) is dict:
+            _add_numbers(totals, value, f"{prefix}{key}.")
+        elif type(value) in (int, float):
+            totals[prefix + key] = totals.get(prefix + key, 0) + value
+
+
+class Usage:
+    """Each session's append-only log of token usage and cost."""
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    def append(self, id: str, record: Mapping[str, Any] | SDKObject | str, *, key: str | None = None) -> bool:
+        """Add a dict or a line of JSON. Returns False, and adds nothing, if the session already has the `key`.
+
+        The record counts toward its own `"model"`, or else the session's.
+        """
+        parsed = self._access.filtered(parse_record(record))
+        raw, model = codec.encode(parsed, "record"), parsed.get("model")
+        if key is not None:
+            check_id(key, "usage key")
+
+        def body(tx: Tx) -> bool:
+            header = sessions.get(tx, check_id(id))
+            added = usage.add(tx, header, key, model if isinstance(model, str) else header.model, raw)
+            if added:
+                sessions.touch(tx, header)
+            return added
+
+        return self._access.write(body)
+
+    def _scan(self, id: str | None) -> Iterator[tuple[str, str | None, dict[str, Any]]]:
+        def page(after: int, tx: Tx) -> list[tuple[Any, ...]]:
+            return usage.page(tx, None if id is None else sessions.get(tx, check_id(id)), after, _PAGE)
+
+        after = 0
+        while rows := self._access.read(partial(page, after)):
+            for _, session_id, model, raw in rows:
+                yield session_id, model, decoded(raw, f"a usage record of session {session_id!r}")
+            after = rows[-1][0]
+
+    def records(self, id: str) -> list[dict[str, Any]]:
+        """A session's records, oldest first."""
+        return [record for _, _, record in self._scan(check_id(id))]
+
+    def totals(self, id: str | None = None, *, by: Literal["session", "model"] | None = None) -> dict[Any, Any]:
+        """The sum of each numeric field, for one session or the whole store. Nested fields get dotted names.
+
+        With `by`, a dict of such sums for each session id or model.
+        """
+        if by not in (None, "session", "model"):
+            raise InvalidInput(f"by must be 'session', 'model' or None, not {shown(by)}")
+        totals: dict[Any, Any] = {}
+        for session_id, model, record in self._scan(id):
+            _add_numbers(
+                totals if by is None else totals.setdefault(session_id if by == "session" else model, {}),
+                record,
+            )
+        return totals

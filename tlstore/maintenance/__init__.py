@@ -1,0 +1,1 @@
+"""Calls on the whole store: check, scrub, delete, backup and stats."""

@@ -1,0 +1,76 @@
+"""What a scrub does to one value, whatever its form."""
+
+import json
+import re
+from typing import Any, TypeVar
+
+from tlstore.model.codec import encode
+from tlstore.model.limits import LARGEST_INTEGER
+from tlstore.model.redaction import mask_bytes, redact, replace_text
+
+T = TypeVar("T")
+
+# The parts of the store's own structures that hold a user's values. The rest are names that it relies on.
+_USER_KEYS = frozenset({"payload", "answer", "goal", "executor_mapping", "reason"})
+
+
+class Masker:
+    """Masks a given text, or without one every credential. A value with nothing to mask comes back as it is."""
+
+    def __init__(self, text: str | None) -> None:
+        self._text = text
+        self._forms: list[bytes] = []
+        if text is not None:
+            replace_text("", text)  # Checks it.
+            forms = {text}
+            for _ in range(2):
+                forms |= {json.dumps(form, ensure_ascii=plain)[1:-1] for form in forms for plain in (True, False)}
+            self._forms = sorted((form.encode(errors="surrogatepass") for form in forms), key=len, reverse=True)
+        self._is_number = text is not None and not text.strip("0123456789.-+e")
+        # Any way of writing the text in JSON has its longest run of plain characters.
+        self._core = max(re.findall(r"[ !#-.0-\[\]-~]*", text or ""), key=len).encode()
+
+    def may_change(self, raw: bytes) -> bool:
+        """A quick look at JSON, before decoding it."""
+        return self._core in raw
+
+    def tree(self, value: T) -> T:
+        return redact(value) if self._text is None else replace_text(value, self._text)
+
+    def finds(self, value: object) -> bool:
+        return self.tree(value) is not value
+
+    def in_number(self, value: Any) -> bool:
+        """Whether a tree has the text as part of a number, which no mask can stand in for."""
+        if not self._is_number:
+            return False
+        if isinstance(value, dict | list):
+            return any(map(self.in_number, value.values() if isinstance(value, dict) else value))
+        return type(value) in (int, float) and (self._text or "").encode() in encode(value, "", LARGEST_INTEGER)
+
+    def user_parts(self, value: Any) -> Any:
+        """One of the store's own structures, with only the user's values in it masked."""
+        if not isinstance(value, dict):
+            return value
+        masked = {key: self.tree(item) if key in _USER_KEYS else self.user_parts(item) for key, item in value.items()}
+        return value if all(masked[key] is item for key, item in value.items()) else masked
+
+    def in_names(self, value: Any) -> bool:
+        """Whether one of the store's own structures has the text in a name."""
+        if isinstance(value, dict):
+            return any(self.in_names(item) for key, item in value.items() if key not in _USER_KEYS)
+        return self.finds(value)
+
+    def opaque(self, raw: bytes) -> bytes:
+        """Bytes in any format, masked without changing a length that the format may record."""
+        masked = raw
+        if self._text is not None:
+            for form in self._forms:
+                masked = masked.replace(form, b"*" * len(form))
+        else:
+            masked = mask_bytes.masked(raw)
+        return raw if masked == raw else masked
+
+    def may_remain(self, raw: bytes) -> bool:
+        """Whether `opaque` may have had to leave a credential."""
+        return self._text is None and mask_bytes.may_hide_credential(raw)

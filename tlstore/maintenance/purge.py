@@ -1,0 +1,69 @@
+"""What follows a deletion or a scrub: taking the old text out of the index, the file and the WAL."""
+
+import time
+from functools import partial
+
+from tlstore.errors import Error, StorageError
+from tlstore.search import index
+from tlstore.storage import search
+from tlstore.storage.engine import pages
+from tlstore.storage.engine.database import Database
+
+# Writers get their turn in each of these pauses, while a reader keeps the WAL.
+_PAUSES = (0, 0.002, 0.01, 0.03, 0.06, 0.1)
+_RETRY = "any later delete, prune or scrub removes it"
+
+
+def purge(database: Database, *, edits: bool = False) -> str | None:
+    """Take removed text out of the files, now or after the caller's transaction, and return what is left.
+
+    `edits` covers changed messages too.
+    """
+    if not database.in_transaction():
+        return _purge(database, edits=edits)
+    work = partial(_purge, database, edits=edits)
+
+    def schedule() -> None:
+        if not any(isinstance(other, partial) and other.keywords == work.keywords for other in database.afterwards):
+            database.afterwards.append(work)
+
+    database.write(lambda tx: tx.on_commit.append(schedule))
+    return "the old text stays in the files until this transaction has committed"
+
+
+def _purge(database: Database, *, edits: bool) -> str | None:
+    try:
+        _clean_index(database, edits)
+        while database.read(pages.free_pages) and database.write(pages.return_space):
+            pass
+        if not _empty_wal(database):
+            return f"the old text is still in {database.path} and its WAL, because a reader is using them; {_RETRY}"
+    except Error as error:
+        return f"the old text may still be in {database.path} and its WAL ({error}); {_RETRY}"
+    return None
+
+
+def _clean_index(database: Database, edits: bool) -> None:
+    if not database.read(search.exists):
+        return
+    try:
+        orphans = database.read(search.orphans)
+        by_merge = database.read(lambda tx: search.is_quicker_to_merge(tx, orphans))
+        index.erase_orphans(database, orphans, by_merge=by_merge)
+        if edits:
+            index.catch_up(database)
+        if database.read(search.needs_compacting):
+            while database.write(search.compact):
+                pass
+    except StorageError as error:
+        if not search.is_damage(error):
+            raise
+        database.write(search.drop)  # The next search builds another.
+
+
+def _empty_wal(database: Database) -> bool:
+    for pause in _PAUSES:
+        time.sleep(pause)
+        if database.exclusively(pages.empty_wal):
+            return True
+    return False

@@ -1,0 +1,119 @@
+"""Finding messages by their words."""
+
+from functools import partial
+
+from tlstore.errors import StorageError, Timeout
+from tlstore.model.header import Header
+from tlstore.model.limits import LARGEST_INTEGER, check_count, check_id, check_text
+from tlstore.model.redaction import redact_text
+from tlstore.results import SearchHit
+from tlstore.search import index, text
+from tlstore.search.punctuation import Literals
+from tlstore.storage import search
+from tlstore.storage.engine.connection import Tx
+from tlstore.storage.schema import MAX_POSITION
+from tlstore.storage.search import Mark
+from tlstore.storage.tables import messages, sessions
+from tlstore.transaction.access import Access
+
+# How long a search waits for the write lock before it does without.
+_PATIENCE = 0.5
+_QUERY_CHARACTERS = 4096
+
+
+def find(access: Access, query: str, id: str | None, limit: int) -> list[SearchHit]:
+    phrases = text.phrases(check_text(query, "the query", _QUERY_CHARACTERS))
+    job = _Search(access, phrases, None if id is None else check_id(id), check_count(limit, "limit"))
+    access.read(job.only)
+    if not phrases or not limit:
+        return []
+    database = access.database
+    if not database.options.readonly and not database.in_transaction():
+        try:
+            index.catch_up(database, min(_PATIENCE, database.options.timeout))
+            return access.read(lambda tx: job.hits(tx, job.indexed(tx)))
+        except (Timeout, StorageError):
+            pass  # A busy lock, a full disk or a damaged index costs time, never a result.
+    try:
+        return job.without_writing(access.read(search.exists))
+    except StorageError as error:
+        if not search.is_damage(error):
+            raise
+    return job.without_writing(indexed=False)
+
+
+class _Search:
+    def __init__(self, access: Access, phrases: list[str], id: str | None, limit: int) -> None:
+        self.access, self.phrases, self.id, self.limit = access, phrases, id, limit
+        self.literals = Literals(phrases)
+
+    def only(self, tx: Tx) -> Header | None:
+        return None if self.id is None else sessions.get(tx, self.id)
+
+    def matches(self, tx: Tx, sid: int | None, count: int) -> list[int]:
+        if not self.literals:
+            return search.matches(tx, self.phrases, sid, count)
+        ranked = search.matches(tx, self.phrases, sid, LARGEST_INTEGER)
+        return self.literals.best(ranked, partial(search.text_at, tx), count)
+
+    def best_of(self, texts: dict[int, str]) -> list[int]:
+        with search.scratch(texts) as tx:
+            return self.matches(tx, None, self.limit)
+
+    def indexed(self, tx: Tx) -> list[int]:
+        """The index's best matches, leaving out what has changed since it was written."""
+        only, count = self.only(tx), self.limit
+        while True:
+            found = self.matches(tx, None if only is None else only.sid, count)
+            current = [at for at in found if search.is_current(tx, at)]
+            if len(current) >= self.limit or len(found) < count:
+                return current[: self.limit]
+            count = min(count * 4, LARGEST_INTEGER)
+
+    def without_writing(self, indexed: bool) -> list[SearchHit]:
+        """Read what the index lacks a batch at a time, keeping only the best matches."""
+        # The index is asked last, so whatever another process moves into it meanwhile is still found.
+        marks: dict[int, Mark] = {}
+        best: dict[int, str] = {}
+
+        def mark_of(tx: Tx, sid: int) -> Mark | None:
+            return marks.get(sid) or (search.mark_of(tx, sid) if indexed else None)
+
+        def read(after: int, tx: Tx) -> index.Batch:
+            if (only := self.only(tx)) is None:
+                return index.next_batch(tx, after, mark_of)
+            step = index.next_step(tx, only, mark_of(tx, only.sid))
+            return index.Batch([step], after, step.is_last())
+
+        batch = index.Batch([], self.access.read(search.revision) if indexed else 0, False)
+        while not batch.last:
+            batch = self.access.read(partial(read, batch.revision))
+            marks.update((step.header.sid, step.new) for step in batch.steps)
+            if texts := batch.texts():
+                best.update(texts)
+                best = {at: best[at] for at in self.best_of(best)}
+
+        def finish(tx: Tx) -> list[SearchHit]:
+            found = self.indexed(tx) if indexed else []
+            if best:
+                now = (row for at in {*found, *best} for row in search.bodies(tx, at - 1, at))
+                found = self.best_of({at: index.indexed_text(raw) for at, raw in now})
+            return self.hits(tx, found)
+
+        return self.access.read(finish)
+
+    def hits(self, tx: Tx, found: list[int]) -> list[SearchHit]:
+        hits = []
+        for at in found:
+            header = sessions.by_sid(tx, at >> 32)
+            if header is None or self.id not in (None, header.id):
+                continue
+            try:
+                message = messages.at(tx, header, at & MAX_POSITION)
+            except StorageError:
+                continue  # One damaged message must not hide the others. `check` reports it.
+            if message is not None:
+                snippet = text.snippet(text.visible_text(message._body), self.phrases)
+                title = header.title and redact_text(header.title)
+                hits.append(SearchHit(header.id, message.id, snippet, message.role, title, message.created_at))
+        return hits

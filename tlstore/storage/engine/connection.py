@@ -1,0 +1,143 @@
+"""One SQLite connection, the state of its transaction, and the translation of its errors."""
+
+import errno
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+import apsw
+
+from tlstore.errors import Error, InvalidInput, OutcomeUnknown, StorageError, Timeout, Unsupported
+from tlstore.model.codec import decode
+from tlstore.model.header import Header
+from tlstore.storage import schema
+from tlstore.storage.engine._cursor import Cursor
+from tlstore.storage.locks import guard
+
+MEMORY = ":memory:"
+FAILURES = (apsw.Error, OSError)
+
+
+class Tx(Cursor):
+    """A connection, as the code inside a transaction sees it."""
+
+    def __init__(self, path: str, *, readonly: bool, timeout: float, uri: str | None = None) -> None:
+        self.path = path
+        self.timeout = self.patience = timeout
+        self._busy_since = 0.0
+        flags = apsw.SQLITE_OPEN_READONLY if readonly else apsw.SQLITE_OPEN_READWRITE
+        self._protected = path != MEMORY
+        if self._protected:
+            guard.protect(path)
+        try:
+            self.connection = apsw.Connection(
+                uri or path, flags | (apsw.SQLITE_OPEN_URI if uri else 0), statementcachesize=256
+            )
+        except BaseException:
+            self._unprotect()
+            raise
+        super().__init__(self.connection)
+        self.connection.set_busy_handler(self._keep_waiting)
+        self.writing = False
+        self.now = 0.0
+        self.depth = 0  # open savepoints
+        self.failure: str | None = None  # why this transaction can no longer commit
+        # A hook may be interrupted and run again, so it must be repeatable. It must not write to the store.
+        self.on_commit: list[Callable[[], object]] = []
+        self.on_rollback: list[Callable[[], object]] = []
+        # What the writer knows of the file. It holds until another connection commits or this one rolls back.
+        self.known_version = -1
+        self.headers: dict[str, Header] = {}
+        self.remembers = False  # whether `headers` holds for the present transaction
+        self.revision = 0
+        self.require_lease = False
+        self.committed_revision = 0
+
+    def _keep_waiting(self, attempts: int) -> bool:
+        """SQLite's busy handler. Sleeping in Python lets Ctrl-C through."""
+        now = time.monotonic()
+        if not attempts:
+            self._busy_since = now
+        left = self._busy_since + self.patience - now
+        if left > 0:
+            time.sleep(min(left, 0.0001 * (attempts + 1), 0.01))
+        return left > 0
+
+    def next_revision(self) -> int:
+        """A revision that the store has never used."""
+        self.revision += 1
+        return self.revision
+
+    def is_committed(self, revision: int) -> bool:
+        """Whether a revision that this transaction sees is sure to outlive it."""
+        return not self.writing or revision <= self.committed_revision
+
+    def load_store_state(self) -> None:
+        """Forget the remembered headers, and reread the store's revision and settings."""
+        self.headers.clear()
+        if self.value("PRAGMA user_version") > len(schema.LADDER):  # A newer tlstore has upgraded the open file.
+            schema.version_of(self, self.path)
+        ((self.revision, self.require_lease),) = self.rows(
+            f"SELECT {LATEST_REVISION}, EXISTS (SELECT 1 FROM settings WHERE name = 'require_lease')"
+        )
+
+    def close(self, *, checkpoint: bool) -> None:
+        """Close. With `checkpoint`, the file's last connection folds the WAL into the database."""
+        try:
+            self.connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, not checkpoint)
+        except apsw.ConnectionClosedError:
+            pass
+        finally:
+            self.connection.close(force=True)
+            self._unprotect()
+
+    def _unprotect(self) -> None:
+        if self._protected:
+            self._protected = False
+            guard.unprotect(self.path)
+
+
+LATEST_REVISION = (
+    "max(coalesce((SELECT max(revision) FROM sessions), 0), coalesce((SELECT max(revision) FROM deletions), 0))"
+)
+
+
+def timed_out(path: str, timeout: float) -> Timeout:
+    return Timeout(f"{path}: another writer held the lock for over {timeout:g} s; retry, or raise `timeout`")
+
+
+def not_a_database(path: str) -> Unsupported:
+    return Unsupported(f"{path} is not a SQLite database; give tlstore a file of its own")
+
+
+def failed_commit(error: apsw.Error, tx: Tx) -> Error:
+    """The tlstore error for a `COMMIT` that raised. Recovery may still find what a failed write or sync left."""
+    if isinstance(error, apsw.BusyError | apsw.FullError):
+        return translate(error, tx.path, tx.timeout)
+    number = tx.connection.system_errno if isinstance(error, apsw.IOError) else 0
+    cause = f"{error}: {os.strerror(number)}" if number else error
+    return OutcomeUnknown(f"{tx.path}: the commit failed ({cause}) but may have landed; retrying it is safe")
+
+
+def translate(error: BaseException, path: str, timeout: float) -> Error:
+    """The tlstore error for one of `FAILURES`."""
+    if isinstance(error, apsw.BusyError):
+        return timed_out(path, timeout)
+    if isinstance(error, apsw.FullError) or (isinstance(error, OSError) and error.errno == errno.ENOSPC):
+        return StorageError(f"{path}: the disk is full, and nothing was written; free some space and retry")
+    if isinstance(error, apsw.NotADBError):
+        return not_a_database(path)
+    if isinstance(error, apsw.TooBigError):
+        return InvalidInput(f"{path}: a value is too large for SQLite")
+    if isinstance(error, apsw.CorruptError):
+        return StorageError(f"{path} is damaged ({error}); run `tlstore check`, and restore a backup")
+    return StorageError(f"{path}: {error}")
+
+
+def decoded(raw: bytes, what: str) -> Any:
+    """Decode stored JSON, or raise a `StorageError` that names it."""
+    try:
+        return decode(raw)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise StorageError(f"{what} is damaged ({error}); run `tlstore check`") from None

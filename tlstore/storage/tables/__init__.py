@@ -1,0 +1,1 @@
+"""The SQL of each table, and the registry that describes them all."""

@@ -1,0 +1,234 @@
+"""Changing message rows."""
+
+from itertools import count
+from typing import Any
+
+from tlstore.errors import StorageError
+from tlstore.model.header import Header
+from tlstore.model.message import Body, Encoded, Message
+from tlstore.model.transcript import STRIDE, position_in, positional_ids
+from tlstore.storage.engine.connection import Tx
+from tlstore.storage.schema import MAX_POSITION, span
+from tlstore.storage.tables import blobs, messages, sessions, turns
+
+_INSERT = "INSERT INTO {} VALUES (?, ?, ?, ?, ?, ?, ?, ?, CAST(? AS TEXT))"
+_INSERT_ACTIVE = _INSERT.format("messages")
+_MOVE = "INSERT INTO {} SELECT at, id, created_at, turn_id, born, {}, summary, blob, body FROM {} WHERE"
+_SET_ID = "INSERT OR REPLACE INTO message_ids VALUES (?, ?, ?, ?)"
+_LOG_EDIT = "INSERT OR REPLACE INTO edits VALUES (?, ?, ?)"
+
+
+def _table(archived: int) -> str:
+    return "archive" if archived else "messages"
+
+
+class Editor:
+    """The changes that one operation makes to one transcript, under one revision. End with `finish`.
+
+    `delta` gathers what each changed position holds, for the messages that the caller passed as `Message`.
+    `stored` gathers the bodies of the new messages.
+    """
+
+    __slots__ = ("_archived_before", "_base", "_sealed", "delta", "header", "revision", "stored", "tx")
+
+    def __init__(self, tx: Tx, header: Header) -> None:
+        self.tx, self.header = tx, header
+        self.revision = tx.next_revision()
+        self.delta: dict[int, Message | None] = {}
+        self.stored: list[Body] = []
+        self._base = header.sid << 32
+        self._archived_before = header.archived_count
+        self._sealed: set[str] = set()
+
+    def append(self, entries: list[Encoded], turn_id: str | None = None) -> list[str]:
+        """Add messages at the end, and return the ids of those that the policy kept."""
+        last = self.header.last_position
+        positions = range(last + STRIDE, last + STRIDE * len(entries) + 1, STRIDE)
+        self._extend_to(last + STRIDE * len(entries))
+        return self._put(entries, positions, turn_id, positional_ids(last, len(entries)))
+
+    def insert(self, before: int, entries: list[Encoded], after: int = 0) -> None:
+        """Add messages ahead of whatever is at or after a position, and behind the position `after`."""
+        tx, first = self.tx, self._base
+        below = "SELECT at FROM history WHERE at > ? AND at < ? ORDER BY at DESC LIMIT 1"
+        low = max((tx.value(below, first, first + before) or first) - first, after if after < before else 0)
+        # Following messages make way until there is room. Asking for more room as more of them move keeps
+        # repeated insertion at one spot from moving the same ones every time.
+        moving: list[Message] = []
+        for following in messages.scan(tx, self.header, low, page=2):
+            high = following._position
+            if high - low >= (len(entries) + len(moving) + 1) * min(1 + len(moving), STRIDE // 2):
+                break
+            moving.append(following)
+        else:
+            high = self.header.last_position + STRIDE * (len(entries) + len(moving) + 1)
+            low = self.header.last_position
+            self._extend_to(high - STRIDE)
+        slot_end = low - low % STRIDE + STRIDE
+        if not moving and low + len(entries) < slot_end < high:
+            # A live snapshot may hold a message there that the policy kept off the disk.
+            high = slot_end
+        step = (high - low) // (len(entries) + len(moving) + 1)
+        positions = range(low + step, high, step)
+        rows = [self._take(message) for message in moving]
+        self._put(entries, positions[: len(entries)], None, [], logged=True)
+        for message, row, position in zip(moving, rows, positions[len(entries) :], strict=False):
+            self._place(message._with(position=position), row)
+            tx.run(_SET_ID, self.header.sid, message.id, position, None)
+
+    def replace(self, stored: Message, entry: Encoded) -> None:
+        """Give a stored message another body."""
+        content, body, raw = entry
+        assert content is not None
+        self._seal(stored)
+        blob = self._take(stored)[-2]
+        message = stored._with(content=content)
+        if body is None:
+            self._forget(stored)
+            self.delta[stored._position] = message
+        else:
+            self._place(message, (stored._born, *blobs.columns(self.tx, raw)))
+        if blob is not None:
+            blobs.release(self.tx, blob)
+
+    def archive(self, active: list[Message], event: int) -> None:
+        """Put stored messages under an archive event."""
+        keys = [(self._base + message._position,) for message in active]
+        self.tx.run_many(f"{_MOVE.format('archive', int(event), 'messages')} at = ?", keys)
+        self.tx.run_many("DELETE FROM messages WHERE at = ?", keys)
+        self.tx.run_many(_LOG_EDIT, [(at, self.header.sid, self.revision) for (at,) in keys])
+        self.delta.update((message._position, message._with(archived=event)) for message in active)
+        self.header.archived_count += len(active)
+
+    def unarchive(self, event: int) -> None:
+        """Take every message out from under an archive event. `delta` does not follow."""
+        where, values = "at BETWEEN ? AND ? AND archived = ?", (*span(self.header.sid), event)
+        self.tx.run(f"{_MOVE.format('messages', 0, 'archive')} {where}", *values)
+        self.header.archived_count -= self._delete_all("archive", where, values)
+
+    def remove_from(self, position: int) -> None:
+        """Remove every message from a position on, whose turns the caller has voided. `delta` does not follow."""
+        tx, header = self.tx, self.header
+        where, values = "at BETWEEN ? AND ?", (self._base + position, self._base + MAX_POSITION)
+        tombstones = f"INSERT OR REPLACE INTO message_ids SELECT ?, id, NULL, ? FROM history WHERE {where}"
+        tx.run(tombstones, header.sid, self.revision, *values)
+        blobs.release_between(tx, *values)
+        archived = self._delete_all("archive", where, values)
+        header.archived_count -= archived
+        header.message_count -= archived + self._delete_all("messages", where, values)
+
+    def _delete_all(self, table: str, where: str, values: tuple[int, ...]) -> int:
+        log = f"INSERT OR REPLACE INTO edits SELECT at, ?, ? FROM {table} WHERE {where}"
+        self.tx.run(log, self.header.sid, self.revision, *values)
+        return self.tx.run(f"DELETE FROM {table} WHERE {where}", *values)
+
+    def remove(self, stored: Message) -> None:
+        """Remove a stored message, leaving a tombstone with its id."""
+        self._seal(stored)
+        blob = self._take(stored)[-2]
+        self._forget(stored)
+        if blob is not None:
+            blobs.release(self.tx, blob)
+
+    def finish(self, **columns: Any) -> None:
+        """Write the header. Another session, or this one's control plane, may have a later revision."""
+        header = self.header
+        if header.archived_count != self._archived_before:
+            columns["archived_count"] = header.archived_count
+        sessions.update(
+            self.tx,
+            header,
+            revision=max(self.revision, header.revision),
+            head=self.revision,
+            updated_at=self.tx.now,
+            last_position=header.last_position,
+            message_count=header.message_count,
+            **columns,
+        )
+
+    def _extend_to(self, position: int) -> None:
+        if position >= MAX_POSITION:
+            raise StorageError(f"session {self.header.id!r} has had too many messages; continue in a new one")
+        self.header.last_position = position
+
+    def _put(
+        self,
+        entries: list[Encoded],
+        positions: range,
+        turn_id: str | None,
+        new_ids: list[str],
+        logged: bool = False,
+    ) -> list[str]:
+        tx, header, revision, base = self.tx, self.header, self.revision, self._base
+        rows, ids = [], []
+        for (message, body, raw), position, index in zip(entries, positions, count()):
+            if message is None:
+                id, created_at, summary = new_ids[index], tx.now, 0
+            else:
+                id, created_at, summary = message.id, message.created_at, message._summary
+                self.delta[position] = message._with(position=position, born=revision, turn_id=turn_id or "")
+                if body is not None and position_in(id) != position:
+                    tx.run(_SET_ID, header.sid, id, position, None)
+            if body is None:
+                continue
+            blob, inline = blobs.columns(tx, raw)
+            rows.append((base + position, id, created_at, turn_id, revision, 0, summary, blob, inline))
+            if logged:
+                tx.run(_LOG_EDIT, base + position, header.sid, revision)
+            ids.append(id)
+            self.stored.append(body)
+        tx.run_many(_INSERT_ACTIVE, rows)
+        header.message_count += len(ids)
+        return ids
+
+    def _take(self, stored: Message) -> tuple[Any, ...]:
+        """Delete a row, and return its (born, blob, body) for `_place`."""
+        at = self._base + stored._position
+        source = f"FROM {_table(stored._archived)} WHERE at = ?"
+        (row,) = self.tx.rows(f"SELECT born, blob, CAST(body AS BLOB) {source}", at)
+        self.tx.run(f"DELETE {source}", at)
+        self._log(stored._position, None, stored._archived, -1)
+        return row
+
+    def _place(self, message: Message, row: tuple[Any, ...]) -> None:
+        born, blob, body = row
+        self.tx.run(
+            _INSERT.format(_table(message._archived)),
+            *(self._base + message._position, message.id, message.created_at, message.turn_id, born),
+            *(message._archived, message._summary, blob, body),
+        )
+        self._log(message._position, message, message._archived, 1)
+
+    def _log(self, position: int, message: Message | None, archived: int, change: int) -> None:
+        self.tx.run(_LOG_EDIT, self._base + position, self.header.sid, self.revision)
+        self.delta[position] = message
+        self.header.message_count += change
+        self.header.archived_count += change if archived else 0
+
+    def _forget(self, stored: Message) -> None:
+        self.tx.run(_SET_ID, self.header.sid, stored.id, None, self.revision)
+
+    def _seal(self, stored: Message) -> None:
+        if stored.turn_id is not None and stored.turn_id not in self._sealed:
+            self._sealed.add(stored.turn_id)
+            turns.seal(self.tx, self.header, stored.turn_id)
+
+
+def copy_transcript(tx: Tx, source: Header, target: Header, before: int) -> None:
+    """Give an empty session the rows of another below a position, sharing the large bodies."""
+    low, shift = source.sid << 32, (target.sid - source.sid) << 32
+    counts = [
+        tx.run(
+            f"INSERT INTO {table} SELECT at + ?, id, created_at, turn_id, ?, archived, summary, blob, body "
+            f"FROM {table} WHERE at > ? AND at < ?",
+            *(shift, target.born, low, low + before),
+        )
+        for table in ("messages", "archive")
+    ]
+    for (key,) in tx.rows("SELECT blob FROM history WHERE at > ? AND at < ? AND blob NOT NULL", low, low + before):
+        blobs.retain(tx, key)
+    tx.run(
+        "INSERT INTO message_ids SELECT ?, id, position, NULL FROM message_ids WHERE sid = ? AND position < ?",
+        *(target.sid, source.sid, before),
+    )
+    sessions.update(tx, target, last_position=source.last_position, message_count=sum(counts), archived_count=counts[1])

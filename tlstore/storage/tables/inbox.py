@@ -1,0 +1,71 @@
+"""The `inbox` table. A settled row stays, without its message, to recognise a second delivery."""
+
+from typing import Any, NamedTuple
+
+from tlstore.model.header import Header
+from tlstore.storage.engine.connection import Tx, decoded
+from tlstore.storage.schema import MAX_POSITION
+from tlstore.storage.tables import sessions
+
+INPUT = "input"
+LOOP = "loop"
+
+# The `wake` of a child's report that also stands for the end of its parent's wait.
+ENDS_WAIT = 2
+
+_COLUMNS = f"id, at & {MAX_POSITION}, state, wake, delivered_at, digest, body"
+_PENDING = "FROM inbox INDEXED BY inbox_pending WHERE sid = ? AND kind = ? AND state = 'pending'"
+
+
+class Item(NamedTuple):
+    id: str
+    sequence: int
+    state: str
+    wake: int
+    delivered_at: float
+    digest: bytes
+    raw: bytes | None
+
+    def body(self) -> Any:
+        return decoded(self.raw or b"null", f"inbox item {self.id!r}")
+
+
+def find(tx: Tx, header: Header, kind: str, id: str) -> Item | None:
+    row = tx.row(f"SELECT {_COLUMNS} FROM inbox WHERE sid = ? AND kind = ? AND id = ?", header.sid, kind, id)
+    return None if row is None else Item(*row)
+
+
+def add(tx: Tx, header: Header, kind: str, id: str, wake: bool, digest: bytes, raw: bytes) -> Item:
+    sessions.touch(tx, header, delivered=header.delivered + 1)
+    tx.run(
+        "INSERT INTO inbox VALUES (?, ?, ?, ?, 'pending', ?, ?, ?, ?)",
+        *((header.sid << 32) + header.delivered, header.sid, kind, id, wake, tx.now, digest, raw),
+    )
+    return Item(id, header.delivered, "pending", wake, tx.now, digest, raw)
+
+
+def pending(tx: Tx, header: Header, kind: str, limit: int = -1) -> list[Item]:
+    if not header.delivered:
+        return []
+    return [Item(*row) for row in tx.rows(f"SELECT {_COLUMNS} {_PENDING} ORDER BY at LIMIT ?", header.sid, kind, limit)]
+
+
+def pending_count(tx: Tx, header: Header, kind: str) -> int:
+    return int(tx.value(f"SELECT count(*) {_PENDING}", header.sid, kind))
+
+
+def waking_since(tx: Tx, header: Header, after: int = 0) -> float | None:
+    """When the oldest unread waking input after a sequence number arrived."""
+    since: float | None = tx.value(
+        f"SELECT delivered_at {_PENDING} AND at > ? AND wake ORDER BY at LIMIT 1",
+        *(header.sid, INPUT, (header.sid << 32) + after),
+    )
+    return since
+
+
+def mark_ends_wait(tx: Tx, header: Header, item: Item) -> None:
+    tx.run("UPDATE inbox SET wake = ? WHERE at = ?", ENDS_WAIT, (header.sid << 32) + item.sequence)
+
+
+def settle(tx: Tx, header: Header, item: Item, state: str, raw: bytes | None = None) -> None:
+    tx.run("UPDATE inbox SET state = ?, body = ? WHERE at = ?", state, raw, (header.sid << 32) + item.sequence)

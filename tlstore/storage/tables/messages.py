@@ -1,0 +1,175 @@
+"""Reading message rows."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tlstore._fastmerge import decode_rows
+from tlstore.errors import StorageError
+from tlstore.model.codec import decode_odd, decode_plain
+from tlstore.model.header import Header
+from tlstore.model.message import Message
+from tlstore.model.transcript import STRIDE, position_in
+from tlstore.storage.engine.connection import Tx
+from tlstore.storage.schema import MAX_POSITION
+from tlstore.storage.tables.blobs import BODY
+
+_BRIEF = f"at & {MAX_POSITION}, {BODY}, summary"
+_WHOLE = f"{_BRIEF}, archived, born, id, created_at, turn_id"
+_LARGEST_PAGE = 1024
+
+
+def _decode(tx: Tx, header: Header, rows: list[Any]) -> list[Message]:
+    try:
+        return decode_rows(Message, rows, decode_plain, decode_odd)
+    except ValueError as error:
+        id = tx.value("SELECT id FROM history WHERE at = ?", (header.sid << 32) + error.args[0])
+        raise StorageError(
+            f"message {id!r} of session {header.id!r} is damaged ({error.__cause__}); run `tlstore check`"
+        ) from None
+
+
+def from_encoded(placed: list[tuple[int, bytes]]) -> list[Message]:
+    """Brief messages from the positions and JSON of rows just written."""
+    return decode_rows(Message, [(position, raw, 0) for position, raw in placed], decode_plain, decode_odd)
+
+
+def _select(table: str, columns: str, reverse: bool) -> str:
+    query = f"SELECT {columns}{{}} FROM {{}} m WHERE at > ?1 AND at < ?2"
+    order = f"{'DESC' if reverse else ''} LIMIT ?3"
+    if table != "history":
+        return f"{query.format('', table)} ORDER BY at {order}"
+    both = " UNION ALL ".join(query.format(", at", part) for part in ("messages", "archive"))
+    return f"{both} ORDER BY at {order}"
+
+
+_AT = {table: f"SELECT {_WHOLE} FROM {table} m WHERE at = ?" for table in ("messages", "history")}
+_RANGES = {
+    (table, brief, reverse): _select(table, _BRIEF if brief else _WHOLE, reverse)
+    for table, brief in (("messages", True), ("messages", False), ("history", False))
+    for reverse in (False, True)
+}
+
+
+def between(
+    tx: Tx,
+    header: Header,
+    after: int = 0,
+    before: int = MAX_POSITION,
+    limit: int = -1,
+    *,
+    reverse: bool = False,
+    active: bool = False,
+    brief: bool = False,
+) -> list[Message]:
+    """The messages between two positions. `brief` ones are active, and have only a body and a position."""
+    table = "messages" if active or brief or not header.archived_count else "history"
+    base = header.sid << 32
+    return _decode(tx, header, tx.rows(_RANGES[table, brief, reverse], base + after, base + before, limit))
+
+
+# A page of brief rows as JSON arrays. A body past 16 KiB stands as null, which bounds the page.
+_ARRAYS_PAGE = 128
+_ONE_BODY = f"SELECT {BODY} FROM messages m WHERE at = ?"
+_ARRAYS = (
+    f"SELECT max(at) & {MAX_POSITION}, max(summary), '[' || group_concat(at & {MAX_POSITION}) || ']', "
+    f"CAST(group_concat(iif(coalesce(blob >> 32, octet_length(body)) <= 16384, {BODY}, 'null')) AS BLOB) "
+    f"FROM messages m WHERE at > ?1 AND at <= coalesce((SELECT at FROM messages WHERE at > ?1 AND at < ?2 "
+    f"LIMIT 1 OFFSET {_ARRAYS_PAGE - 1}), ?2)"
+)
+
+
+def all_brief(tx: Tx, header: Header) -> list[Message]:
+    """`between(brief=True)` for a whole session. A page fetched as one value costs much less than its rows."""
+    if header.message_count - header.archived_count < _ARRAYS_PAGE:
+        return between(tx, header, brief=True)
+    found, after, base = list[Message](), 0, header.sid << 32
+    while True:
+        ((last, summary, positions, bodies),) = tx.rows(_ARRAYS, base + after, base + MAX_POSITION)
+        if last is None:
+            return found
+        try:
+            pairs = zip(decode_plain(positions), decode_plain(b"[%b]" % bodies), strict=True)
+            rows = [] if summary else [(at, body or tx.value(_ONE_BODY, base + at), 0) for at, body in pairs]
+            page = decode_rows(Message, rows, decode_plain, decode_odd)
+        except (ValueError, TypeError, RecursionError):
+            page = []
+        # A page with a summary, or with an odd or damaged body, is read row by row.
+        found += page or between(tx, header, after, last + 1, brief=True)
+        after = last
+
+
+def scan(
+    tx: Tx,
+    header: Header,
+    after: int = 0,
+    before: int = MAX_POSITION,
+    page: int = 64,
+    *,
+    reverse: bool = False,
+    active: bool = False,
+    brief: bool = False,
+) -> Iterator[Message]:
+    """`between`, fetched in growing pages as the caller asks for more."""
+    while True:
+        found = between(tx, header, after, before, page, reverse=reverse, active=active, brief=brief)
+        yield from found
+        if len(found) < page:
+            return
+        after, before = (after, found[-1]._position) if reverse else (found[-1]._position, before)
+        page = min(page * 2, _LARGEST_PAGE)
+
+
+def at(tx: Tx, header: Header, position: int) -> Message | None:
+    rows = tx.rows(_AT["history" if header.archived_count else "messages"], (header.sid << 32) + position)
+    return _decode(tx, header, rows)[0] if rows else None
+
+
+def position_of(tx: Tx, header: Header, id: str) -> tuple[int | None, int]:
+    """Where a message is, or else the revision that removed it: 0 if it was never stored."""
+    row = tx.row("SELECT position, removed FROM message_ids WHERE sid = ? AND id = ?", header.sid, id)
+    if row is not None and row[0] is not None:
+        return row[0], 0
+    # Even with a tombstone: a message that comes back to the position in its id writes no index entry.
+    position = position_in(id)
+    if 0 < position <= header.last_position:
+        stored = tx.value("SELECT id FROM history WHERE at = ?", (header.sid << 32) + position)
+        if stored == id:
+            return position, 0
+    return None, 0 if row is None else row[1]
+
+
+def find(tx: Tx, header: Header, id: str) -> Message | None:
+    position = position_of(tx, header, id)[0]
+    return None if position is None else at(tx, header, position)
+
+
+def edited_positions(tx: Tx, header: Header, head: int, last_position: int = MAX_POSITION) -> list[int]:
+    """The positions, up to one, that have been changed since a revision by anything but an append."""
+    rows = tx.rows(
+        f"SELECT at & {MAX_POSITION} FROM edits INDEXED BY edits_by_revision WHERE sid = ? AND revision > ?",
+        *(header.sid, head),
+    )
+    return [position for (position,) in rows if position <= last_position]
+
+
+def delta(tx: Tx, header: Header, head: int, last_position: int, *, brief: bool = False) -> dict[int, Message | None]:
+    """What has changed since the transcript had this head and ended at this position."""
+    if head == header.head:
+        return {}
+    changed: dict[int, Message | None] = dict.fromkeys(edited_positions(tx, header, head, last_position))
+    found = between(tx, header, last_position, brief=brief)
+    for first, last in _runs(sorted(changed)):
+        found += between(tx, header, first - 1, last + 1, brief=brief)
+    for message in found:
+        if message._position > last_position or message._position in changed:
+            changed[message._position] = message
+    return changed
+
+
+def _runs(positions: list[int]) -> Iterator[tuple[int, int]]:
+    """Group nearby positions, so that a large archive is fetched as one range."""
+    start = 0
+    for index, position in enumerate(positions):
+        if index + 1 == len(positions) or positions[index + 1] - position > 4 * STRIDE:
+            yield positions[start], position
+            start = index + 1

@@ -1,0 +1,57 @@
+"""The `records` table: ordered keys with opaque values, kept with a session."""
+
+from collections.abc import Iterable
+
+from tlstore.model.header import Header
+from tlstore.storage.engine.connection import Tx
+
+_KEY = "WHERE sid = ? AND space = ? AND key = ?"
+
+
+def get(tx: Tx, header: Header, space: str, key: str) -> bytes | None:
+    value: bytes | None = tx.value(f"SELECT value FROM records {_KEY}", header.sid, space, key)
+    return value
+
+
+def put(tx: Tx, header: Header, space: str, items: Iterable[tuple[str, bytes]], replace: bool) -> None:
+    action = "UPDATE SET value = excluded.value" if replace else "NOTHING"
+    tx.run_many(
+        f"INSERT INTO records VALUES (?, ?, ?, ?) ON CONFLICT DO {action}",
+        [(header.sid, space, key, value) for key, value in items],
+    )
+
+
+def remove(tx: Tx, header: Header, space: str, keys: Iterable[str]) -> int:
+    return sum(tx.run(f"DELETE FROM records {_KEY}", header.sid, space, key) for key in keys)
+
+
+def scan(
+    tx: Tx, header: Header, space: str, prefix: str, cursor: str | None, limit: int, reverse: bool
+) -> list[tuple[str, bytes]]:
+    # No UTF-8 string has the byte FF, so it bounds everything that starts with the prefix.
+    low, high = "key >= ?3", "key < ?3 || x'ff'"
+    if cursor is not None and reverse:
+        high = "key < min(?5, ?3 || x'ff')"
+    elif cursor is not None:
+        low = "key >= max(?5, ?3) AND key != ?5"
+    return tx.rows(
+        f"SELECT key, value FROM records WHERE sid = ?1 AND space = ?2 AND {low} AND {high} "
+        f"ORDER BY key {'DESC' if reverse else ''} LIMIT ?4",
+        *(header.sid, space, prefix, limit, *(() if cursor is None else (cursor,))),
+    )
+
+
+def keys(tx: Tx, header: Header, space: str, prefix: str, before: str | None, limit: int) -> list[str]:
+    """The last keys with a prefix that are below `before`, in falling order. It reads no values."""
+    rows = tx.rows(
+        "SELECT key FROM records WHERE sid = ?1 AND space = ?2 AND key >= ?3 AND key < coalesce(?4, ?3 || x'ff') "
+        "ORDER BY key DESC LIMIT ?5",
+        *(header.sid, space, prefix, None if before is None else prefix + before, limit),
+    )
+    return [key for (key,) in rows]
+
+
+def holders(tx: Tx, space: str) -> list[str]:
+    """The ids of the sessions that have a record in a space."""
+    sql = "SELECT id FROM sessions s WHERE EXISTS (SELECT 1 FROM records WHERE sid = s.sid AND space = ?)"
+    return [id for (id,) in tx.rows(sql, space)]

@@ -1,0 +1,180 @@
+"""The `sessions` table: headers, listings, the change feed and the ready queue."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+from tlstore.errors import NotFound, StorageError
+from tlstore.model.header import COLUMNS, Header
+from tlstore.storage import schema
+from tlstore.storage.engine.connection import LATEST_REVISION, Tx
+from tlstore.storage.tables import blobs
+
+_SELECT = f"SELECT {', '.join(COLUMNS)} FROM sessions"
+_BY_ID = f"{_SELECT} WHERE id = ?"
+_INSERT = f"INSERT INTO sessions ({', '.join(COLUMNS[1:])}) VALUES ({', '.join('?' * len(COLUMNS[1:]))})"
+# Up to this many matches, sorting them beats walking every session from the newest.
+_FEW = 500
+
+
+def find(tx: Tx, id: str) -> Header | None:
+    """A session's header. A writer gets one shared object per session, which `update` keeps current."""
+    if tx.remembers and (header := tx.headers.get(id)) is not None:
+        return header
+    row = tx.row(_BY_ID, id)
+    if row is None:
+        return None
+    header = Header(row)
+    if tx.writing:
+        tx.headers[id] = header
+    return header
+
+
+def get(tx: Tx, id: str) -> Header:
+    header = find(tx, id)
+    if header is None:
+        raise NotFound(f"there is no session {id!r}")
+    return header
+
+
+def by_sid(tx: Tx, sid: int) -> Header | None:
+    row = tx.row(f"{_SELECT} WHERE sid = ?", sid)
+    return None if row is None else Header(row)
+
+
+def after_sid(tx: Tx, sid: int) -> Header | None:
+    row = tx.row(f"{_SELECT} WHERE sid > ? ORDER BY sid LIMIT 1", sid)
+    return None if row is None else Header(row)
+
+
+def changed_after(tx: Tx, after: int) -> Iterator[Header]:
+    """Sessions by rising revision."""
+    sql = f"{_SELECT} WHERE revision > ? ORDER BY revision LIMIT 16"
+    while page := [Header(row) for row in tx.rows(sql, after)]:
+        yield from page
+        after = page[-1].revision
+
+
+def was_deleted(tx: Tx, known: Header) -> bool:
+    return tx.value("SELECT 1 FROM deletions WHERE id = ? AND uuid = ?", known.id, known.uuid) is not None
+
+
+def insert(tx: Tx, header: Header) -> Header:
+    """Store a copy of a header as a new lifetime, under a new revision."""
+    header = header.copy()
+    header.born = header.revision = header.head = header.control = tx.next_revision()
+    tx.run(_INSERT, *(getattr(header, name) for name in COLUMNS[1:]))
+    header.sid = tx.connection.last_insert_rowid()
+    if header.sid >> 31:
+        raise StorageError(f"{tx.path} has run out of session numbers; export it and import into a new store")
+    tx.headers[header.id] = header
+    return header
+
+
+@lru_cache(maxsize=256)
+def _update_sql(names: tuple[str, ...]) -> str:
+    return f"UPDATE sessions SET {', '.join(f'{name} = ?' for name in names)} WHERE sid = ?"
+
+
+def update(tx: Tx, header: Header, **columns: Any) -> None:
+    """Change columns without a new revision. Only the indexes of the named ones are touched."""
+    tx.run(_update_sql(tuple(columns)), *columns.values(), header.sid)
+    header.__dict__.update(columns)
+
+
+def touch(tx: Tx, header: Header, **columns: Any) -> None:
+    """Change columns under a new revision."""
+    update(tx, header, revision=tx.next_revision(), updated_at=tx.now, **columns)
+
+
+def touch_control(tx: Tx, header: Header, **columns: Any) -> None:
+    """Change columns under a new revision that snapshots must pick up."""
+    revision = tx.next_revision()
+    update(tx, header, revision=revision, control=revision, updated_at=tx.now, **columns)
+
+
+def children(tx: Tx, id: str) -> list[str]:
+    return [child for (child,) in tx.rows("SELECT id FROM sessions WHERE parent_id = ? ORDER BY born", id)]
+
+
+def family(tx: Tx, root: Header) -> list[Header]:
+    """A session and its descendants, parents first."""
+    seen = {root.id}
+    for member in (members := [root]):
+        # Only a damaged file has a cycle.
+        found = [get(tx, id) for id in children(tx, member.id) if id not in seen]
+        seen.update(child.id for child in found)
+        members += found
+    return members
+
+
+def remove(tx: Tx, header: Header) -> None:
+    """Delete every row of one session, leaving only its entry in the change feed."""
+    low, high = schema.span(header.sid)
+    blobs.release_between(tx, low, high)
+    for table in schema.TABLES_BY_AT:
+        tx.run(f"DELETE FROM {table} WHERE at BETWEEN ? AND ?", low, high)
+    for table in schema.TABLES_BY_SID:
+        tx.run(f"DELETE FROM {table} WHERE sid = ?", header.sid)
+    tx.run("INSERT INTO deletions VALUES (?, ?, ?)", tx.next_revision(), header.id, header.uuid)
+    tx.headers.pop(header.id, None)
+
+
+def listing(tx: Tx, prefix: str | None, parent_id: Any, pinned: bool | None, before: int, limit: int) -> list[Header]:
+    """Headers by falling revision. A `parent_id` of `...` matches any."""
+    filters: list[tuple[str, tuple[Any, ...], str | None]] = []
+    if parent_id is not ...:
+        by_parent = ("parent_id = ?", (parent_id,), "sessions_by_parent")
+        filters.append(("parent_id IS NULL", (), None) if parent_id is None else by_parent)
+    if prefix:
+        # No UTF-8 string has the byte FF, so this bounds everything that starts with the prefix.
+        filters.append(("id >= ? AND id < ? || x'ff'", (prefix, prefix), "sqlite_autoindex_sessions_1"))
+    if pinned is not None:
+        filters.append(("pinned = 1", (), "sessions_pinned") if pinned else ("pinned = 0", (), None))
+    index = "sessions_by_revision"
+    for condition, values, narrow in filters:
+        probe = f"SELECT 1 FROM sessions INDEXED BY {narrow} WHERE {condition} LIMIT 1 OFFSET {_FEW}"
+        if narrow is not None and tx.value(probe, *values) is None:
+            index = narrow
+            break
+    where = " AND ".join(["revision < ?", *(condition for condition, _, _ in filters)])
+    rows = tx.rows(
+        f"{_SELECT} INDEXED BY {index} WHERE {where} ORDER BY revision DESC LIMIT ?",
+        *(before, *(value for _, values, _ in filters for value in values), limit),
+    )
+    return [Header(row) for row in rows]
+
+
+def latest_revision(tx: Tx) -> int:
+    return int(tx.value(f"SELECT {LATEST_REVISION}"))
+
+
+def changes(tx: Tx, after: int, id: str | None, limit: int) -> list[tuple[Any, ...]]:
+    """Rows of (revision, id, uuid, head, deleted) by rising revision: each session's latest, and deletions."""
+    only = "" if id is None else "AND id = ?3"
+    return tx.rows(
+        f"SELECT revision, id, uuid, head, 0 FROM sessions WHERE revision > ?1 {only} UNION ALL "
+        f"SELECT revision, id, uuid, revision, 1 FROM deletions WHERE revision > ?1 {only} ORDER BY 1 LIMIT ?2",
+        *((after, limit) if id is None else (after, limit, id)),
+    )
+
+
+def longest_ready(tx: Tx, now: float) -> str | None:
+    """The session that has waited longest for a run."""
+    rows = tx.rows(
+        "SELECT * FROM (SELECT ready_at, id FROM sessions WHERE ready_at IS NOT NULL ORDER BY ready_at LIMIT 1) "
+        "UNION ALL SELECT * FROM (SELECT due_at, id FROM sessions WHERE due_at <= ? ORDER BY due_at LIMIT 1)",
+        now,
+    )
+    return min(rows)[1] if rows else None
+
+
+def requires_lease(tx: Tx) -> bool:
+    return tx.value("SELECT 1 FROM settings WHERE name = 'require_lease'") is not None
+
+
+def set_require_lease(tx: Tx, required: bool) -> None:
+    tx.run("DELETE FROM settings WHERE name = 'require_lease'")
+    if required:
+        tx.run("INSERT INTO settings VALUES ('require_lease', 1)")
+    tx.require_lease = required

@@ -1,0 +1,28 @@
+"""The `state` table."""
+
+from typing import Any
+
+from tlstore.storage.engine.connection import Tx, decoded
+
+
+def get(tx: Tx, namespace: str, key: str, default: Any) -> Any:
+    raw = tx.value("SELECT value FROM state WHERE namespace = ? AND key = ?", namespace, key)
+    return default if raw is None else decoded(raw, f"state {key!r} of {namespace!r}")
+
+
+def put(tx: Tx, namespace: str, key: str, raw: bytes) -> None:
+    tx.run(
+        "INSERT INTO state VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET value = excluded.value",
+        namespace,
+        key,
+        raw,
+    )
+
+
+def remove(tx: Tx, namespace: str, key: str) -> bool:
+    return tx.run("DELETE FROM state WHERE namespace = ? AND key = ?", namespace, key) > 0
+
+
+def items(tx: Tx, namespace: str) -> dict[str, Any]:
+    rows = tx.rows("SELECT rowid, key, value FROM state WHERE namespace = ?", namespace)
+    return {key: decoded(raw, f"state {key!r} of {namespace!r}") for _, key, raw in sorted(rows)}

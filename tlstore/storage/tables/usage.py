@@ -1,0 +1,29 @@
+"""The `usage` table."""
+
+from typing import Any
+
+from tlstore.model.header import Header
+from tlstore.storage.engine.connection import Tx
+from tlstore.storage.schema import span
+
+
+def add(tx: Tx, header: Header, key: str | None, model: str | None, raw: bytes) -> bool:
+    """Append a record. Returns False if its key is taken."""
+    low, high = span(header.sid)
+    return bool(
+        tx.run(
+            "INSERT OR IGNORE INTO usage VALUES "
+            "(coalesce((SELECT max(at) FROM usage WHERE at BETWEEN ?1 AND ?2), ?1) + 1, ?, ?, ?, ?, ?)",
+            *(low, high, header.sid, key, model, tx.now, raw),
+        )
+    )
+
+
+def page(tx: Tx, header: Header | None, after: int, limit: int) -> list[tuple[Any, ...]]:
+    """Rows of (at, session id, model, record) after one, for a session or for the store."""
+    low, high = (0, (1 << 63) - 1) if header is None else span(header.sid)
+    return tx.rows(
+        "SELECT at, id, usage.model, record FROM usage CROSS JOIN sessions USING (sid) "
+        "WHERE at > ? AND at <= ? ORDER BY at LIMIT ?",
+        *(max(low, after), high, limit),
+    )

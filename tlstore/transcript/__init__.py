@@ -1,0 +1,1 @@
+"""Reading and changing a session's messages: turns, snapshots, saves, rewrites, rewinds and listings."""

@@ -1,0 +1,168 @@
+"""The staged rewrites: each checks its remit, then commits with the base's unsaved changes."""
+
+from collections.abc import Callable
+
+from tlstore._fastmerge import diff, same
+from tlstore.errors import Conflict, InvalidInput
+from tlstore.model import dialects, staging
+from tlstore.model.control import ARCHIVES, CONSUMED, ArchiveEvent
+from tlstore.model.header import Header
+from tlstore.model.message import Encoded, Message, encode_message
+from tlstore.model.session import Session
+from tlstore.model.staging import STAGED
+from tlstore.results import SaveResult
+from tlstore.storage.engine.connection import Tx
+from tlstore.storage.tables import fields, messages, sessions
+from tlstore.storage.tables.editor import Editor
+from tlstore.transaction.access import Access
+from tlstore.transcript.saving import Save, check_session
+
+
+class _Rewrite:
+    """The difference between a base and its staged copy."""
+
+    def __init__(self, access: Access, base: Session, staged: Session, remit: str) -> None:
+        if check_session(base) is check_session(staged) or base.uuid != staged.uuid:
+            raise InvalidInput("the staged snapshot must be a copy of the base: staged = base.copy()")
+        self.access, self._id, self._remit = access, base.id, remit
+        self.save = Save(access, base, keep=True)
+        old, new = self.save.seen, staged._capture()
+        self.save.followers.append((staged, new))
+        self.held, self.staged = old.messages(), new.messages()
+        edited, removed, inserted, appended = diff(self.held, len(self.held), self.staged)
+        self.edits = [(was, now) for was, now in edited if not same(was._body, now._body)]
+        self.archived = {now.id for _, now in edited if now._archived == STAGED}
+        self.added = [message for _, run in inserted for message in run] + appended
+        self.marks = dict(staged._consumed)
+        self.require(not removed, "removes a message")
+        self.require(old.scalars == new.scalars and same(old.metadata, new.metadata), "changes other fields")
+
+    def require(self, condition: object, fault: str) -> None:
+        if not condition:
+            raise InvalidInput(f"session {self._id!r}: the staged copy {fault}, but this call {self._remit}")
+
+    def require_no_archive(self) -> None:
+        self.require(not self.archived and not self.added, "archives or adds a message")
+
+    def encode(self, message: Message) -> Encoded:
+        return encode_message(message, f"message {message.id!r}", self.access.policy)
+
+    def commit(self, change: Callable[[Tx, Header], None] | None = None) -> SaveResult:
+        """Write the edits and the marks, and whatever `change` adds."""
+        entries = [(now.id, self.encode(now)) for _, now in self.edits]
+
+        def require_base_intact(tx: Tx, header: Header) -> None:
+            if (message := self.save.transcript.foreign_change()) is not None:
+                raise Conflict(
+                    f"message {message.id!r} of session {header.id!r} changed while the rewrite was staged; "
+                    "load the session and stage it again"
+                )
+
+        def rewrite(tx: Tx, header: Header) -> None:
+            if entries or change is not None or self.marks:
+                sessions.touch_control(tx, header, context_epoch=header.context_epoch + bool(entries or change))
+            for id, entry in entries:
+                if (stored := messages.find(tx, header, id)) is not None:
+                    self.save.transcript.editor.replace(stored, entry)
+            for key, call_id in self.marks.items():
+                fields.put(tx, header, CONSUMED, key, call_id)
+            if change is not None:
+                change(tx, header)
+
+        return self.save.run(before=require_base_intact, after=rewrite)
+
+
+def retrieval_window(access: Access, base: Session, staged: Session) -> SaveResult:
+    rewrite = _Rewrite(access, base, staged, "commits only staged.archive(...)")
+    rewrite.require(not rewrite.edits, "edits a message")
+    rewrite.require(rewrite.archived, "archives nothing")
+    rewrite.require(all(message._summary == STAGED for message in rewrite.added), "adds a message")
+    summaries = [message for message in rewrite.added if not message._archived]
+    rewrite.require(len(summaries) <= 1, "has more than one summary")
+    summary = rewrite.encode(summaries[0]) if summaries else None
+    # Whatever grows with the history is worked out here, before the lock is taken.
+    held = [message.id for message in rewrite.held]
+    last = max(index for index, id in enumerate(held) if id in rewrite.archived)
+    seen, through, known = set(held), held[: last + 1], rewrite.save.base.transcript
+    saved = [message for message in known.messages() if message.id in rewrite.archived]
+    rewrite.save.transcript.keep_ahead(set(through))
+
+    def archive(tx: Tx, header: Header) -> None:
+        stored = (messages.position_of(tx, header, id)[0] for id in reversed(through))
+        end = next((position for position in stored if position is not None), 0) + 1
+        covered = [
+            message
+            for message in messages.between(tx, header, before=end, active=True)
+            # What a trimmed snapshot has forgotten lies before the summary too.
+            if message.id in rewrite.archived
+            or (message.id not in seen and message._born <= known.head and staging.is_archivable(message))
+        ]
+        editor = rewrite.save.transcript.editor
+        if unstored := rewrite.archived - {message.id for message in covered}:
+            # What the policy kept off the disk leaves the snapshot's context with its neighbours.
+            for message in (*saved, *filter(None, editor.delta.values())):
+                if message.id in unstored and message._position not in rewrite.save.transcript.delta:
+                    editor.delta[message._position] = message._with(archived=header.context_epoch)
+        record_archive(editor, covered, end, summary)
+
+    return rewrite.commit(archive)
+
+
+def record_archive(editor: Editor, covered: list[Message], end: int, summary: Encoded | None) -> None:
+    """Archive stored messages under the header's context epoch, with a summary placed before position `end`."""
+    tx, header = editor.tx, editor.header
+    number, summary_id = header.context_epoch, None
+    editor.archive(covered, number)
+    if summary is not None and summary[0] is not None:
+        summary_id = summary[0].id
+        if messages.position_of(tx, header, summary_id)[0] is not None:
+            raise InvalidInput(f"session {header.id!r} already has a message with the summary's id {summary_id!r}")
+        editor.insert(end, [(summary[0]._with(summary=number), *summary[1:])])
+    if covered:
+        event = ArchiveEvent(number, covered[-1].id, summary_id, tx.now)
+        fields.put(tx, header, ARCHIVES, str(number), event._asdict())
+
+
+def prompt_rewrite(access: Access, base: Session, staged: Session) -> SaveResult:
+    rewrite = _Rewrite(access, base, staged, "changes only the content of system messages")
+    rewrite.require_no_archive()
+    rewrite.require(not rewrite.marks, "consumes an archive request")
+    for was, now in rewrite.edits:
+        rewrite.require(dialects.is_instruction(was._body), f"edits the {was.role} message {was.id!r}")
+        rest = dialects.without_content(was._body), dialects.without_content(now._body)
+        rewrite.require(same(*rest), f"changes another field of message {was.id!r}")
+    return rewrite.commit()
+
+
+def manual_archive_rejection(access: Access, base: Session, staged: Session) -> SaveResult:
+    rewrite = _Rewrite(access, base, staged, "commits only one staged.reject_archive_request(...)")
+    rewrite.require_no_archive()
+    rewrite.require(len(rewrite.edits) == 1, "does not edit exactly one message")
+    ((was, now),) = rewrite.edits
+    before, after = dialects.tool_results(was._body), dialects.tool_results(now._body)
+    rewrite.require([r.call_id for r in before] == [r.call_id for r in after], "changes which calls are answered")
+    changed = [new for old, new in zip(before, after, strict=True) if old != new]
+    rewrite.require(len(changed) == 1 and changed[0].is_error, "does not turn exactly one result into an error")
+    call_id = changed[0].call_id
+    blanked = [dialects.with_error_result(message._body, call_id, "") for message in (was, now)]
+    rewrite.require(same(*blanked), "changes more of the message than the result")
+    key = next(
+        (
+            request.key
+            for request in staging.archive_requests(rewrite.held)
+            if rewrite.held[request.place].id == was.id and request.call_id == call_id
+        ),
+        "",
+    )
+    rewrite.require(key, "edits the result of another tool")
+    rewrite.require(rewrite.marks.keys() <= {key}, "consumes another request")
+    rewrite.marks[key] = call_id
+    return rewrite.commit()
+
+
+def manual_archive_consumption(access: Access, base: Session, staged: Session) -> SaveResult:
+    rewrite = _Rewrite(access, base, staged, "commits only one staged.consume_archive_request(...)")
+    rewrite.require_no_archive()
+    rewrite.require(not rewrite.edits, "edits a message")
+    rewrite.require(len(rewrite.marks) == 1, "does not consume exactly one request")
+    return rewrite.commit()

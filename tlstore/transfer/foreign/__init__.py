@@ -1,0 +1,1 @@
+"""Importing other programs' conversations, a module a program."""

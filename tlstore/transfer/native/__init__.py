@@ -1,0 +1,1 @@
+"""tlstore's own export format, out and back in."""
