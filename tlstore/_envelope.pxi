@@ -8,16 +8,16 @@ cdef class Envelope:
     cdef readonly object created_at
     cdef readonly object turn_id
     cdef readonly dict _body
-    cdef readonly long long _position  # 0 until stored
+    cdef readonly long long position  # 0 until stored
     cdef readonly long long _archived  # the archive event that covers it, or 0
     cdef readonly long long _summary  # the archive event that it summarises, or 0
     cdef readonly long long _born  # the revision that first stored it
-    cdef readonly bint _odd
+    cdef readonly bint _needs_stdlib_json
     cdef readonly Py_ssize_t _size
     cdef Py_hash_t _id_hash  # here so that a search by id touches no other object
 
-    def _fill(self, str id, created_at, dict body, bint odd):
-        self.id, self.created_at, self._body, self._odd = id, created_at, body, odd
+    def _fill(self, str id, created_at, dict body, bint needs_stdlib_json):
+        self.id, self.created_at, self._body, self._needs_stdlib_json = id, created_at, body, needs_stdlib_json
         self._size, self._id_hash = 200 + _footprint(body, 0), hash(id)
 
     def _with(self, *, Envelope content=None, turn_id=None, position=None, archived=None, summary=None, born=None):
@@ -26,16 +26,16 @@ cdef class Envelope:
         if content is None:
             content = self
         twin.id, twin._id_hash, twin.created_at = self.id, self._id_hash, self.created_at
-        twin._body, twin._odd, twin._size = content._body, content._odd, content._size
+        twin._body, twin._needs_stdlib_json, twin._size = content._body, content._needs_stdlib_json, content._size
         twin.turn_id = self.turn_id if turn_id is None else turn_id or None
-        twin._position = self._position if position is None else position
+        twin.position = self.position if position is None else position
         twin._archived = self._archived if archived is None else archived
         twin._summary = self._summary if summary is None else summary
         twin._born = self._born if born is None else born
         return twin
 
 
-def decode_rows(type cls, list rows, decode, decode_odd):
+def decode_rows(type cls, list rows, decode, decode_stdlib):
     """Build messages from rows of (position, body, summary[, archived, born, id, created_at, turn_id]).
 
     A body is JSON bytes, or a private dict already decoded. A row that does not decode raises ValueError(position).
@@ -51,13 +51,13 @@ def decode_rows(type cls, list rows, decode, decode_odd):
                 try:
                     body = decode(row[1]) if type(row[1]) is bytes else row[1]
                 except ValueError:
-                    body = decode_odd(row[1])
-                    message._odd = True
+                    body = decode_stdlib(row[1])
+                    message._needs_stdlib_json = True
                 if type(body) is not dict:
                     raise TypeError("the body is not an object")
                 message._body = body
                 message._size = 200 + _footprint(body, 0)
-                message._position, message._summary = row[0], row[2]
+                message.position, message._summary = row[0], row[2]
                 if len(row) > 3:
                     message._archived, message._born, message.id = row[3], row[4], row[5]
                     message.created_at, message.turn_id, message._id_hash = row[6], row[7], hash(row[5])
@@ -72,10 +72,10 @@ def decode_rows(type cls, list rows, decode, decode_odd):
 
 
 def bodies(list messages, mend=None):
-    """The private bodies of the active messages. Odd ones go through `mend`, if given."""
+    """The private bodies of the active messages. Those with NaN or a lone surrogate go through `mend`, if given."""
     cdef Envelope message
     return [
-        mend(message._body) if message._odd and mend is not None else message._body
+        mend(message._body) if message._needs_stdlib_json and mend is not None else message._body
         for message in messages
         if not message._archived
     ]
@@ -101,7 +101,7 @@ cpdef Py_ssize_t locate(list log, Py_ssize_t count, long long position) except -
     cdef Py_ssize_t low = 0, middle
     while low < count:
         middle = (low + count) // 2
-        if (<Envelope?>log[middle])._position < position:
+        if (<Envelope?>log[middle]).position < position:
             low = middle + 1
         else:
             count = middle

@@ -56,7 +56,7 @@ def diff(list log not None, Py_ssize_t count, list current not None):
                 break
         message = <Envelope?>current[j]
         j += 1
-        k = locate(log, count, message._position) if message._position else count
+        k = locate(log, count, message.position) if message.position else count
         if k == count or (<Envelope?>log[k]).id != message.id:
             # Building an index costs as much as some twenty searches, and most saves add only a few messages.
             searches += 1

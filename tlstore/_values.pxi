@@ -3,7 +3,7 @@
 cdef enum:
     MAX_DEPTH = 200
     MAX_INT_BITS = 14000  # CPython refuses to print an integer of more than 4,300 digits
-    ODD = 1  # holds NaN, an infinity or a lone surrogate, which the fast codec mangles
+    NEEDS_STDLIB_JSON = 1  # holds NaN, an infinity or a lone surrogate, which the fast codec mangles
     FOREIGN = 2  # holds a tuple, a subclass or an SDK object
 
 
@@ -46,11 +46,11 @@ cdef int _inspect_text(text, Py_ssize_t* budget) except -1:
     elif kind == PyUnicode_4BYTE_KIND:
         for i in range(size):
             found |= ((<uint32_t*>data)[i] >> 11) == 0x1B
-    return ODD if found else 0
+    return NEEDS_STDLIB_JSON if found else 0
 
 
 cdef int _inspect(value, int depth, Py_ssize_t* budget) except -1:
-    """Return ODD and FOREIGN flags. The budget bounds the walk when one list is shared many times."""
+    """Return NEEDS_STDLIB_JSON and FOREIGN flags. The budget bounds the walk when one list is shared many times."""
     cdef int flags = 0
     cdef Py_ssize_t index = 0
     if type(value) is str:
@@ -63,7 +63,7 @@ cdef int _inspect(value, int depth, Py_ssize_t* budget) except -1:
             raise _Refusal("the integer has too many digits; store it as a string")
         return 0
     if type(value) is float:
-        return 0 if isfinite(<double>value) else ODD
+        return 0 if isfinite(<double>value) else NEEDS_STDLIB_JSON
     if isinstance(value, dict):
         if depth >= MAX_DEPTH:
             _too_deep()
@@ -125,7 +125,7 @@ cdef object _plain(value, int depth):
 
 
 def checked(value, path, Py_ssize_t limit):
-    """Return the value as built-in JSON types, itself if it already is, and whether it is odd."""
+    """Return the value as built-in JSON types, itself if it already is, and whether it needs the stdlib codec."""
     cdef Py_ssize_t budget = limit
     cdef int flags
     try:
@@ -138,7 +138,7 @@ def checked(value, path, Py_ssize_t limit):
         raise refusal.at(path) from refusal.__cause__
     except OverflowError:
         raise too_large(path, limit) from None
-    return value, (flags & ODD) != 0
+    return value, (flags & NEEDS_STDLIB_JSON) != 0
 
 
 def too_large(path, limit):

@@ -27,8 +27,8 @@ def read(chat):
     return contents(asyncio.run(chat.read_messages()))
 
 
-def glance(repo):
-    return repo._access.database.glance(lambda tx: tx.value("SELECT count(*) FROM sessions"))
+def try_read_nowait(repo):
+    return repo._access.database.try_read_nowait(lambda tx: tx.value("SELECT count(*) FROM sessions"))
 
 
 def test_a_cached_read_needs_no_thread_while_another_connection_holds_the_lock(path, chat, monkeypatch):
@@ -41,7 +41,7 @@ def test_a_cached_read_needs_no_thread_while_another_connection_holds_the_lock(p
 def test_it_gives_way_to_a_write_of_its_own_repository(repo, chat):
     with ThreadPoolExecutor(1) as thread, repo.transaction():
         repo.durable("a").append([user("uncommitted")])
-        assert thread.submit(glance, repo).result(60) is None
+        assert thread.submit(try_read_nowait, repo).result(60) is None
         assert thread.submit(read, chat).result(60) == ["one"]
 
 
@@ -68,10 +68,10 @@ def test_it_gives_way_to_a_close_that_is_waiting_for_a_read(repo, chat):
         reading = threads.submit(database.read, lambda _: finish.wait(60))
         wait_until(database._pool.is_reading)
         repo.list()
-        assert glance(repo) == 1
+        assert try_read_nowait(repo) == 1
         threads.submit(repo.close)
         wait_until(lambda: database.closed)
-        assert glance(repo) is None
+        assert try_read_nowait(repo) is None
         finish.set()
         assert reading.result()
     with pytest.raises(tlstore.InvalidInput, match="closed"):
@@ -80,7 +80,7 @@ def test_it_gives_way_to_a_close_that_is_waiting_for_a_read(repo, chat):
 
 def test_after_a_fork_both_sides_connect_in_a_thread(repo, chat):
     def use():
-        return glance(repo), read(chat)
+        return try_read_nowait(repo), read(chat)
 
     assert Child(use).result() == use() == (None, ["one"])
 
@@ -90,9 +90,9 @@ def test_an_interrupt_at_any_point_leaves_other_threads_able_to_read(repo, chat)
         repo.rename("a", "This connects the writer again.")
         with ThreadPoolExecutor(1) as thread:
             for point in itertools.count():
-                error = interrupted(lambda: glance(repo), point)
+                error = interrupted(lambda: try_read_nowait(repo), point)
                 assert not repo._access.database._pool.is_reading()
-                assert thread.submit(glance, repo).result() == 1
+                assert thread.submit(try_read_nowait, repo).result() == 1
                 if error is None:
                     break
         return point

@@ -7,6 +7,7 @@ import pytest
 import tlstore
 from tests.maintenance.files import KEY, churn, found, mark, sql, stored_bytes
 from tests.messages import assistant, call, contents, result, user
+from tlstore.model.codec import digest
 from tlstore.search import index
 
 MASK = "[REDACTED]"
@@ -53,10 +54,11 @@ def test_scrub_reaches_every_table_and_leaves_no_byte(repo, path, secret, text):
     assert b"zq7x" not in stored_bytes(path).lower()
     masked, session = f"see {MASK} here", repo.load("a")
     assert (session.title, session.tasks, session.questions[0].answer) == (masked, [masked], masked)
-    assert session.metadata == {"note": [masked], masked: 1, "other": 2}
+    key = f"{masked}#{digest(f'see {secret} here').hex()}"
+    assert session.metadata == {"note": [masked], key: 1, "other": 2}
     assert (session.messages[0].text, session.messages[0].archived) == (masked, True)
     assert repo.durable("a").drafts() == {"t3": masked}
-    assert repo.state.items("app") == {masked: {"value": masked}}
+    assert repo.state.items("app") == {key: {"value": masked}}
     stars = "*" * len(secret.encode())
     assert msgspec.msgpack.decode(repo.records.get("a", "graph", ["k"])["k"]) == [stars, {"n": 1}, f"see {stars} here"]
     assert repo.check() == []

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from tests.model.histories import real_histories, seeded, trees
 from tlstore.errors import InvalidInput
+from tlstore.model.codec import digest
 from tlstore.model.redaction import MASK, redact, redact_text, replace_text, split_stream
 
 RANDOM = "Zq7x" * 10
@@ -138,7 +139,8 @@ def test_real_transcripts_have_no_false_alarm():
 def test_a_given_string_is_replaced_in_every_spelling():
     needle = 'pä"ss/\n'
     tree = {needle: [f"a {needle} b", json.dumps({"x": needle}), json.dumps(json.dumps(needle))], "n": 1}
-    expected = {MASK: [f"a {MASK} b", json.dumps({"x": MASK}), json.dumps(json.dumps(MASK))], "n": 1}
+    key = f"{MASK}#{digest(needle).hex()}"
+    expected = {key: [f"a {MASK} b", json.dumps({"x": MASK}), json.dumps(json.dumps(MASK))], "n": 1}
     assert replace_text(tree, needle) == expected
     assert replace_text(expected, needle) is expected
     assert replace_text(expected, "RED") is expected

@@ -159,3 +159,15 @@ def test_a_fork_filters_what_a_looser_writer_stored(path, repo, other):
     assert other.load("s").messages[0].text == KEY
     other.delete("s")
     assert CANARY.encode() not in all_bytes(path) and repo.check() == []
+
+
+def test_metadata_keys_that_mask_alike_keep_a_value_each(path):
+    with tlstore.open(path, policy=tlstore.PersistencePolicy(redact_secrets=True)) as repo:
+        repo.create("s")
+        one, two = repo.load("s"), repo.load("s")
+        one.metadata["sk-" + "a1" * 16], two.metadata["sk-" + "b2" * 16] = 1, 2
+        repo.save(one)
+        repo.save(two)
+        stored = repo.load("s", cached=False).metadata
+    assert list(stored.values()) == [1, 2]
+    assert all(key.startswith("[REDACTED]#") for key in stored)

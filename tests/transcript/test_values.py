@@ -11,7 +11,7 @@ import tlstore
 from tests.messages import assistant, user
 from tlstore import InvalidInput, Message, Session
 
-ODD = [
+NEEDS_STDLIB_JSON = [
     *("\ud83d", "\ud83d\ude00", "😀", "a\0b", "\u2028", "\uffff0041"),
     *(float("nan"), float("inf"), float("-inf"), -0.0, 1.0, 1e22, 2**64 + 1, -(10**400), True, None),
     {"z": 1, "a": {"y": [], "b": {}}, "\udc00": 2},
@@ -19,7 +19,7 @@ ODD = [
 ]
 
 
-@pytest.mark.parametrize("value", ODD, ids=lambda value: ascii(value)[:20])
+@pytest.mark.parametrize("value", NEEDS_STDLIB_JSON, ids=lambda value: ascii(value)[:20])
 def test_a_value_comes_back_exactly(repo, other, chat, value):
     bodies = [{"v": value}, {"v": value, "large": "x" * 5000}]
     chat.commit_turn("t", bodies)

@@ -20,7 +20,7 @@ from tlstore.model.message import Body
 from tlstore.repository import SessionRepository, open
 from tlstore.sessions import Sessions
 from tlstore.transaction.session import copied_bodies
-from tlstore.transcript.reading import glance_at_messages
+from tlstore.transcript.reading import try_read_messages_nowait
 
 T = TypeVar("T")
 Store = str | os.PathLike[str] | SessionRepository | Execution | aio.SessionRepository | aio.Execution
@@ -108,8 +108,8 @@ def dispatcher(sessions: Sessions) -> Dispatcher:
 def read_bodies(sessions: Sessions, id: str, limit: int | None) -> Awaitable[list[Body]]:
     """Fresh copies of a session's last bodies, exactly as stored; none if it is absent."""
     access = sessions._access
-    glance = partial(glance_at_messages, access, id, None, limit, False)
-    return dispatcher(sessions).read_soon(glance, partial(access.read, partial(copied_bodies, access, id, limit)))
+    try_nowait = partial(try_read_messages_nowait, access, id, None, limit, False)
+    return dispatcher(sessions).read_soon(try_nowait, partial(access.read, partial(copied_bodies, access, id, limit)))
 
 
 class Uncancellable(Generic[T]):

@@ -142,10 +142,10 @@ class Dispatcher:
         """For a call that never waits for the write lock."""
         return self._reads.submit(_Job(call, 0, None))
 
-    async def read_soon(self, glance: Callable[[], T | None], call: Callable[[], T]) -> T:
-        """`read`, unless `glance` has the result at once: a hop to a thread costs more than a cached read."""
+    async def read_soon(self, try_nowait: Callable[[], T | None], call: Callable[[], T]) -> T:
+        """`read`, unless `try_nowait` has the result at once: a hop to a thread costs more than a cached read."""
         await asyncio.sleep(0)  # A task that polls must still let the others run.
-        result = glance()
+        result = try_nowait()
         return await self.read(call) if result is None else result
 
     def write(self, call: Callable[[], T], discard: Callable[[T], object] | None = None) -> "asyncio.Future[T]":

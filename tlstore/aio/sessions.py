@@ -16,7 +16,7 @@ from tlstore.scheduling.leases import POLL_SECONDS
 from tlstore.sessions import Sessions as _Sync
 from tlstore.transaction.access import run_callback
 from tlstore.transcript.listing import Feed
-from tlstore.transcript.reading import glance_at_messages
+from tlstore.transcript.reading import try_read_messages_nowait
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -48,7 +48,7 @@ class DurableSession(AsyncWrapper[_Durable]):
         """The active messages as fresh dicts, as `tlstore.DurableSession.read_messages` gives them."""
         chat = self._sync
         return await self._dispatcher.read_soon(
-            partial(glance_at_messages, chat._access, chat.id, chat._header, limit, repair),
+            partial(try_read_messages_nowait, chat._access, chat.id, chat._header, limit, repair),
             partial(chat.read_messages, limit, repair=repair),
         )
 

@@ -29,21 +29,21 @@ class Tail:
     def __init__(self, repo: tlstore.SessionRepository, id: str, last: int | None) -> None:
         self._access = repo._access
         self.header = snapshots.lifetime(repo._access, id, False)
-        self._position = 0
+        self.position = 0
         if last is not None and last < self.header.message_count:
-            self._position = self._access.read(partial(self._before_last, last))
+            self.position = self._access.read(partial(self._before_last, last))
 
     def _before_last(self, last: int, tx: Tx) -> int:
         newest_first = enumerate(messages.scan(tx, live_header(tx, self.header), reverse=True))
-        return next((message._position for index, message in newest_first if index == last), 0)
+        return next((message.position for index, message in newest_first if index == last), 0)
 
     def _page(self, tx: Tx) -> list[Message]:
         self.header = live_header(tx, self.header).copy()
-        return messages.between(tx, self.header, self._position, limit=_PAGE)
+        return messages.between(tx, self.header, self.position, limit=_PAGE)
 
     def unread(self) -> Iterator[Message]:
         while page := self._access.read(self._page):
-            self._position = page[-1]._position
+            self.position = page[-1].position
             yield from page
 
 

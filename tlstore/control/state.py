@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from tlstore.model.codec import digest
 from tlstore.model.limits import check_id, check_key
 from tlstore.storage.tables import state
 from tlstore.transaction.access import Access
@@ -15,9 +14,7 @@ class SharedState:
         self._access = access
 
     def _name(self, namespace: str, key: str) -> tuple[str, str]:
-        masked = self._access.filtered_text(check_key(key))
-        # Keys that differ only in a credential must not share a value.
-        return check_id(namespace, "namespace"), masked if masked == key else f"{masked}#{digest(key).hex()}"
+        return check_id(namespace, "namespace"), self._access.filtered_key(check_key(key))
 
     def get(self, namespace: str, key: str, default: Any = None) -> Any:
         """A fresh copy of the value, or `default`."""

@@ -15,8 +15,8 @@ from tlstore.scheduling import queue
 from tlstore.search import index
 from tlstore.storage import audit, inventory, search, values
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.schema import MAX_POSITION, span
 from tlstore.storage.tables import blobs, inbox, messages, sessions
+from tlstore.storage.tables.keys import MAX_POSITION, span
 from tlstore.transaction.access import Access
 
 _Findings = Iterator[tuple[str, str]]

@@ -1,12 +1,11 @@
 """What a scrub does to one value, whatever its form."""
 
-import json
 import re
 from typing import Any, TypeVar
 
 from tlstore.model.codec import encode
 from tlstore.model.limits import LARGEST_INTEGER
-from tlstore.model.redaction import mask_bytes, redact, replace_text
+from tlstore.model.redaction import escaped_forms, mask_bytes, redact, replace_text
 
 T = TypeVar("T")
 
@@ -19,13 +18,7 @@ class Masker:
 
     def __init__(self, text: str | None) -> None:
         self._text = text
-        self._forms: list[bytes] = []
-        if text is not None:
-            replace_text("", text)  # Checks it.
-            forms = {text}
-            for _ in range(2):
-                forms |= {json.dumps(form, ensure_ascii=plain)[1:-1] for form in forms for plain in (True, False)}
-            self._forms = sorted((form.encode(errors="surrogatepass") for form in forms), key=len, reverse=True)
+        self._forms = [] if text is None else [form.encode(errors="surrogatepass") for form in escaped_forms(text)]
         self._is_number = text is not None and not text.strip("0123456789.-+e")
         # Any way of writing the text in JSON has its longest run of plain characters.
         self._core = max(re.findall(r"[ !#-.0-\[\]-~]*", text or ""), key=len).encode()

@@ -20,9 +20,9 @@ from tlstore.results import Progress, Scrubbed
 from tlstore.scheduling import leases
 from tlstore.storage import inventory, search, values
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.schema import MAX_POSITION
 from tlstore.storage.tables import inbox, messages, sessions, turns
 from tlstore.storage.tables.editor import Editor
+from tlstore.storage.tables.keys import MAX_POSITION
 from tlstore.storage.values import Row, Table
 from tlstore.transaction.access import Access, live_header
 from tlstore.transcript import reading

@@ -14,7 +14,7 @@ _encode = msgspec.json.Encoder().encode
 decode_plain = msgspec.json.Decoder().decode
 
 
-def _encode_odd(value: object) -> bytes:
+def _encode_stdlib(value: object) -> bytes:
     """Write NaN, infinities and lone surrogates, which msgspec drops or refuses."""
     text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
     # A low surrogate after a high one stays raw: two escapes would read back as a single character.
@@ -22,14 +22,14 @@ def _encode_odd(value: object) -> bytes:
     return re.sub(lone, lambda match: f"\\u{ord(match[0]):04x}", text).encode(errors="surrogatepass")
 
 
-def decode_odd(raw: bytes | str) -> Any:
-    """Read what `_encode_odd` wrote."""
+def decode_stdlib(raw: bytes | str) -> Any:
+    """Read what `_encode_stdlib` wrote."""
     return json.loads(raw if isinstance(raw, str) else raw.decode("utf-8-sig", "surrogatepass"))
 
 
-def encode_checked(tree: object, odd: bool, path: str, limit: int) -> bytes:
+def encode_checked(tree: object, needs_stdlib_json: bool, path: str, limit: int) -> bytes:
     """Encode the result of `checked`."""
-    raw = _encode_odd(tree) if odd else _encode(tree)
+    raw = _encode_stdlib(tree) if needs_stdlib_json else _encode(tree)
     if len(raw) > limit:
         raise too_large(path, limit)
     return raw
@@ -37,8 +37,8 @@ def encode_checked(tree: object, odd: bool, path: str, limit: int) -> bytes:
 
 def encode(value: object, path: str = "value", limit: int = METADATA_BYTES) -> bytes:
     """Check and encode a value. Raises `InvalidInput` naming the place below `path`."""
-    tree, odd = checked(value, path, limit)
-    return encode_checked(tree, odd, path, limit)
+    tree, needs_stdlib_json = checked(value, path, limit)
+    return encode_checked(tree, needs_stdlib_json, path, limit)
 
 
 def decode(raw: bytes | str) -> Any:
@@ -46,7 +46,7 @@ def decode(raw: bytes | str) -> Any:
     try:
         return decode_plain(raw)
     except ValueError:
-        return decode_odd(raw)
+        return decode_stdlib(raw)
 
 
 def freeze(value: object, path: str, limit: int = METADATA_BYTES) -> Any:

@@ -63,7 +63,7 @@ def window(newest_first: Iterable[Message], oldest_first: Iterable[Message], lim
             break
     leading = []
     for message in oldest_first:
-        if tail and message._position >= tail[-1]._position:
+        if tail and message.position >= tail[-1].position:
             break
         if not (message._summary or dialects.is_instruction(message._body)):
             break

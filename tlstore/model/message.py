@@ -22,10 +22,10 @@ class SDKObject(Protocol):
 
 
 def _checked_body(value: object, path: str) -> tuple[Body, bool]:
-    body, odd = checked(value, path, MESSAGE_BYTES)
+    body, needs_stdlib_json = checked(value, path, MESSAGE_BYTES)
     if type(body) is not dict:
         raise InvalidInput(f"{path}: a message is a JSON object, not {type(value).__name__}")
-    return body, odd
+    return body, needs_stdlib_json
 
 
 def new_id() -> str:
@@ -36,21 +36,24 @@ def new_id() -> str:
 class Message(Envelope):
     """An immutable envelope around any JSON object, which it keeps verbatim.
 
-    `id` is unique within a session, `created_at` is in seconds since the epoch, and `turn_id` names the turn
-    that stored it. Raises `InvalidInput`, naming the path, if the body is not JSON or is past a limit.
+    `id` is unique within a session, `created_at` is in seconds since the epoch, `turn_id` names the turn
+    that stored it, and `position` orders it in its session, or is 0 if it is unstored.
+    Raises `InvalidInput`, naming the path, if the body is not JSON or is past a limit.
     """
 
     __slots__ = ()
 
     def __init__(self, body: Mapping[str, Any] | SDKObject, *, id: str | None = None) -> None:
-        tree, odd = _checked_body(body, "message")
-        self._fill(new_id() if id is None else check_id(id, "message id"), time.time(), copy_tree(tree), odd)
+        tree, needs_stdlib_json = _checked_body(body, "message")
+        self._fill(
+            new_id() if id is None else check_id(id, "message id"), time.time(), copy_tree(tree), needs_stdlib_json
+        )
 
     @classmethod
     def _wrap(cls, body: object, path: str, id: str, created_at: float) -> Self:
-        tree, odd = _checked_body(body, path)
+        tree, needs_stdlib_json = _checked_body(body, path)
         message = cls.__new__(cls)
-        message._fill(id, created_at, copy_tree(tree), odd)
+        message._fill(id, created_at, copy_tree(tree), needs_stdlib_json)
         return message
 
     @property
@@ -82,7 +85,7 @@ class Message(Envelope):
         return self.id == other.id and self.archived == other.archived and same(self._body, other._body)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        marks = {"position": self._position, "archived": self._archived, "summary": self._summary, "born": self._born}
+        marks = {"position": self.position, "archived": self._archived, "summary": self._summary, "born": self._born}
         return _unpickle, (self._body, self.id, self.created_at, marks | {"turn_id": self.turn_id})
 
     def __hash__(self) -> int:
@@ -108,14 +111,14 @@ def encode_message(item: object, path: str, policy: PersistencePolicy | None) ->
     if isinstance(item, Message):
         # Archive marks belong to the session that the message was read from.
         message = item._with(archived=0, summary=0) if item._archived or item._summary else item
-        body, odd = item._body, item._odd
+        body, needs_stdlib_json = item._body, item._needs_stdlib_json
     else:
-        message, (body, odd) = None, _checked_body(item, path)
+        message, (body, needs_stdlib_json) = None, _checked_body(item, path)
     if policy is not None:
         filtered = filter_message(body, policy)
         if filtered is not body:
             return message, filtered, b"" if filtered is None else encode(filtered, path, MESSAGE_BYTES)
-    return message, body, encode_checked(body, odd, path, MESSAGE_BYTES)
+    return message, body, encode_checked(body, needs_stdlib_json, path, MESSAGE_BYTES)
 
 
 def encode_messages(items: Iterable[object], policy: PersistencePolicy | None) -> list[Encoded]:

@@ -49,7 +49,7 @@ def dump(session: Session) -> dict[str, Any]:
         "transcript": [transcript.head, transcript.last_position, transcript.partial, transcript.loaded],
         # A digest is enough to tell an edited message from the stored one.
         "messages": [
-            [old.id, old._position, old._archived, old._summary, digest_of(old)]
+            [old.id, old.position, old._archived, old._summary, digest_of(old)]
             for old in (transcript.messages() if header.revision else ())
         ],
         "staged": {

@@ -55,7 +55,7 @@ class Transcript(NamedTuple):
 
     def at(self, position: int) -> Message | None:
         index = locate(self.log, self.length, position)
-        return self.log[index] if index < self.length and self.log[index]._position == position else None
+        return self.log[index] if index < self.length and self.log[index].position == position else None
 
     def grown(self, added: list[Message], head: int, last_position: int) -> "Transcript":
         """The transcript after an append."""
@@ -68,13 +68,13 @@ class Transcript(NamedTuple):
         """The transcript after a change. With `forget`, the delta also drops messages that stay stored."""
         positions = sorted(delta)
         arrivals = [message for position in positions if (message := delta[position]) is not None]
-        overlaps = bool(positions and self.length and positions[0] <= self.log[self.length - 1]._position)
+        overlaps = bool(positions and self.length and positions[0] <= self.log[self.length - 1].position)
         gone = [old for position in positions if (old := self.at(position)) is not None] if overlaps else []
         if self.partial:
             held = {message.id for message in gone}
             arrivals = [message for message in arrivals if message._born > self.head or message.id in held]
         if overlaps:
-            log = self._splice(positions, {message._position: message for message in arrivals})
+            log = self._splice(positions, {message.position: message for message in arrivals})
         else:
             log = extend(self.log, self.length, arrivals) if arrivals else self.log
         length = self.length - len(gone) + len(arrivals)
@@ -87,7 +87,7 @@ class Transcript(NamedTuple):
         for position in positions:
             index = locate(self.log, self.length, position)
             log += self.log[start:index]
-            start = index + (index < self.length and self.log[index]._position == position)
+            start = index + (index < self.length and self.log[index].position == position)
             if position in arrivals:
                 log.append(arrivals[position])
         log += self.log[start : self.length]

@@ -10,9 +10,9 @@ from tlstore.search import text
 from tlstore.storage import search
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.engine.database import Database
-from tlstore.storage.schema import MAX_POSITION
 from tlstore.storage.search import BATCH_BYTES, BATCH_ROWS, Mark
 from tlstore.storage.tables import sessions
+from tlstore.storage.tables.keys import MAX_POSITION
 
 T = TypeVar("T")
 MarkOf = Callable[[Tx, int], Mark | None]

@@ -11,9 +11,9 @@ from tlstore.search import index, text
 from tlstore.search.punctuation import Literals
 from tlstore.storage import search
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.schema import MAX_POSITION
 from tlstore.storage.search import Mark
 from tlstore.storage.tables import messages, sessions
+from tlstore.storage.tables.keys import MAX_POSITION
 from tlstore.transaction.access import Access
 
 # How long a search waits for the write lock before it does without.

@@ -9,7 +9,7 @@ import apsw
 from tlstore.model.header import STATUSES
 from tlstore.storage import schema, search
 from tlstore.storage.engine.connection import LATEST_REVISION, MEMORY, Tx
-from tlstore.storage.schema import MAX_POSITION
+from tlstore.storage.tables.keys import MAX_POSITION
 
 # Damage tends to come in runs, and the first of them tell enough.
 MOST = 100

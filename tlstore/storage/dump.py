@@ -11,8 +11,8 @@ from tlstore.model.header import Header
 from tlstore.model.limits import LARGEST_INTEGER
 from tlstore.model.transcript import position_in
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.schema import MAX_POSITION, span
 from tlstore.storage.tables import blobs, messages, turns
+from tlstore.storage.tables.keys import MAX_POSITION, span
 
 # A kind of row, and its values by name. Stored JSON stays encoded.
 Row = tuple[str, dict[str, Any]]

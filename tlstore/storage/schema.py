@@ -71,13 +71,6 @@ LADDER = (_FORMAT_1,)
 TABLES_BY_AT = ("messages", "archive", "edits", "inbox", "usage")
 TABLES_BY_SID = ("message_ids", "turns", "drafts", "fields", "records", "sessions")
 
-MAX_POSITION = (1 << 32) - 1
-
-
-def span(sid: int) -> tuple[int, int]:
-    """The first and last `at` that a session can use."""
-    return sid << 32, (sid << 32) + MAX_POSITION
-
 
 def version_of(cursor: Cursor, path: str) -> int:
     """The file's format, 0 if it is empty. Raises `Unsupported` for a foreign or newer file."""

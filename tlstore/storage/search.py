@@ -9,8 +9,8 @@ from typing import NamedTuple, cast
 import apsw
 
 from tlstore.storage.engine.connection import MEMORY, Tx
-from tlstore.storage.schema import MAX_POSITION, span
 from tlstore.storage.tables.blobs import BODY
+from tlstore.storage.tables.keys import MAX_POSITION, span
 
 _TOKENIZER = "unicode61", "remove_diacritics", "0", "categories", "L* N* M* Co So"
 _TABLE = f'CREATE VIRTUAL TABLE search USING fts5(text, tokenize = "{" ".join(map(repr, _TOKENIZER))}")'

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.schema import MAX_POSITION
+from tlstore.storage.tables.keys import MAX_POSITION
 
 _PAGE = 200
 _PAGE_BYTES = 1 << 20

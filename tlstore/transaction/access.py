@@ -10,7 +10,7 @@ from tlstore.model import codec
 from tlstore.model.control import Fields
 from tlstore.model.header import Header
 from tlstore.model.policy import PersistencePolicy
-from tlstore.model.redaction import redact, redact_text
+from tlstore.model.redaction import mask_key, redact, redact_text
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.engine.database import Database
 from tlstore.storage.tables import sessions
@@ -65,8 +65,8 @@ class Access:
     def read(self, body: Callable[[Tx], T]) -> T:
         return self.database.read(body if self.fence is None else self._fenced(self.fence, body))
 
-    def glance(self, body: Callable[[Tx], T]) -> T | None:
-        return self.database.glance(body if self.fence is None else self._fenced(self.fence, body))
+    def try_read_nowait(self, body: Callable[[Tx], T]) -> T | None:
+        return self.database.try_read_nowait(body if self.fence is None else self._fenced(self.fence, body))
 
     def write(self, body: Callable[[Tx], T]) -> T:
         return self.database.write(body if self.fence is None else self._fenced(self.fence, body))
@@ -90,6 +90,9 @@ class Access:
 
     def filtered_text(self, text: str) -> str:
         return redact_text(text) if self._redacts else text
+
+    def filtered_key(self, key: str) -> str:
+        return mask_key(key) if self._redacts else key
 
     def storable(self, value: object, path: str) -> Any:
         """A private, checked and filtered copy of a caller's value."""

@@ -34,7 +34,7 @@ def encode_entry(access: Access, body: Mapping[str, Any], id: object, path: str)
 
 def encode_values(access: Access, values: Mapping[str, Any]) -> Values:
     return {
-        access.filtered_text(check_key(key)): access.encode_under(key, value, f"state[{key!r}]")
+        access.filtered_key(check_key(key)): access.encode_under(key, value, f"state[{key!r}]")
         for key, value in values.items()
     }
 
@@ -146,7 +146,7 @@ class Log:
 
     def remove_leading(self, expired: Callable[[Body], bool], before: Message) -> None:
         """Remove the expired messages that come before both a message and the first active one that is not."""
-        found = messages.scan(self._tx, self.header, before=before._position)
+        found = messages.scan(self._tx, self.header, before=before.position)
         leading = takewhile(lambda message: message.archived or expired(message._body), found)
         self.remove(message for message in leading if not message.archived or expired(message._body))
 

@@ -10,9 +10,9 @@ from tlstore.model.policy import filter_message
 from tlstore.model.session import Session, new_header
 from tlstore.scheduling import leases, queue
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.schema import MAX_POSITION
 from tlstore.storage.tables import fields, messages, sessions, turns
 from tlstore.storage.tables.editor import Editor, copy_transcript
+from tlstore.storage.tables.keys import MAX_POSITION
 from tlstore.transaction.access import Access
 from tlstore.transcript import reading, snapshots
 

@@ -87,7 +87,7 @@ class TranscriptMerge:
         return None
 
     def _was_edited(self, old: Message, stored: Message) -> bool:
-        return stored._position in self.delta and not self._is_stored_as(old, stored)
+        return stored.position in self.delta and not self._is_stored_as(old, stored)
 
     def _is_stored_as(self, mine: Message, stored: Message) -> bool:
         return has_body(mine, stored._body) or same(filter_message(mine._body, self._access.policy), stored._body)
@@ -107,7 +107,7 @@ class TranscriptMerge:
         for old in self._removed:
             stored = messages.find(tx, header, old.id)
             if stored is None:
-                self.delta.setdefault(old._position, None)
+                self.delta.setdefault(old.position, None)
             elif self._was_edited(old, stored):
                 self._lose(old.id, stored, None)
             else:
@@ -128,7 +128,7 @@ class TranscriptMerge:
             old = self.base.log[index]
             if messages.position_of(self._tx, self._header, old.id)[0] is not None:
                 return
-            self.delta.setdefault(old._position, None)
+            self.delta.setdefault(old.position, None)
 
     def _place_insertions(self) -> list[Encoded]:
         """Put each run before the snapshot's next message that is still stored, and return those that have none."""
@@ -146,7 +146,7 @@ class TranscriptMerge:
     def _followers(self, first: Message, stop: str | None) -> Iterator[str]:
         """The ids of the base's messages that the snapshot still holds, from `first` up to `stop`."""
         log, length = self.base[:2]
-        for index in range(locate(log, length, first._position), length):
+        for index in range(locate(log, length, first.position), length):
             if log[index].id == stop:
                 return
             if log[index].id not in self._dropped:
@@ -154,11 +154,11 @@ class TranscriptMerge:
 
     def _unstored_predecessor(self, message: Message) -> int:
         """The position of the base's message before this one, if the policy kept it off the disk."""
-        index = locate(self.base.log, self.base.length, message._position)
+        index = locate(self.base.log, self.base.length, message.position)
         if not index or self._access.policy is None:
             return 0
         previous = self.base.log[index - 1]
-        return previous._position if messages.position_of(self._tx, self._header, previous.id) == (None, 0) else 0
+        return previous.position if messages.position_of(self._tx, self._header, previous.id) == (None, 0) else 0
 
     def _end_of_base(self) -> int:
         """Where the base's messages end now: an insertion may have moved them past its last position."""
@@ -179,8 +179,8 @@ class TranscriptMerge:
             self.editor.replace(stored, entry)
         elif stored is None and removed <= self.base.head:
             # The policy kept the old body off the disk, so this one has no row to replace.
-            self.delta.setdefault(old._position, None)
-            self.editor.insert(old._position, [entry])
+            self.delta.setdefault(old.position, None)
+            self.editor.insert(old.position, [entry])
         elif stored is None or not same(stored._body, body):
             self._lose(old.id, stored, message)
 
@@ -222,7 +222,7 @@ class TranscriptMerge:
         """The new base. This may copy a list of every message, so it runs after the lock is released."""
         base = self.base
         if self._forgotten:
-            gone = dict.fromkeys(message._position for message in self._forgotten)
+            gone = dict.fromkeys(message.position for message in self._forgotten)
             base = base.apply(gone, base.head, base.last_position, forget=True)
         if self._access.policy is not None:
             self._unfilter()

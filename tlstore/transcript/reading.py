@@ -18,12 +18,12 @@ from tlstore.model.transcript import STRIDE, Transcript
 from tlstore.scheduling import queue
 from tlstore.storage.engine.cache import Cache
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.schema import MAX_POSITION
 from tlstore.storage.tables import fields, messages, sessions
+from tlstore.storage.tables.keys import MAX_POSITION
 from tlstore.transaction.access import Access, live_header
 
 # The cache's views of a session: every message, the bodies of the active ones, and its fields.
-WHOLE, BRIEF, FIELDS = "whole", "brief", "fields"
+WHOLE, BODY_ONLY, FIELDS = "whole", "body_only", "fields"
 
 
 class _Entry(NamedTuple):
@@ -35,16 +35,16 @@ class _Entry(NamedTuple):
 
 def _entry(cache: Cache | None, tx: Tx, header: Header, view: str) -> _Entry:
     """A session's transcript, fetching only what has changed since it was cached."""
-    key, brief = (header.born, view), view == BRIEF
+    key, body_only = (header.born, view), view == BODY_ONLY
     entry: _Entry | None = None if cache is None else cache.get(key)
     if entry is not None and entry.transcript.head == header.head:
         return entry
     if entry is not None and entry.transcript.head < header.head:
         old = entry.transcript
-        delta = messages.delta(tx, header, old.head, old.last_position, brief=brief)
+        delta = messages.delta(tx, header, old.head, old.last_position, body_only=body_only)
         transcript = old.apply(delta, header.head, header.last_position)
     else:
-        found = messages.all_brief(tx, header) if brief else messages.between(tx, header)
+        found = messages.all_body_only(tx, header) if body_only else messages.between(tx, header)
         transcript = Transcript.of(found, header.head, header.last_position)
     fresh = _Entry(transcript, {})
     if cache is not None and tx.is_committed(header.head) and (entry is None or entry.transcript.head < header.head):
@@ -68,13 +68,13 @@ def current_fields(cache: Cache | None, tx: Tx, header: Header) -> Fields:
 
 
 def evict(cache: Cache, header: Header) -> None:
-    for view in (WHOLE, BRIEF, FIELDS):
+    for view in (WHOLE, BODY_ONLY, FIELDS):
         cache.discard((header.born, view))
 
 
 def extend_cache(cache: Cache, tx: Tx, header: Header, before: int, entries: list[Encoded]) -> None:
     """When an append onto the head `before` commits, extend the cached history, so the next read fetches nothing."""
-    key, head, last = (header.born, BRIEF), header.head, header.last_position
+    key, head, last = (header.born, BODY_ONLY), header.head, header.last_position
 
     def extend() -> None:
         cached = cache.get(key)
@@ -90,7 +90,7 @@ def extend_cache(cache: Cache, tx: Tx, header: Header, before: int, entries: lis
 
 def _is_cached(cache: Cache, header: Header) -> bool:
     """Whether the active bodies can be had without reading any."""
-    entry = cache.get((header.born, BRIEF))
+    entry = cache.get((header.born, BODY_ONLY))
     return entry is not None and entry.transcript.head == header.head
 
 
@@ -98,7 +98,7 @@ def read_messages(access: Access, known: Header, limit: int | None, repair: bool
     return copy_tree(access.read(lambda tx: _context(access, tx, live_header(tx, known), limit, repair)))
 
 
-def glance_at_messages(
+def try_read_messages_nowait(
     access: Access, id: str, known: Header | None, limit: int | None, repair: bool
 ) -> list[Body] | None:
     """`read_messages` if that needs only the session's header and no waiting, and otherwise None."""
@@ -109,7 +109,7 @@ def glance_at_messages(
             return None
         return _context(access, tx, header, limit, repair)
 
-    return copy_tree(access.glance(body))
+    return copy_tree(access.try_read_nowait(body))
 
 
 def _context(access: Access, tx: Tx, header: Header, limit: int | None, repair: bool) -> list[Body]:
@@ -124,7 +124,7 @@ def active_bodies(
     """The last `limit` active bodies, repaired if the `held` calls are given. Copy them for a caller."""
     if limit is not None and limit < header.message_count - header.archived_count:
         return _view(_tail(cache, tx, header, limit, widen=held is not None), held)
-    transcript, views = _entry(cache, tx, header, BRIEF)
+    transcript, views = _entry(cache, tx, header, BODY_ONLY)
     view = views.get(held)
     if view is None:
         view = _view(transcript.messages(), held)
@@ -138,15 +138,15 @@ def _view(found: list[Message], held: frozenset[str] | None) -> list[Body]:
 
 
 def _tail(cache: Cache, tx: Tx, header: Header, limit: int, widen: bool) -> list[Message]:
-    if (header.born, BRIEF) in cache:
-        log, length = _entry(cache, tx, header, BRIEF).transcript[:2]
+    if (header.born, BODY_ONLY) in cache:
+        log, length = _entry(cache, tx, header, BODY_ONLY).transcript[:2]
         if not widen:
             return log[length - limit : length]
         return history.window((log[i] for i in range(length - 1, -1, -1)), (log[i] for i in range(length)), limit)
     if not widen:
-        return messages.between(tx, header, limit=limit, reverse=True, brief=True)[::-1]
-    newest_first = messages.scan(tx, header, page=limit + 4, reverse=True, brief=True)
-    return history.window(newest_first, messages.scan(tx, header, page=2, brief=True), limit)
+        return messages.between(tx, header, limit=limit, reverse=True, body_only=True)[::-1]
+    newest_first = messages.scan(tx, header, page=limit + 4, reverse=True, body_only=True)
+    return history.window(newest_first, messages.scan(tx, header, page=2, body_only=True), limit)
 
 
 def position_of(tx: Tx, header: Header, id: Any) -> int:
@@ -184,5 +184,5 @@ def has_call_after(tx: Tx, header: Header, call_id: str | None, position: int) -
 
 def open_calls_after(tx: Tx, header: Header, position: int) -> list[ToolCall]:
     """The calls at the end of the transcript that have no result, leaving out those up to a position."""
-    newest_first = messages.scan(tx, header, position, page=4, reverse=True, brief=True)
+    newest_first = messages.scan(tx, header, position, page=4, reverse=True, body_only=True)
     return open_calls(last_group(message._body for message in newest_first))

@@ -101,8 +101,8 @@ def retrieval_window(access: Access, base: Session, staged: Session) -> SaveResu
         if unstored := rewrite.archived - {message.id for message in covered}:
             # What the policy kept off the disk leaves the snapshot's context with its neighbours.
             for message in (*saved, *filter(None, editor.delta.values())):
-                if message.id in unstored and message._position not in rewrite.save.transcript.delta:
-                    editor.delta[message._position] = message._with(archived=header.context_epoch)
+                if message.id in unstored and message.position not in rewrite.save.transcript.delta:
+                    editor.delta[message.position] = message._with(archived=header.context_epoch)
         record_archive(editor, covered, end, summary)
 
     return rewrite.commit(archive)

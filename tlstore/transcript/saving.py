@@ -128,7 +128,7 @@ class Save:
         if merged is stored:
             return current
         for key in stored.keys() - merged.keys():
-            fields.remove(tx, header, METADATA, access.filtered_text(key))
+            fields.remove(tx, header, METADATA, access.filtered_key(key))
         for key, value in merged.items():
             if key not in stored or value is not stored[key]:
                 raw = (
@@ -136,7 +136,7 @@ class Save:
                     if value is content.metadata[key]
                     else access.encode_under(key, value, "metadata")
                 )
-                fields.put_encoded(tx, header, METADATA, access.filtered_text(key), raw)
+                fields.put_encoded(tx, header, METADATA, access.filtered_key(key), raw)
         snapshots.check_metadata_size(tx, header)
         return current | {METADATA: merged}
 

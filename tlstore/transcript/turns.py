@@ -182,7 +182,7 @@ def append(access: Access, known: Header, items: Iterable[MessageLike], expected
             if (message := entry[0]) is not None:
                 position, removed = messages.position_of(tx, header, message.id)
                 # A removed message comes back only from a caller who read it, never from a retry.
-                if message.id in seen or position is not None or (removed and not message._position):
+                if message.id in seen or position is not None or (removed and not message.position):
                     continue
                 seen.add(message.id)
             if entry[1] is not None:

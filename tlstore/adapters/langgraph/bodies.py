@@ -45,10 +45,10 @@ def fields_of(message: Any) -> Body:
 def _exact_copy(value: object) -> Any:
     """A copy of a value that JSON holds exactly, or else None."""
     try:
-        tree, odd = checked(value, "message", MESSAGE_BYTES)
+        tree, needs_stdlib_json = checked(value, "message", MESSAGE_BYTES)
     except InvalidInput:
         return None
-    return copy_tree(tree) if tree is value and not odd else None
+    return copy_tree(tree) if tree is value and not needs_stdlib_json else None
 
 
 def body_of(value: object) -> Body | None:

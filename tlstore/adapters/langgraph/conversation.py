@@ -35,7 +35,7 @@ def show(access: Access, pool: Pool, numbers: list[int]) -> None:
         if number not in kept:
             arrivals += _take(pool, number)
         elif arrivals and (row := _row(pool, number)) is not None:
-            editor.insert(row._position, arrivals)
+            editor.insert(row.position, arrivals)
             arrivals = []
     editor.append(arrivals)
     leases.finish_edit(editor)

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, TypeVar, cast
 
 from tlstore.errors import InvalidInput
+from tlstore.model.codec import digest
 from tlstore.model.dialects import opaque_keys
 from tlstore.model.redaction._prefixes import PrefixFinder
 from tlstore.model.redaction.formats import FORMATS, SECRET_NAMES, matcher
@@ -93,6 +94,18 @@ def _names_a_secret(key: str) -> bool:
     return name.endswith(_secret_endings()) or name in ("authorization", "proxyauthorization")
 
 
+def mask_key(key: str, mask: Callable[[str], str] = redact_text) -> str:
+    """A key with its secrets masked; the same object if it has none.
+
+    A masked key ends in a digest of the original, so keys that mask alike never share a value.
+    """
+    if (masked := mask(key)) == key:
+        return key
+    suffix = f"#{digest(key).hex()}"
+    # After a label such as `password=`, the digest would itself be masked the next time.
+    return masked + suffix if redact_text(masked + suffix).endswith(suffix) else MASK + suffix
+
+
 def _rewrite(value: Any, edit: Callable[[str], str], *, by_key: bool) -> Any:
     """Apply `edit` to each string and key, sharing all that is unchanged. `by_key` heeds what a key means."""
     if isinstance(value, str):
@@ -112,29 +125,26 @@ def _rewrite(value: Any, edit: Callable[[str], str], *, by_key: bool) -> Any:
             new = MASK
         else:
             new = _rewrite(item, edit, by_key=by_key)
-        name = edit(key)
-        if name is not key:
-            # Two keys may mask alike, and neither value may be lost.
-            stem, number = name, len(edited)
-            while name in edited or name in value:
-                number += 1
-                name = f"{number} {stem}"
+        name = mask_key(key, edit)
         changed = changed or new is not item or name is not key
         edited[name] = new
     return edited if changed else value
 
 
-def replace_text(value: _T, needle: str) -> _T:
-    """A JSON tree with `needle` masked everywhere, JSON-escaped too; the same object if it is nowhere.
-
-    Raises InvalidInput unless `needle` is a non-empty string.
-    """
-    if not isinstance(needle, str) or not needle:
+def escaped_forms(secret: str) -> list[str]:
+    """Every way that stored JSON may spell a text, longest first. Raises `InvalidInput` if it is empty."""
+    if not isinstance(secret, str) or not secret:
         raise InvalidInput("the text to remove must be a non-empty string")
-    forms = {needle}
+    forms = {secret}
     for _ in range(2):  # tool arguments are JSON in a string, and may hold JSON in a string themselves
         escaped = {json.dumps(form, ensure_ascii=plain)[1:-1] for form in forms for plain in (True, False)}
         forms |= escaped | {form.replace("/", r"\/") for form in escaped}
+    return sorted(forms, key=lambda form: (-len(form), form))
+
+
+def replace_text(value: _T, needle: str) -> _T:
+    """A JSON tree with each of the `escaped_forms` of `needle` masked; the same object if it has none."""
+    forms = escaped_forms(needle)
     # Matching the mask as well keeps a needle such as "RED" out of earlier masks.
     pattern = "|".join(map(re.escape, sorted({*forms, MASK}, key=lambda form: (-len(form), form))))
 

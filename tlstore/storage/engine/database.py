@@ -83,7 +83,7 @@ class Database:
         finally:
             complete(take_back)
 
-    def glance(self, body: Callable[[Tx], T]) -> T | None:
+    def try_read_nowait(self, body: Callable[[Tx], T]) -> T | None:
         """A short `read` for an event loop's own thread. It returns None where it would have to wait, or fails.
 
         It borrows the idle writer, whose pages and headers are current unless another connection has committed.

@@ -8,8 +8,8 @@ from tlstore.model.header import Header
 from tlstore.model.message import Body, Encoded, Message
 from tlstore.model.transcript import STRIDE, position_in, positional_ids
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.schema import MAX_POSITION, span
 from tlstore.storage.tables import blobs, messages, sessions, turns
+from tlstore.storage.tables.keys import MAX_POSITION, span
 
 _INSERT = "INSERT INTO {} VALUES (?, ?, ?, ?, ?, ?, ?, ?, CAST(? AS TEXT))"
 _INSERT_ACTIVE = _INSERT.format("messages")
@@ -56,7 +56,7 @@ class Editor:
         # repeated insertion at one spot from moving the same ones every time.
         moving: list[Message] = []
         for following in messages.scan(tx, self.header, low, page=2):
-            high = following._position
+            high = following.position
             if high - low >= (len(entries) + len(moving) + 1) * min(1 + len(moving), STRIDE // 2):
                 break
             moving.append(following)
@@ -85,7 +85,7 @@ class Editor:
         message = stored._with(content=content)
         if body is None:
             self._forget(stored)
-            self.delta[stored._position] = message
+            self.delta[stored.position] = message
         else:
             self._place(message, (stored._born, *blobs.columns(self.tx, raw)))
         if blob is not None:
@@ -93,11 +93,11 @@ class Editor:
 
     def archive(self, active: list[Message], event: int) -> None:
         """Put stored messages under an archive event."""
-        keys = [(self._base + message._position,) for message in active]
+        keys = [(self._base + message.position,) for message in active]
         self.tx.run_many(f"{_MOVE.format('archive', int(event), 'messages')} at = ?", keys)
         self.tx.run_many("DELETE FROM messages WHERE at = ?", keys)
         self.tx.run_many(_LOG_EDIT, [(at, self.header.sid, self.revision) for (at,) in keys])
-        self.delta.update((message._position, message._with(archived=event)) for message in active)
+        self.delta.update((message.position, message._with(archived=event)) for message in active)
         self.header.archived_count += len(active)
 
     def unarchive(self, event: int) -> None:
@@ -183,21 +183,21 @@ class Editor:
 
     def _take(self, stored: Message) -> tuple[Any, ...]:
         """Delete a row, and return its (born, blob, body) for `_place`."""
-        at = self._base + stored._position
+        at = self._base + stored.position
         source = f"FROM {_table(stored._archived)} WHERE at = ?"
         (row,) = self.tx.rows(f"SELECT born, blob, CAST(body AS BLOB) {source}", at)
         self.tx.run(f"DELETE {source}", at)
-        self._log(stored._position, None, stored._archived, -1)
+        self._log(stored.position, None, stored._archived, -1)
         return row
 
     def _place(self, message: Message, row: tuple[Any, ...]) -> None:
         born, blob, body = row
         self.tx.run(
             _INSERT.format(_table(message._archived)),
-            *(self._base + message._position, message.id, message.created_at, message.turn_id, born),
+            *(self._base + message.position, message.id, message.created_at, message.turn_id, born),
             *(message._archived, message._summary, blob, body),
         )
-        self._log(message._position, message, message._archived, 1)
+        self._log(message.position, message, message._archived, 1)
 
     def _log(self, position: int, message: Message | None, archived: int, change: int) -> None:
         self.tx.run(_LOG_EDIT, self._base + position, self.header.sid, self.revision)

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from tlstore.model.header import Header
 from tlstore.storage.engine.connection import Tx, decoded
-from tlstore.storage.schema import MAX_POSITION
 from tlstore.storage.tables import sessions
+from tlstore.storage.tables.keys import MAX_POSITION
 
 INPUT = "input"
 LOOP = "loop"

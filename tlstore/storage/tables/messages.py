@@ -5,22 +5,22 @@ from typing import Any
 
 from tlstore._fastmerge import decode_rows
 from tlstore.errors import StorageError
-from tlstore.model.codec import decode_odd, decode_plain
+from tlstore.model.codec import decode_plain, decode_stdlib
 from tlstore.model.header import Header
 from tlstore.model.message import Message
 from tlstore.model.transcript import STRIDE, position_in
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.schema import MAX_POSITION
 from tlstore.storage.tables.blobs import BODY
+from tlstore.storage.tables.keys import MAX_POSITION
 
-_BRIEF = f"at & {MAX_POSITION}, {BODY}, summary"
-_WHOLE = f"{_BRIEF}, archived, born, id, created_at, turn_id"
+_BODY_ONLY = f"at & {MAX_POSITION}, {BODY}, summary"
+_WHOLE = f"{_BODY_ONLY}, archived, born, id, created_at, turn_id"
 _LARGEST_PAGE = 1024
 
 
 def _decode(tx: Tx, header: Header, rows: list[Any]) -> list[Message]:
     try:
-        return decode_rows(Message, rows, decode_plain, decode_odd)
+        return decode_rows(Message, rows, decode_plain, decode_stdlib)
     except ValueError as error:
         id = tx.value("SELECT id FROM history WHERE at = ?", (header.sid << 32) + error.args[0])
         raise StorageError(
@@ -29,8 +29,8 @@ def _decode(tx: Tx, header: Header, rows: list[Any]) -> list[Message]:
 
 
 def from_encoded(placed: list[tuple[int, bytes]]) -> list[Message]:
-    """Brief messages from the positions and JSON of rows just written."""
-    return decode_rows(Message, [(position, raw, 0) for position, raw in placed], decode_plain, decode_odd)
+    """Body-only messages from the positions and JSON of rows just written."""
+    return decode_rows(Message, [(position, raw, 0) for position, raw in placed], decode_plain, decode_stdlib)
 
 
 def _select(table: str, columns: str, reverse: bool) -> str:
@@ -44,8 +44,8 @@ def _select(table: str, columns: str, reverse: bool) -> str:
 
 _AT = {table: f"SELECT {_WHOLE} FROM {table} m WHERE at = ?" for table in ("messages", "history")}
 _RANGES = {
-    (table, brief, reverse): _select(table, _BRIEF if brief else _WHOLE, reverse)
-    for table, brief in (("messages", True), ("messages", False), ("history", False))
+    (table, body_only, reverse): _select(table, _BODY_ONLY if body_only else _WHOLE, reverse)
+    for table, body_only in (("messages", True), ("messages", False), ("history", False))
     for reverse in (False, True)
 }
 
@@ -59,15 +59,15 @@ def between(
     *,
     reverse: bool = False,
     active: bool = False,
-    brief: bool = False,
+    body_only: bool = False,
 ) -> list[Message]:
-    """The messages between two positions. `brief` ones are active, and have only a body and a position."""
-    table = "messages" if active or brief or not header.archived_count else "history"
+    """The messages between two positions. `body_only` ones are active, and have only a body and a position."""
+    table = "messages" if active or body_only or not header.archived_count else "history"
     base = header.sid << 32
-    return _decode(tx, header, tx.rows(_RANGES[table, brief, reverse], base + after, base + before, limit))
+    return _decode(tx, header, tx.rows(_RANGES[table, body_only, reverse], base + after, base + before, limit))
 
 
-# A page of brief rows as JSON arrays. A body past 16 KiB stands as null, which bounds the page.
+# A page of body-only rows as JSON arrays. A body past 16 KiB stands as null, which bounds the page.
 _ARRAYS_PAGE = 128
 _ONE_BODY = f"SELECT {BODY} FROM messages m WHERE at = ?"
 _ARRAYS = (
@@ -78,10 +78,10 @@ _ARRAYS = (
 )
 
 
-def all_brief(tx: Tx, header: Header) -> list[Message]:
-    """`between(brief=True)` for a whole session. A page fetched as one value costs much less than its rows."""
+def all_body_only(tx: Tx, header: Header) -> list[Message]:
+    """`between(body_only=True)` for a whole session. A page fetched as one value costs much less than its rows."""
     if header.message_count - header.archived_count < _ARRAYS_PAGE:
-        return between(tx, header, brief=True)
+        return between(tx, header, body_only=True)
     found, after, base = list[Message](), 0, header.sid << 32
     while True:
         ((last, summary, positions, bodies),) = tx.rows(_ARRAYS, base + after, base + MAX_POSITION)
@@ -90,11 +90,11 @@ def all_brief(tx: Tx, header: Header) -> list[Message]:
         try:
             pairs = zip(decode_plain(positions), decode_plain(b"[%b]" % bodies), strict=True)
             rows = [] if summary else [(at, body or tx.value(_ONE_BODY, base + at), 0) for at, body in pairs]
-            page = decode_rows(Message, rows, decode_plain, decode_odd)
+            page = decode_rows(Message, rows, decode_plain, decode_stdlib)
         except (ValueError, TypeError, RecursionError):
             page = []
-        # A page with a summary, or with an odd or damaged body, is read row by row.
-        found += page or between(tx, header, after, last + 1, brief=True)
+        # A page with a summary, or with a body that msgspec cannot decode, is read row by row.
+        found += page or between(tx, header, after, last + 1, body_only=True)
         after = last
 
 
@@ -107,15 +107,15 @@ def scan(
     *,
     reverse: bool = False,
     active: bool = False,
-    brief: bool = False,
+    body_only: bool = False,
 ) -> Iterator[Message]:
     """`between`, fetched in growing pages as the caller asks for more."""
     while True:
-        found = between(tx, header, after, before, page, reverse=reverse, active=active, brief=brief)
+        found = between(tx, header, after, before, page, reverse=reverse, active=active, body_only=body_only)
         yield from found
         if len(found) < page:
             return
-        after, before = (after, found[-1]._position) if reverse else (found[-1]._position, before)
+        after, before = (after, found[-1].position) if reverse else (found[-1].position, before)
         page = min(page * 2, _LARGEST_PAGE)
 
 
@@ -152,17 +152,19 @@ def edited_positions(tx: Tx, header: Header, head: int, last_position: int = MAX
     return [position for (position,) in rows if position <= last_position]
 
 
-def delta(tx: Tx, header: Header, head: int, last_position: int, *, brief: bool = False) -> dict[int, Message | None]:
+def delta(
+    tx: Tx, header: Header, head: int, last_position: int, *, body_only: bool = False
+) -> dict[int, Message | None]:
     """What has changed since the transcript had this head and ended at this position."""
     if head == header.head:
         return {}
     changed: dict[int, Message | None] = dict.fromkeys(edited_positions(tx, header, head, last_position))
-    found = between(tx, header, last_position, brief=brief)
+    found = between(tx, header, last_position, body_only=body_only)
     for first, last in _runs(sorted(changed)):
-        found += between(tx, header, first - 1, last + 1, brief=brief)
+        found += between(tx, header, first - 1, last + 1, body_only=body_only)
     for message in found:
-        if message._position > last_position or message._position in changed:
-            changed[message._position] = message
+        if message.position > last_position or message.position in changed:
+            changed[message.position] = message
     return changed
 
 

@@ -9,6 +9,7 @@ from tlstore.model.header import COLUMNS, Header
 from tlstore.storage import schema
 from tlstore.storage.engine.connection import LATEST_REVISION, Tx
 from tlstore.storage.tables import blobs
+from tlstore.storage.tables.keys import span
 
 _SELECT = f"SELECT {', '.join(COLUMNS)} FROM sessions"
 _BY_ID = f"{_SELECT} WHERE id = ?"
@@ -110,7 +111,7 @@ def family(tx: Tx, root: Header) -> list[Header]:
 
 def remove(tx: Tx, header: Header) -> None:
     """Delete every row of one session, leaving only its entry in the change feed."""
-    low, high = schema.span(header.sid)
+    low, high = span(header.sid)
     blobs.release_between(tx, low, high)
     for table in schema.TABLES_BY_AT:
         tx.run(f"DELETE FROM {table} WHERE at BETWEEN ? AND ?", low, high)

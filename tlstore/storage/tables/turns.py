@@ -7,8 +7,8 @@ from tlstore.model.header import Header
 from tlstore.model.limits import LARGEST_INTEGER
 from tlstore.model.message import Message
 from tlstore.storage.engine.connection import Tx, decoded
-from tlstore.storage.schema import span
 from tlstore.storage.tables import messages
+from tlstore.storage.tables.keys import span
 
 # Outcomes that only make a later commit of the turn conflict.
 ABORTED = "aborted"

@@ -4,7 +4,7 @@ from typing import Any
 
 from tlstore.model.header import Header
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.schema import span
+from tlstore.storage.tables.keys import span
 
 
 def add(tx: Tx, header: Header, key: str | None, model: str | None, raw: bytes) -> bool:

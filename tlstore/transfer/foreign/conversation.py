@@ -100,7 +100,7 @@ class Conversation:
         """Keep a value in the session's metadata, unless it has that key already."""
         access = self._job.access
         if value is not None and key not in self._metadata:
-            self._metadata[access.filtered_text(check_key(key))] = access.encode_under(key, value, key)
+            self._metadata[access.filtered_key(check_key(key))] = access.encode_under(key, value, key)
 
     def count(self, key: str, model: str | None, record: dict[str, Any]) -> None:
         """Record usage. A later record under the same key replaces one that is not stored yet."""

@@ -42,7 +42,7 @@ class _Arriving:
         self.values = storable_row(job.access, *checked_row(entry))[1]
         self.id: str = self.values["id"]
         self.rows, self.count, self.damaged = Spool[Row](), 0, False
-        self._position = self._deliveries = 0
+        self.position = self._deliveries = 0
         self._archives_used: set[int] = set()
         self._archives_recorded = {0}
         # The messages that the policy drops, and then the others that were removed.
@@ -53,9 +53,9 @@ class _Arriving:
         self.count += 1
         kind, values = checked_row(entry)
         if kind == "message":
-            if self._removed is None or not self._position < values["position"] <= self.values["last_position"]:
+            if self._removed is None or not self.position < values["position"] <= self.values["last_position"]:
                 raise InvalidInput("the message's position is out of order")
-            self._position = values["position"]
+            self.position = values["position"]
             self._archives_used.add(values["archived"])
         elif kind == "field" and values["space"] == ARCHIVES:
             number = values["value"]["number"]

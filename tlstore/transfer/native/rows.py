@@ -16,8 +16,8 @@ from tlstore.model.message import encode_message
 from tlstore.results import TurnOutcome
 from tlstore.storage.dump import Row
 from tlstore.storage.engine.connection import decoded
-from tlstore.storage.schema import MAX_POSITION
 from tlstore.storage.tables import inbox, turns
+from tlstore.storage.tables.keys import MAX_POSITION
 from tlstore.transaction.access import Access
 
 HEADER, SESSION_END, END = "tlstore-export", "end-session", "end"
@@ -233,7 +233,7 @@ def storable_row(access: Access, kind: str, values: dict[str, Any]) -> Row:
         values["body"] = _inbox_body(access, values)
     elif kind == "state" or (kind == "field" and values["space"] == control.METADATA):
         values["value"] = access.encode_under(values["key"], values["value"], "value")
-        values["key"] = access.filtered_text(values["key"])
+        values["key"] = access.filtered_key(values["key"])
     elif kind in _JSON:
         name = _JSON[kind]
         values[name] = codec.encode(
