@@ -150,7 +150,7 @@ async def test_a_run_with_a_tool_call_resumes_in_a_new_process(service, repo, pa
 
 
 @on_asyncio
-async def test_it_works_behind_the_buffered_service(service):
+async def test_the_adk_service_works_behind_the_buffered_service(service):
     buffered = BufferedSessionService(service)
     await buffered.create_session(**KEY)
     await ask(buffered, "Weather?")
@@ -277,7 +277,7 @@ async def test_a_session_from_a_deleted_lifetime_resurrects_nothing(service, rep
 
 
 @on_asyncio
-async def test_keys_never_collide(service):
+async def test_different_adk_keys_never_share_a_session(service):
     parts = ["a", "a/a", "%2F", "/", ""]
     owners = list(itertools.product(parts, parts))
     for app, user in owners:

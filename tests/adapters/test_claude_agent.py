@@ -136,7 +136,7 @@ async def test_a_run_on_a_transcript_writes_its_subagents_where_leases_are_requi
 
 
 @on_asyncio
-async def test_keys_never_collide(repo):
+async def test_different_claude_keys_never_share_a_session(repo):
     store, parts = TLStoreSessionStore(repo), ["a", "a/a", "/", "%2F", "%", "", "a\0", "漢"]
     keys = [{"project_key": p, "session_id": s} for p in parts for s in parts]
     keys += [{"project_key": "a", "session_id": s, "subpath": sub} for s in parts for sub in parts if sub]
@@ -149,7 +149,7 @@ async def test_keys_never_collide(repo):
 
 
 @on_asyncio
-async def test_the_title_follows_the_best_that_the_transcript_has(repo):
+async def test_the_title_comes_from_the_transcripts_best_title_entry(repo):
     store, titles = TLStoreSessionStore(repo), []
     for entry in (
         prompt("a", "First words"),

@@ -165,7 +165,7 @@ async def test_the_cached_history_is_what_is_on_the_disk(path):
 
 
 @on_asyncio
-async def test_one_bad_item_stores_none(repo):
+async def test_a_batch_with_one_bad_item_stores_nothing(repo):
     session = TLStoreSession("chat", repo)
     with pytest.raises(tlstore.InvalidInput, match=r"messages\[1\]"):
         await session.add_items([*said("a"), {"content": b"bytes"}])

@@ -92,7 +92,7 @@ async def test_each_store_in_memory_is_separate(adapter):
     assert (await first.heard(), await second.heard()) == (["a"], [])
 
 
-def test_anything_else_is_refused_at_once(adapter, tmp_path):
+def test_an_adapter_refuses_an_invalid_store_at_once(adapter, tmp_path):
     with pytest.raises(tlstore.InvalidInput, match="store must be"):
         adapter(7)
     with pytest.raises(tlstore.NotFound, match="directory"):
@@ -168,7 +168,7 @@ async def test_a_conversation_carries_on_in_the_store_that_it_was_exported_to(ad
 
 
 @on_asyncio
-async def test_leases_and_fences_hold(adapter, repo):
+async def test_adapters_respect_leases_and_fences(adapter, repo):
     await adapter(repo).say("a")
     with repo.acquire(adapter.id, "old") as old:
         with pytest.raises(tlstore.SessionBusy):

@@ -29,7 +29,7 @@ def warmed(path, monkeypatch):
     return lambda scenario, leased=False: asyncio.run(main(scenario, leased))
 
 
-def test_it_sees_what_another_process_wrote(warmed, elsewhere):
+def test_a_cached_await_sees_what_another_process_wrote(warmed, elsewhere):
     async def scenario(store, chat):
         elsewhere("repo.durable('s').append([{'role': 'user', 'content': 'second'}])")
         assert contents(await chat.read_messages()) == ["first", "second"]
@@ -40,7 +40,7 @@ def test_it_sees_what_another_process_wrote(warmed, elsewhere):
     warmed(scenario)
 
 
-def test_it_follows_a_question_that_holds_a_call_open(warmed, other):
+def test_a_cached_await_follows_a_question_that_holds_a_call_open(warmed, other):
     async def scenario(store, chat):
         await chat.append([call("c")])
         assert len(await chat.read_messages()) == 3
@@ -50,7 +50,7 @@ def test_it_follows_a_question_that_holds_a_call_open(warmed, other):
     warmed(scenario)
 
 
-def test_it_honours_the_fence(warmed, elsewhere):
+def test_a_cached_await_honours_the_fence(warmed, elsewhere):
     async def scenario(store, chat):
         elsewhere("repo.acquire('s', 'rival', force=True).release()")
         with pytest.raises(tlstore.Fenced):
@@ -60,7 +60,7 @@ def test_it_honours_the_fence(warmed, elsewhere):
 
 
 @pytest.mark.parametrize("then", ["pass", "repo.create('s')"])
-def test_it_notices_a_deletion(warmed, elsewhere, then):
+def test_a_cached_await_notices_a_deletion(warmed, elsewhere, then):
     async def scenario(store, chat):
         elsewhere("repo.delete('s')", then)
         with pytest.raises(tlstore.SessionDeleted):
@@ -69,7 +69,7 @@ def test_it_notices_a_deletion(warmed, elsewhere, then):
     warmed(scenario)
 
 
-def test_it_refuses_a_closed_store(warmed):
+def test_a_cached_await_refuses_a_closed_store(warmed):
     async def scenario(store, chat):
         await store.close()
         with pytest.raises(tlstore.Error, match="closed"):

@@ -123,7 +123,7 @@ def test_calls_grouped_in_a_transaction_fail_together(store):
     assert store.load("chat").title is None
 
 
-def test_staged_rewrites_then_rewind_and_fork(store):
+def test_staged_rewrites_rewind_and_fork_work_sync_and_async(store):
     chat = store.durable("chat")
     chat.append([system("old"), user("a"), call("c", "archive_context"), result("c"), user("b")])
     base = chat.session()
@@ -142,7 +142,7 @@ def test_staged_rewrites_then_rewind_and_fork(store):
     assert chat.transcript()[-1].is_error
 
 
-def test_tasks_permissions_usage_state_and_records(store):
+def test_tasks_permissions_usage_state_and_records_work_sync_and_async(store):
     store.tasks.set("chat", ["a"], 1)
     assert [store.tasks.compare_and_set("chat", 1, ["a"], ["b"], 2) for _ in range(2)] == [True, False]
     posture = store.permissions.set_mode("chat", "ask")
@@ -197,7 +197,7 @@ def test_a_lease_excludes_others_until_it_is_forced(store):
             run.load("chat")
 
 
-def test_search_watch_and_maintenance(store, open_store, tmp_path):
+def test_search_watch_and_maintenance_work_sync_and_async(store, open_store, tmp_path):
     changes = store.watch(timeout=0)
     chat = store.durable("chat")
     (entry_id,) = chat.append([user("the canary sings")]).entry_ids

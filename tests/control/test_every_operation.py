@@ -136,7 +136,7 @@ def test_a_bad_argument_gets_a_named_error_and_writes_nothing(store, path, name)
     invoke(store, name)
 
 
-def test_what_was_never_stored_is_not_found(store):
+def test_an_operation_on_something_never_stored_raises_not_found(store):
     for attempt in (
         lambda: store.questions.answer("a", "missing", "yes"),
         lambda: store.questions.claim("a", "missing"),

@@ -42,7 +42,7 @@ def test_the_guide_lists_exactly_the_ports_methods():
 
 
 @pytest.mark.parametrize("page", SECTIONS)
-def test_the_guide_maps_every_method_of_the_original(page):
+def test_the_migration_guide_maps_every_method_of_the_original(page):
     file = ROOT.parent / "shared" / "reference" / f"{page}.txt"
     if not file.exists():
         pytest.skip("the original's API pages are not part of the project")

@@ -135,7 +135,7 @@ def test_the_legacy_queue_is_cleared_only_if_it_is_unchanged(port):
     assert (load(port).metadata, contents(load(port).messages)) == ({"k": 1}, ["Hi", "Hello"])
 
 
-def test_bad_arguments_are_refused(port):
+def test_the_port_refuses_bad_arguments(port):
     with pytest.raises(tlstore.InvalidInput):
         port.clear_legacy_pending_messages("s", None)
     for tasks, version in [("plan", 1), ([object()], 1), ([], "1")]:
@@ -155,7 +155,7 @@ def test_the_defaults_fail_closed_on_permissions_and_keep_no_usage_log(port):
     assert port.load_runtime_control_plane("s") == load(port) == session
 
 
-def test_only_the_save_is_required():
+def test_a_custom_port_needs_only_its_save_method():
     saved = []
 
     class WriteOnly(RuntimeSessionPersistence):

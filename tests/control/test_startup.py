@@ -89,7 +89,7 @@ def test_a_proof_is_used_up_even_if_publish_raises(run):
         run.confirm_live_bootstrap(proof, pytest.fail)
 
 
-def test_there_is_no_proof_while_input_is_pending(store, run):
+def test_no_bootstrap_proof_is_given_while_input_is_pending(store, run):
     store.inbox.deliver("a", user("Hi"), wake=False)
     with pytest.raises(tlstore.Conflict, match="unread input"):
         run.checkpoint_live_bootstrap(run.load("a"))

@@ -42,14 +42,14 @@ def test_compare_and_set_needs_both_the_version_and_the_exact_list(store, versio
     assert tasks_of(store, "s") == ([1], 1)
 
 
-def test_of_updates_from_one_base_one_wins(store, path, spawn):
+def test_of_task_updates_from_one_base_one_wins(store, path, spawn):
     said = race(spawn, path, "print(repo.tasks.compare_and_set('a', 0, [], [me], 1, shared_id='s'))")
     assert sorted(said) == ["False", "False", "False", "True"]
     assert tasks_of(store, "a") == tasks_of(store, "s") == ([str(said.index("True"))], 1)
 
 
 @pytest.mark.parametrize("moved", ["a", "s"])
-def test_a_pair_changes_only_if_both_match(store, path, moved):
+def test_a_paired_task_update_lands_only_if_both_sessions_match(store, path, moved):
     store.tasks.set(moved, ["moved"], 1)
     before = rows(path)
     assert store.tasks.compare_and_set("a", 0, [], ["new"], 2, shared_id="s") is False

@@ -106,7 +106,7 @@ def test_an_interrupted_call_lands_whole_or_not_at_all_and_frees_its_locks(path,
 
 
 @pytest.mark.parametrize("example", [turn, read])
-def test_so_does_one_on_a_store_in_memory(example):
+def test_an_interrupted_call_in_memory_lands_whole_or_not_at_all(example):
     assert interrupt_everywhere(":memory:", example) > 20
 
 

@@ -40,7 +40,7 @@ def test_sixteen_processes_create_one_file_at_once(tmp_path):
     assert (tmp_path / "0.db").stat().st_mode & 0o777 == 0o600
 
 
-def test_without_a_second_look_under_the_lock_creation_races(tmp_path, monkeypatch):
+def test_without_a_recheck_under_the_lock_creation_races(tmp_path, monkeypatch):
     version_of, first = schema.version_of, {}
     monkeypatch.setattr(schema, "version_of", lambda tx, path: first.setdefault(path, version_of(tx, path)))
     with pytest.raises(ChildProcessError, match="already exists"):
@@ -89,7 +89,7 @@ def test_a_path_that_is_not_a_store_is_refused_and_untouched(path, kind, readonl
     assert_refused_untouched(path, cause, readonly=readonly)
 
 
-def test_without_the_unlocked_look_files_appear_beside_a_foreign_database(path, monkeypatch):
+def test_without_the_unlocked_check_files_appear_beside_a_foreign_database(path, monkeypatch):
     monkeypatch.setattr(opening, "_refuse_foreign", lambda _: None)
     make, cause = REFUSED["foreign WAL"]
     make(path)

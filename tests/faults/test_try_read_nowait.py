@@ -38,14 +38,14 @@ def test_a_cached_read_needs_no_thread_while_another_connection_holds_the_lock(p
         assert read(chat) == ["one"]
 
 
-def test_it_gives_way_to_a_write_of_its_own_repository(repo, chat):
+def test_a_nowait_read_gives_way_to_a_write_of_its_own_repository(repo, chat):
     with ThreadPoolExecutor(1) as thread, repo.transaction():
         repo.durable("a").append([user("uncommitted")])
         assert thread.submit(try_read_nowait, repo).result(60) is None
         assert thread.submit(read, chat).result(60) == ["one"]
 
 
-def test_it_never_sees_a_write_that_was_rolled_back(repo, chat):
+def test_a_nowait_read_never_sees_a_write_that_was_rolled_back(repo, chat):
     with pytest.raises(ZeroDivisionError), repo.transaction():
         repo.durable("a").delete()
         repo.create("a")
@@ -53,7 +53,7 @@ def test_it_never_sees_a_write_that_was_rolled_back(repo, chat):
     assert read(chat) == ["one"]
 
 
-def test_it_sees_what_another_connection_has_done(path, chat):
+def test_a_nowait_read_sees_another_connections_commit(path, chat):
     with tlstore.open(path) as other:
         other.durable("a").append([user("two")])
         assert read(chat) == ["one", "two"]
@@ -62,7 +62,7 @@ def test_it_sees_what_another_connection_has_done(path, chat):
             read(chat)
 
 
-def test_it_gives_way_to_a_close_that_is_waiting_for_a_read(repo, chat):
+def test_a_nowait_read_gives_way_to_a_waiting_close(repo, chat):
     database, finish = repo._access.database, threading.Event()
     with ThreadPoolExecutor(2) as threads:
         reading = threads.submit(database.read, lambda _: finish.wait(60))

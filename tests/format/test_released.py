@@ -26,7 +26,7 @@ def copy_of(version, path):
 
 
 @pytest.mark.parametrize("version", VERSIONS)
-def test_it_opens_whole(version, path):
+def test_a_file_of_a_released_format_opens_whole(version, path):
     expected = copy_of(version, path)
     with tlstore.open(path) as repo:
         assert sample.contents(repo) == expected
@@ -34,7 +34,7 @@ def test_it_opens_whole(version, path):
 
 
 @pytest.mark.parametrize("version", VERSIONS)
-def test_it_still_recognises_retries_and_takes_new_work(version, path):
+def test_a_released_file_recognises_retries_and_takes_new_work(version, path):
     copy_of(version, path)
     with tlstore.open(path) as repo:
         with pytest.raises(tlstore.SessionBusy, match="requires a lease"):
@@ -60,7 +60,7 @@ def test_the_latest_sample_uses_every_table_and_has_the_present_schema(path, tmp
     assert [name for name in tables if not query(path, f"SELECT 1 FROM {name} LIMIT 1")] == []
 
 
-def test_a_later_step_of_the_ladder_applies_whole_or_not_at_all(path, monkeypatch):
+def test_a_schema_migration_applies_whole_or_not_at_all(path, monkeypatch):
     expected, released = copy_of(1, path), schema.LADDER
     monkeypatch.setattr(schema, "LADDER", (*released, "CREATE TABLE later (x); SELECT broken()"))
     with pytest.raises(tlstore.StorageError):

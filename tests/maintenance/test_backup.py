@@ -64,7 +64,7 @@ def test_a_backup_never_overwrites(repo, path, folder, monkeypatch):
     }
 
 
-def test_bad_targets_are_refused(repo, path, folder):
+def test_backup_refuses_bad_targets(repo, path, folder):
     for target in (None, "", ":memory:", f"{path}-journal"):
         with pytest.raises(tlstore.InvalidInput):
             repo.backup(target)

@@ -152,7 +152,7 @@ def test_a_credential_that_only_its_key_marks_is_masked_in_a_record(repo):
 
 @pytest.mark.parametrize("key", ["db.password", "the_replica_of_the_orders_database_password"])
 @pytest.mark.parametrize("size", [1, 40, 10_000])
-def test_so_is_one_of_any_length_under_a_key_of_any_length(repo, key, size):
+def test_a_credential_in_a_record_is_masked_at_any_key_or_value_length(repo, key, size):
     repo.create("a")
     repo.records.put("a", "graph", {"k": msgspec.msgpack.encode([{key: "hunter22" * size}, [key, "hunter22"]])})
     repo.scrub()
@@ -161,7 +161,7 @@ def test_so_is_one_of_any_length_under_a_key_of_any_length(repo, key, size):
 
 
 @pytest.mark.parametrize("prefix", [b"", b"\0\0\0\2\xdd\xff\0"])
-def test_what_only_follows_such_a_word_in_a_record_is_kept(repo, prefix):
+def test_a_record_string_that_only_follows_a_secret_name_is_kept(repo, prefix):
     numbers = [0, -1, 200, -200, 1 << 20, 1 << 40, 0.5, None, True, b"\0" * 300]
     value = {"numbers": numbers * 2, "name": "reset_password", "args": {}, "required": ["password", "email"]}
     wrapped = msgspec.msgpack.Ext(5, msgspec.msgpack.encode(value))
@@ -206,7 +206,7 @@ def test_a_damaged_row_is_reported_and_the_rest_scrubbed(repo, path):
 
 
 @pytest.mark.parametrize("text", ["", b"x", 7])
-def test_the_text_must_be_a_string(repo, text):
+def test_scrub_refuses_text_that_is_not_a_string(repo, text):
     with pytest.raises(tlstore.InvalidInput):
         repo.scrub(text)
 

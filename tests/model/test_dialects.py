@@ -20,7 +20,7 @@ def test_views_agree_across_dialects(d):
 
 
 @each_dialect
-def test_one_result_becomes_an_error(d):
+def test_marking_a_tool_result_as_an_error_changes_only_that_result(d):
     edited = [dialects.with_error_result(body, "b", "refused") for body in d.results("a", "b")]
     kept, failed = [result for body in edited for result in dialects.tool_results(body)]
     assert kept == ("a", "rain", False)
@@ -38,7 +38,7 @@ def test_without_content_hides_only_the_content(d):
     assert dialects.without_content({**d.user("x"), "name": "n"}) == {"role": "user", "name": "n"}
 
 
-def test_roles():
+def test_each_kind_of_body_reports_its_role():
     mixed = [{"type": "tool_result", "tool_use_id": "a"}, {"type": "text", "text": "stop"}]
     assert dialects.role({"role": "user", "content": mixed}) == "user"
     assert not dialects.is_user_turn({"role": "user", "content": mixed})
@@ -137,7 +137,7 @@ def test_real_claude_results_each_name_a_real_call():
 
 @seeded
 @given(odd_bodies)
-def test_odd_shapes_neither_raise_nor_change(body):
+def test_malformed_bodies_neither_raise_nor_change(body):
     before = repr(body)
     assert isinstance(dialects.role(body), str | None)
     assert all(type(view(body)) is str for view in (dialects.text, dialects.reasoning, dialects.searchable))

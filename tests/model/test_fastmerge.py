@@ -17,13 +17,13 @@ actions = st.sampled_from(["insert", "edit", "remove", "rebuild"] * 3 + ["repeat
 
 
 @given(trees, trees)
-def test_same_agrees(a, b):
+def test_native_same_agrees_with_the_reference(a, b):
     assert _fastmerge.same(a, b) == reference.same(a, b)
     assert _fastmerge.same(a, copy.deepcopy(a))
 
 
 @given(dicts, dicts, dicts, st.booleans())
-def test_merge_agrees_and_changes_no_argument(base, ours, theirs, related):
+def test_native_merge_agrees_with_the_reference_and_changes_no_argument(base, ours, theirs, related):
     if related:
         ours, theirs = base | ours, base | theirs
     before = repr((base, ours, theirs))
@@ -42,7 +42,7 @@ def test_a_change_on_one_side_survives(base, changed):
 
 
 @given(st.integers(0, 8), st.lists(st.tuples(actions, st.integers(0, 20)), max_size=6))
-def test_diff_agrees(count, steps):
+def test_native_diff_agrees_with_the_reference(count, steps):
     log = [Message({"n": n}, id=str(n))._with(position=64 * (n + 1)) for n in range(10)]
     current = log[:count]
     for action, place in steps:

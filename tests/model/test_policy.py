@@ -58,7 +58,7 @@ def test_dropped_output_keeps_calls_paired_and_errors_marked(d):
         {"type": "progress", "data": {"message": {"type": "user", "message": Anthropic().results("a")[0]}}},
     ],
 )
-def test_output_goes_wherever_it_is_kept(body):
+def test_dropped_tool_output_goes_from_every_field_that_holds_it(body):
     assert "rain" not in json.dumps(filter_message(body, NO_OUTPUT))
 
 

@@ -19,14 +19,14 @@ def plain_search(groups, text):
 
 
 @given(st.data(), st.lists(st.lists(st.text("aAbk-_", min_size=3, max_size=5), min_size=1, max_size=3), min_size=1))
-def test_it_finds_the_groups_that_a_plain_search_finds(data, groups):
+def test_the_prefix_finder_agrees_with_a_plain_search(data, groups):
     prefixes = st.sampled_from([prefix for group in groups for prefix in group])
     pieces = st.sampled_from(NOISE) | prefixes | prefixes.map(str.swapcase) | prefixes.map(lambda whole: whole[:-1])
     text = "".join(data.draw(st.lists(pieces)))
     assert PrefixFinder(groups).groups_in(text) == plain_search(groups, text)
 
 
-def test_it_finds_every_credential_prefix_at_either_end_and_no_lookalike():
+def test_every_credential_prefix_is_found_at_either_end_and_no_lookalike():
     groups = [form.prefixes for form in FORMATS]
     finder = PrefixFinder(groups)
     for prefix in (prefix for group in groups for prefix in group):

@@ -126,7 +126,7 @@ def test_responses_calls_are_closed_with_an_item_that_the_sdk_accepts(kind):
     assert tool_results(output)[0].is_error
 
 
-def test_what_needs_no_result_or_is_in_no_dialect_is_left_alone():
+def test_repair_leaves_hosted_calls_and_unknown_bodies_alone():
     history = [
         REASONING_ITEM,
         {"type": "message", "role": "assistant", "content": []},

@@ -48,7 +48,7 @@ def test_any_json_value_and_any_name_come_back_exactly(value, name):
 
 @settings(max_examples=300)
 @given(junk)
-def test_any_other_value_is_stored_exactly_or_refused(value):
+def test_a_value_that_may_not_be_json_is_stored_exactly_or_refused(value):
     with tlstore.open(":memory:") as repo:
         chat, expected = repo.durable("chat"), []
         with contextlib.suppress(tlstore.InvalidInput):

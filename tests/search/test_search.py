@@ -103,7 +103,7 @@ def test_any_query_is_safe_and_finds_itself():
 
 
 @pytest.mark.parametrize("arguments", [{"query": None}, {"query": "x" * 5000}, {"limit": -1}, {"id": 3}])
-def test_bad_arguments_are_refused(repo, arguments):
+def test_search_refuses_bad_arguments(repo, arguments):
     with pytest.raises(tlstore.InvalidInput):
         repo.search(**{"query": "x", **arguments})
 

@@ -136,7 +136,7 @@ def test_the_last_close_leaves_no_wal_and_no_descriptor(path, tmp_path):
     assert descriptors_under(tmp_path) == []
 
 
-def test_protection_is_counted(path, visit):
+def test_lock_protection_is_reference_counted(path, visit):
     guard.protect(path)
     guard.protect(path)
     for expected in (True, False):

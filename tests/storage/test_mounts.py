@@ -48,7 +48,7 @@ def test_a_mount_hidden_by_another_does_not_count(mount):
     assert mounts.network_filesystem("/shares/a/agent.db") is None
 
 
-def test_a_mounted_file_counts(mount):
+def test_a_file_that_is_its_own_network_mount_is_recognised(mount):
     mount("/shares/agent.db", "virtiofs")
     assert mounts.network_filesystem("/shares/agent.db") == "virtiofs"
 
@@ -66,10 +66,10 @@ def test_links_and_relative_paths_are_resolved(mount, tmp_path, monkeypatch):
     assert mounts.network_filesystem("agent.db") is None
 
 
-def test_without_a_table_nothing_is_refused(mount):
+def test_without_a_mount_table_nothing_is_refused(mount):
     assert mounts.network_filesystem("/shares/agent.db") is None
 
 
-def test_the_real_table_is_understood(monkeypatch):
+def test_the_real_mount_table_is_understood(monkeypatch):
     monkeypatch.setattr(mounts, "_NETWORK_TYPES", {"proc"})
     assert mounts.network_filesystem("/proc/agent.db") == "proc"

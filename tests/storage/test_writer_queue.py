@@ -248,6 +248,6 @@ def test_another_programs_file_is_refused_untouched(path, tmp_path):
     assert descriptors_under(tmp_path) == []
 
 
-def test_a_missing_directory_raises(tmp_path):
+def test_a_writer_queue_in_a_missing_directory_raises(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"agent\.db-lock"):
         WriterQueue(str(tmp_path / "missing" / "agent.db")).acquire(0)

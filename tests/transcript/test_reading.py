@@ -66,7 +66,7 @@ def test_a_second_repair_changes_nothing_when_gemini_ids_are_mixed():
             assert repair(once) == once
 
 
-def test_what_is_read_is_the_callers_own(chat):
+def test_changing_messages_that_were_read_changes_nothing_stored(chat):
     chat.commit_turn("t", [call("c"), result("c")])
     for read in (chat.read_messages, lambda: chat.get_turn("t").messages, chat.session().read_messages):
         read()[0]["tool_calls"].clear()

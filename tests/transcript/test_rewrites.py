@@ -105,7 +105,7 @@ def test_a_rewrite_commits_with_unsaved_and_foreign_messages(repo, chat, base, m
 
 
 @pytest.mark.parametrize("method", STAGINGS)
-def test_a_change_outside_the_remit_is_refused(repo, base, method):
+def test_a_rewrite_refuses_changes_other_than_its_own_kind(repo, base, method):
     for trespass in TRESPASSES + [
         change for name, change in STAGINGS.items() if name != method and "manual" not in name
     ]:

@@ -56,7 +56,7 @@ def import_and_use(raw):
 
 @settings(max_examples=300)
 @given(st.data())
-def test_a_changed_value_anywhere(data):
+def test_an_export_with_any_value_changed_imports_soundly_or_is_reported(data):
     entries = copy.deepcopy(data.draw(st.sampled_from([0, 0, 0, 1, 2, 3, 4]).map(lambda kind: entries_by_kind()[kind])))
     spots = list(places(entries))
     node, key = spots[data.draw(st.integers(0, len(spots) - 1))]
@@ -67,7 +67,7 @@ def test_a_changed_value_anywhere(data):
     import_and_use("".join(json.dumps(entry) + "\n" for entry in entries).encode())
 
 
-def test_an_export_whose_rows_contradict_each_other():
+def test_contradictory_export_rows_import_soundly_or_are_reported():
     entries = copy.deepcopy(entries_by_kind()[0])
     for node, key in places(entries):
         if type(stored := node[key]) is int or key in ("turn_id", "state"):
@@ -84,7 +84,7 @@ def test_an_export_whose_rows_contradict_each_other():
     st.integers(0, 40),
     st.binary(max_size=4) | st.sampled_from([b'"', b"]", b"{", b"\n", b"\\"]),
 )
-def test_changed_bytes_anywhere(kind, as_list, where, removed, added):
+def test_a_file_with_any_bytes_changed_imports_soundly_or_is_reported(kind, as_list, where, removed, added):
     entries = entries_by_kind()[kind]
     raw = (json.dumps(entries, indent=1) if as_list else "\n".join(map(json.dumps, entries))).encode()
     start = int(len(raw) * where)

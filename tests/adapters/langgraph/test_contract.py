@@ -31,7 +31,7 @@ def savers(path):
 
 
 @pytest.mark.parametrize("serde", [None, encrypting()], ids=["plain", "encrypted"])
-def test_passes_the_whole_conformance_suite(serde):
+def test_the_saver_passes_langgraphs_conformance_suite(serde):
     @checkpointer_test(name="tlstore")
     async def saver():
         with tlstore.open(":memory:") as repo:

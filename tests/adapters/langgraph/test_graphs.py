@@ -169,7 +169,7 @@ def test_racing_runs_and_prunes_on_one_thread_never_mix_up_messages(repo, path):
     assert texts(chat(TLStoreSaver(repo))) == shown(repo) != []
 
 
-def test_a_path_is_a_store(path):
+def test_the_saver_accepts_a_path_as_its_store(path):
     with TLStoreSaver(str(path)) as saver:
         say(chat(saver), "a", on(7))
     assert texts(chat(TLStoreSaver(path)), on(7)) == ["a", "echo a"]

@@ -64,7 +64,7 @@ def test_a_late_turn_takes_no_more_space_than_an_early_one(path, serde):
     assert sizes[2] - sizes[1] < min(1.15 * (sizes[1] - sizes[0]), 25 * 16_000)
 
 
-def test_what_is_handed_out_and_what_was_put_stay_private(repo):
+def test_changing_a_put_or_returned_checkpoint_changes_nothing_stored(repo):
     calls = [{"name": "f", "args": {"list": [1]}, "id": "c"}]
     graph = chat(TLStoreSaver(repo), node=lambda state: {"messages": [AIMessage("hi", tool_calls=calls)]})
     for held in (say(graph, "a"), graph.get_state(on()).values["messages"]):
