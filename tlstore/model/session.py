@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tlstore._fastmerge import bodies, copy_tree, diff, merge, patch, same, swap, tail_after, unwrapped
 from tlstore.errors import InvalidInput
-from tlstore.model import control, history, readonly, staging
+from tlstore.model import control, history, readonly, serial, staging
 from tlstore.model.codec import freeze
 from tlstore.model.control import CONSUMED, GUARDED, METADATA
 from tlstore.model.dialects import ToolCall
@@ -239,16 +239,17 @@ class Session:
 
     def to_dict(self) -> dict[str, Any]:
         """The snapshot as JSON values, with enough of its base for `from_dict` to restore unsaved changes."""
-        from tlstore.model.serial import dump
-
-        return dump(self)
+        return serial.dump(self, self._capture(), self._consumed)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Session":
-        """Restore a snapshot from `to_dict`. Raises `InvalidInput` if the dict is not one."""
-        from tlstore.model.serial import restore
-
-        return restore(data)
+        """Restore a snapshot from `to_dict`. Raises `InvalidInput`, or `Unsupported` if a newer tlstore wrote it."""
+        base, attributes = serial.parse(data)
+        session = Session(data["id"]) if base is None else Session._of(base)
+        for name, value in attributes.items():
+            setattr(session, name, value)
+        session.mark_saved()
+        return session
 
     def archive(self, through: str, summary: str | MessageLike | None = None) -> None:
         """Stage an archive of the messages up to one id, for `checkpoint_retrieval_window`.
