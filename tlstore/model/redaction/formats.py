@@ -88,7 +88,7 @@ FORMATS = (
         rf"(?:(?:ant|proj|svcacct|admin|live|test)-{_URL64}{{16}}|(?:[a-z0-9]{{1,12}}-){{0,3}}{_ALNUM}{{20}}){_URL64}*+",
         _SHORT,
     ),
-    # GitHub, Hugging AsyncWrapper, Groq, npm, Replicate, xAI, Perplexity, Stripe
+    # GitHub, Hugging Face, Groq, npm, Replicate, xAI, Perplexity, Stripe
     Format(("ghp_", "gho_", "ghu_", "ghs_", "ghr_", "hf_", "gsk_", "npm_", "r8_"), _ALNUM + "{30,}+", _SHORT),
     Format(("xai-", "pplx-", "sk_live_", "sk_test_", "rk_live_", "whsec_"), _ALNUM + "{20,}+", _SHORT),
     # GitHub, GitLab, Slack, PyPI, LangSmith, Google

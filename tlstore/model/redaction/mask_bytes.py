@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from tlstore.model.redaction import MASK, credential_spans, marks_credential
+from tlstore.model.redaction.text import MASK, credential_spans
+from tlstore.model.redaction.trees import marks_credential
 
 # Two strings in a row: the head of one, its text, and the head of the next.
 _MSGPACK_PAIR = rb"(?=([\xa6-\xbf]|\xd9.)([ -~]{6,255})([\xa1-\xbf]|\xd9.|\xda..|\xdb....))"
