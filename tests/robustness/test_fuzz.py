@@ -2,7 +2,11 @@
 
 import collections
 import contextlib
+import copy
 import enum
+import inspect
+import itertools
+import json
 import math
 
 import pytest
@@ -145,17 +149,65 @@ def test_a_model_that_changes_its_container_while_it_is_dumped_cannot_crash():
     assert tlstore.Message(body).to_dict()["items"] == [{}] * 100
 
 
-anything = junk | st.lists(st.builds(tlstore.Message, st.just({})) | st.none(), max_size=4) | st.integers(-3, 6)
+def message(id, position):
+    return tlstore.Message({"id": id}, id=id)._with(position=position)
 
 
-@settings(max_examples=1000)
-@given(
-    st.sampled_from(["diff", "merge", "patch", "locate", "swap", "extend", "tail_after", "bodies", "total_size"]),
-    st.lists(anything, min_size=4, max_size=4),
-)
-def test_native_functions_refuse_wrong_arguments_without_crashing(name, arguments):
-    count = {"swap": 4, "bodies": 1, "total_size": 1}.get(name, 3)
-    before = exact(arguments[1]) if name == "merge" else None
-    with contextlib.suppress(TypeError, IndexError, OverflowError, tlstore.InvalidInput):
-        getattr(_fastmerge, name)(*arguments[:count])
-    assert name != "merge" or exact(arguments[1]) == before
+# Few keys and shared objects, so that arguments overlap as real ones do.
+MESSAGES = [message(id, position) for id in "abc" for position in (0, 64, 128)]
+logs = st.lists(st.sampled_from(MESSAGES), max_size=5) | st.lists(st.sampled_from([*MESSAGES, None, {}]), max_size=5)
+keys = st.sampled_from("ab")
+dicts = st.dictionaries(keys, trees(scalars, keys) | junk)
+numbers = st.sampled_from([0, 1, 2] * 4 + [-1, 6, 2**62, -(2**63), 2**64])
+decoders = st.just(json.loads)
+cells = st.sampled_from([b"{}", b'{"a":1}', b"[]", b"{", {}, None])
+rows = st.tuples(numbers, cells, numbers) | st.tuples(numbers, cells, numbers, numbers, numbers, text, scalars, text)
+
+ARGUMENTS = {
+    "bodies": (logs,),
+    "checked": (junk, text, st.integers(-1, 1000)),
+    "copy_tree": (junk,),
+    "decode_rows": (st.just(tlstore.Message), st.lists(rows | junk, max_size=2), decoders, decoders),
+    "diff": (logs, numbers, logs),
+    "extend": (logs, numbers, logs),
+    "footprint": (junk,),
+    "locate": (logs, numbers, numbers),
+    "merge": (dicts, dicts, dicts),
+    "patch": (dicts, dicts, dicts),
+    "same": (junk, junk),
+    "swap": (logs, numbers, logs, logs),
+    "tail_after": (logs, logs, numbers),
+    "too_large": (text, numbers),
+    "total_size": (logs,),
+    "unwrapped": (logs,),
+}
+CHANGE_THEIR_FIRST_ARGUMENT = {"extend", "patch", "swap"}
+REFUSALS = (TypeError, ValueError, IndexError, OverflowError, tlstore.InvalidInput)
+NATIVE = [name for name, value in vars(_fastmerge).items() if inspect.isroutine(value) and name[0] != "_"]
+
+
+@pytest.mark.parametrize("name", NATIVE)
+def test_a_native_function_runs_on_hostile_arguments_and_changes_only_its_own(name):
+    returned = []
+
+    @settings(max_examples=60)
+    @given(st.tuples(*ARGUMENTS[name]))
+    def run(arguments):
+        kept = arguments[name in CHANGE_THEIR_FIRST_ARGUMENT :]
+        before = exact(list(kept))
+        with contextlib.suppress(*REFUSALS):
+            returned.append(getattr(_fastmerge, name)(*arguments))
+        assert exact(list(kept)) == before
+
+    run()
+    assert len(returned) >= 10
+
+
+@pytest.mark.parametrize("name", NATIVE)
+def test_a_native_function_survives_every_mix_of_wrong_types(name):
+    kinds = (None, 1, "a", [], [None], [MESSAGES[1]], {"a": 1}, dict)
+    returned = []
+    for arguments in itertools.product(kinds, repeat=len(ARGUMENTS[name])):
+        with contextlib.suppress(*REFUSALS):
+            returned.append(getattr(_fastmerge, name)(*map(copy.copy, arguments)))
+    assert returned
