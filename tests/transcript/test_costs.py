@@ -7,24 +7,18 @@ import pytest
 
 import tlstore
 from tests.messages import assistant, call, contents, result, user
+from tests.sql import traced
 from tests.transcript.disk import pages_written
-from tlstore.storage.engine.database import Database
-from tlstore.storage.tables import messages
 
-
-@pytest.fixture
-def decoded(monkeypatch):
-    """Gathers the message rows that are fetched."""
-    rows, decode = [], messages.decode_rows
-    monkeypatch.setattr(messages, "decode_rows", lambda cls, new, *rest: rows.extend(new) or decode(cls, new, *rest))
-    return rows
+# Once in each stored message, so its count in the fetched rows is the number of messages read.
+ROLE = '"role"'
 
 
 def filler(count):
     return [user(f"message {n} " * 10) for n in range(count)]
 
 
-def test_the_cache_follows_another_process_and_fetches_only_what_changed(repo, chat, elsewhere, decoded):
+def test_the_cache_follows_another_process_and_fetches_only_what_changed(repo, chat, elsewhere):
     chat.append(filler(500))
     repo.load("s").messages.clear()
     chat.read_messages()
@@ -32,24 +26,43 @@ def test_the_cache_follows_another_process_and_fetches_only_what_changed(repo, c
         "s = repo.load('s'); s.messages[0] = s.messages[0].replace(content='edited'); del s.messages[250]",
         "s.messages.append({'role': 'user', 'content': 'new'}); s.metadata['k'] = 1; repo.save(s)",
     )
-    decoded.clear()
-    session, bodies = repo.load("s"), chat.read_messages()
-    assert len(decoded) == 4
+    with traced() as sql:
+        session, bodies = repo.load("s"), chat.read_messages()
+    assert sql.fetched(ROLE) == 4
     assert session == repo.load("s", cached=False) and session.metadata == {"k": 1}
     assert contents(bodies) == contents(session.messages) and contents(bodies)[::499] == ["edited", "new"]
 
 
-def test_the_control_plane_a_listing_and_a_write_read_no_history(repo, other, chat, decoded):
+def test_the_control_plane_a_listing_and_a_write_read_no_history(repo, other, chat):
     chat.append(filler(100))
     session = chat.session()
-    decoded.clear()
-    plane = other.load_control_plane("s")
-    plane.title = "T"
-    other.save_control_plane(plane)
-    session.messages.append(user("new"))
-    other.checkpoint(session)
-    other.durable("s").commit_turn("t", filler(2))
-    assert other.list()[0].message_count == 103 and decoded == []
+    with traced() as sql:
+        plane = other.load_control_plane("s")
+        plane.title = "T"
+        other.save_control_plane(plane)
+        session.messages.append(user("new"))
+        other.checkpoint(session)
+        other.durable("s").commit_turn("t", filler(2))
+        assert other.list()[0].message_count == 103
+        assert sql.fetched(ROLE) == 0
+        other.load("s")
+        assert sql.fetched(ROLE) == 103
+
+
+def test_statements_and_rows_per_call_do_not_grow_with_the_conversation(repo):
+    def costs(id, length):
+        chat = repo.durable(id)
+        chat.append(filler(length))
+        session = chat.session()
+        session.messages.append(user("more"))
+        chat.read_messages()
+        for work in (lambda: repo.checkpoint(session), lambda: chat.commit_turn("t", filler(2)), chat.read_messages):
+            with traced() as sql:
+                work()
+            yield len(sql.statements), len(sql.rows)
+
+    short, long = list(costs("short", 10)), list(costs("long", 2000))
+    assert short == long and short[0][0] > 0
 
 
 def test_the_cache_stays_within_its_bytes(path, repo):
@@ -106,14 +119,15 @@ def test_a_large_body_is_shared_by_forks_and_outlives_the_original(path, repo, c
     assert repo.durable("fork").read_messages() == [image]
 
 
-def test_a_read_after_this_repositorys_own_turn_fetches_nothing(repo, chat, monkeypatch):
+def test_a_read_after_this_repositorys_own_turn_fetches_nothing(repo, chat):
     chat.append(filler(3))
     chat.read_messages()
     odd = {"role": "user", "content": "x" * 100_000, "n": 2**70, "pair": (1, 2)}
     chat.commit_turn("t", [odd])
     odd["content"] = "changed afterwards"
-    monkeypatch.setattr(messages, "between", None)
-    assert chat.read_messages()[3:] == [{"role": "user", "content": "x" * 100_000, "n": 2**70, "pair": [1, 2]}]
+    with traced() as sql:
+        assert chat.read_messages()[3:] == [{"role": "user", "content": "x" * 100_000, "n": 2**70, "pair": [1, 2]}]
+    assert sql.fetched(ROLE) == 0
 
 
 def test_the_cache_grows_only_by_what_was_committed_next(repo, other, chat):
@@ -145,13 +159,13 @@ RUNS = {
 
 
 @pytest.mark.parametrize("run", RUNS)
-def test_admitting_input_reads_only_the_end_of_a_long_run(repo, chat, decoded, run):
-    chat.append([user("go"), *RUNS[run] * 1000])
+def test_admitting_input_reads_only_the_end_of_a_long_run(repo, chat, run):
+    chat.append([user("go"), *[body | {"in_run": True} for body in RUNS[run]] * 1000])
     session = chat.session()
     repo.inbox.deliver("s", user("stop"))
-    decoded.clear()
-    assert contents(repo.inbox.admit(session)) == ["stop"]
-    assert len(decoded) <= (4 if run in ("chat", "anthropic", "gemini") else 256)
+    with traced() as sql:
+        assert contents(repo.inbox.admit(session)) == ["stop"]
+    assert sql.fetched("in_run") <= (4 if run in ("chat", "anthropic", "gemini") else 256)
 
 
 def archive_the_first(repo, base):
@@ -176,18 +190,17 @@ def edit_the_first(repo, base):
 
 
 @pytest.mark.parametrize("change", [archive_the_first, archive_an_unsaved_one, edit_the_first])
-def test_changing_one_message_builds_nothing_the_size_of_the_history_under_the_lock(repo, chat, monkeypatch, change):
+def test_changing_one_message_builds_nothing_the_size_of_the_history_under_the_lock(repo, chat, change):
     chat.append(filler(10_000))
-    peaks, write = [], Database.write
+    peaks = []
 
-    def measured(body, tx):
-        tracemalloc.start()
-        try:
-            return body(tx)
-        finally:
+    def measure_each_write(sql):
+        if sql == "BEGIN IMMEDIATE":
+            tracemalloc.start()
+        elif sql in ("COMMIT", "ROLLBACK") and tracemalloc.is_tracing():
             peaks.append(tracemalloc.get_traced_memory()[1])
             tracemalloc.stop()
 
-    monkeypatch.setattr(Database, "write", lambda self, body: write(self, lambda tx: measured(body, tx)))
-    change(repo, chat.session())
+    with traced(measure_each_write):
+        change(repo, chat.session())
     assert 0 < peaks[-1] < 40_000  # One list of the history takes 80,000 bytes.
