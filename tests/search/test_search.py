@@ -182,6 +182,7 @@ def test_a_new_session_inherits_nothing_from_the_one_whose_number_it_takes(repo,
 @pytest.mark.parametrize("seed", range(3))
 def test_small_batches_and_readers_that_cannot_write_agree_with_the_transcripts(repo, path, seed, monkeypatch):
     monkeypatch.setattr(index, "BATCH_BYTES", 2000)
+    monkeypatch.setattr("tlstore.storage.tables.messages.BATCH_BYTES", 2000)
     monkeypatch.setattr("tlstore.search.index.BATCH_BYTES", 2000)
     churn(repo, seed, sessions=3, steps=60)
     repo.search("anything")

@@ -108,7 +108,7 @@ def _decoded(raw: bytes | None) -> Any:
 def _messages(tx: Tx, header: Header, indexed: bool) -> _Findings:
     after, end = span(header.sid)
     mark = search.mark_of(tx, header.sid) if indexed else None
-    while rows := search.bodies(tx, after, end):
+    while rows := messages.bodies(tx, after, end):
         envelopes = audit.envelopes(tx, after, rows[-1][0])
         for at, raw in rows:
             (id, blob, listed_at), position = envelopes[at], at & MAX_POSITION

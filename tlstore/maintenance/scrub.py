@@ -18,7 +18,7 @@ from tlstore.model.limits import LARGEST_INTEGER, check_id
 from tlstore.model.message import Message, encode_message
 from tlstore.results import Progress, Scrubbed
 from tlstore.scheduling import leases
-from tlstore.storage import inventory, search, values
+from tlstore.storage import inventory, values
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import inbox, messages, sessions, turns
 from tlstore.storage.tables.editor import Editor
@@ -146,7 +146,7 @@ class _Scrub:
 
     def _messages(self, known: Header) -> None:
         def look(after: int, tx: Tx, header: Header) -> tuple[int | None, list[str]]:
-            rows = search.bodies(tx, (header.sid << 32) + after, (header.sid << 32) + MAX_POSITION)
+            rows = messages.bodies(tx, (header.sid << 32) + after, (header.sid << 32) + MAX_POSITION)
             holding = (
                 at for at, raw in rows if isinstance(body := self._decoded(raw), dict) and self.masker.finds(body)
             )

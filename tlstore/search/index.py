@@ -10,9 +10,10 @@ from tlstore.search import text
 from tlstore.storage import search
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.engine.database import Database
-from tlstore.storage.search import BATCH_BYTES, BATCH_ROWS, Mark
-from tlstore.storage.tables import sessions
+from tlstore.storage.search import Mark
+from tlstore.storage.tables import messages, sessions
 from tlstore.storage.tables.keys import MAX_POSITION
+from tlstore.storage.tables.messages import BATCH_BYTES, BATCH_ROWS
 
 T = TypeVar("T")
 MarkOf = Callable[[Tx, int], Mark | None]
@@ -65,12 +66,12 @@ def next_step(tx: Tx, header: Header, old: Mark | None) -> Step:
             mark = mark._replace(head=revision, edit=position)
             if position <= mark.position:
                 stale.append(base + position)
-                bodies += (found := search.bodies(tx, base + position - 1, base + position))
+                bodies += (found := messages.bodies(tx, base + position - 1, base + position))
                 size += sum(len(raw or b"") for _, raw in found)
                 if size >= BATCH_BYTES // 4 or len(stale) >= BATCH_ROWS // 4:
                     break
         return Step(header, old, mark, stale, bodies)
-    bodies = search.bodies(tx, base + mark.position, base + header.last_position)
+    bodies = messages.bodies(tx, base + mark.position, base + header.last_position)
     more = len(bodies) == BATCH_ROWS or sum(len(raw or b"") for _, raw in bodies) >= BATCH_BYTES
     return Step(header, old, final._replace(position=bodies[-1][0] - base) if more else final, [], bodies)
 

@@ -96,7 +96,7 @@ class _Search:
         def finish(tx: Tx) -> list[SearchHit]:
             found = self.indexed(tx) if indexed else []
             if best:
-                now = (row for at in {*found, *best} for row in search.bodies(tx, at - 1, at))
+                now = (row for at in {*found, *best} for row in messages.bodies(tx, at - 1, at))
                 found = self.best_of({at: index.indexed_text(raw) for at, raw in now})
             return self.hits(tx, found)
 

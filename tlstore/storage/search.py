@@ -9,8 +9,8 @@ from typing import NamedTuple, cast
 import apsw
 
 from tlstore.storage.engine.connection import MEMORY, Tx
-from tlstore.storage.tables.blobs import BODY
 from tlstore.storage.tables.keys import MAX_POSITION, span
+from tlstore.storage.tables.messages import BATCH_BYTES, BATCH_ROWS
 
 _TOKENIZER = "unicode61", "remove_diacritics", "0", "categories", "L* N* M* Co So"
 _TABLE = f'CREATE VIRTUAL TABLE search USING fts5(text, tokenize = "{" ".join(map(repr, _TOKENIZER))}")'
@@ -27,9 +27,6 @@ _FLUSH = "INSERT INTO search (search) VALUES ('flush')"
 _PARTS = "search_marks", "search_data", "search_idx", "search_content", "search_docsize", "search_config"
 _ORPHANS = "SELECT sid FROM search_marks m WHERE sid AND born IS NOT (SELECT born FROM sessions WHERE sid = m.sid)"
 
-# What one transaction takes on.
-BATCH_ROWS = 400
-BATCH_BYTES = 256 << 10
 _MERGE_PAGES = 200
 
 # Erasing a row's terms in place costs about as much as merging this many rows.
@@ -107,23 +104,6 @@ def edited_since(tx: Tx, sid: int, head: int, ats: list[int]) -> bool:
         "SELECT 1 FROM edits INDEXED BY edits_by_revision WHERE sid = ? AND revision > ? AND at BETWEEN ? AND ? LIMIT 1"
     )
     return bool(ats) and tx.value(sql, sid, head, min(ats), max(ats)) is not None
-
-
-def bodies(tx: Tx, after: int, through: int, rows: int = BATCH_ROWS) -> list[tuple[int, bytes]]:
-    """The next (at, JSON) pairs of a range: up to `rows`, and few enough to fill about one batch."""
-    # A blob's key starts with its length.
-    sql = "SELECT at, coalesce(octet_length(body), blob >> 32, 0) FROM history WHERE at > ? AND at <= ?"
-    through = _batch_end(tx.rows(f"{sql} ORDER BY at LIMIT ?", after, through, rows)) or after
-    return tx.rows(f"SELECT at, {BODY} FROM history m WHERE at > ? AND at <= ? ORDER BY at", after, through)
-
-
-def _batch_end(sizes: list[tuple[int, int]]) -> int | None:
-    total = 0
-    for at, size in sizes:
-        total += size
-        if total >= BATCH_BYTES:
-            return at
-    return sizes[-1][0] if sizes else None
 
 
 def text_at(tx: Tx, at: int) -> str:

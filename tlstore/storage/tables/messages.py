@@ -17,6 +17,10 @@ _BODY_ONLY = f"at & {MAX_POSITION}, {BODY}, summary"
 _WHOLE = f"{_BODY_ONLY}, archived, born, id, created_at, turn_id"
 _LARGEST_PAGE = 1024
 
+# How much of a transcript one short transaction of indexing or maintenance handles.
+BATCH_ROWS = 400
+BATCH_BYTES = 256 << 10
+
 
 def _decode(tx: Tx, header: Header, rows: list[Any]) -> list[Message]:
     try:
@@ -117,6 +121,18 @@ def scan(
             return
         after, before = (after, found[-1].position) if reverse else (found[-1].position, before)
         page = min(page * 2, _LARGEST_PAGE)
+
+
+def bodies(tx: Tx, after: int, through: int, rows: int = BATCH_ROWS) -> list[tuple[int, bytes]]:
+    """The next (at, JSON) pairs of a range of keys: up to `rows`, and few enough to fill about one batch."""
+    # A blob's key starts with its length.
+    sizes = "SELECT at, coalesce(octet_length(body), blob >> 32, 0) FROM history WHERE at > ? AND at <= ?"
+    last, total = after, 0
+    for key, size in tx.rows(f"{sizes} ORDER BY at LIMIT ?", after, through, rows):
+        last, total = key, total + size
+        if total >= BATCH_BYTES:
+            break
+    return tx.rows(f"SELECT at, {BODY} FROM history m WHERE at > ? AND at <= ? ORDER BY at", after, last)
 
 
 def at(tx: Tx, header: Header, position: int) -> Message | None:
