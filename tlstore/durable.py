@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from tlstore.model.header import Header
-from tlstore.model.history import TranscriptEntry
+from tlstore.model.history import TranscriptEntry, entry_for
 from tlstore.model.message import Body, Message, MessageLike
 from tlstore.model.policy import PersistencePolicy
 from tlstore.model.session import Session
@@ -14,7 +14,7 @@ from tlstore.results import Capabilities, Deletion, Turn, TurnCommit, TurnOutcom
 from tlstore.storage.engine.connection import MEMORY
 from tlstore.storage.schema import LADDER
 from tlstore.transaction.access import Access
-from tlstore.transcript import reading, snapshots, turns
+from tlstore.transcript import drafts, reading, snapshots, turns
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -59,13 +59,13 @@ class DurableSession:
             writable=not options.readonly,
             survives_process_crash=on_disk,
             survives_power_loss=on_disk and options.durability == "full",
-            fenced=access.fence_on(self._header) is not None,
+            fenced=access.lease_on(self._header) is not None,
             policy=access.policy or PersistencePolicy(),
         )
 
     def session(self) -> Session:
         """A fresh snapshot."""
-        return snapshots.load_lifetime(self._access, self._header)
+        return self._access.read_session(self._header, snapshots.snapshot)
 
     def commit_turn(
         self,
@@ -123,11 +123,11 @@ class DurableSession:
 
     def append_draft(self, turn_id: str, text: str) -> None:
         """Add a chunk of streamed text that survives a crash. Raises `TurnConflict` if the turn has ended."""
-        turns.append_draft(self._access, self._header, turn_id, text)
+        drafts.append(self._access, self._header, turn_id, text)
 
     def drafts(self) -> dict[str, str]:
         """The text so far of each turn that has been neither finalized nor aborted, oldest first."""
-        return turns.drafts(self._access, self._header)
+        return drafts.texts(self._access, self._header)
 
     def read_messages(self, limit: int | None = None, *, repair: bool = True) -> list[Body]:
         """The active messages as fresh dicts, with every tool call beside its result.
@@ -144,7 +144,7 @@ class DurableSession:
 
         With `reverse` it pages backwards, newest first. Raises `NotFound` for an unknown cursor.
         """
-        return reading.transcript(self._access, self._header, cursor, limit, reverse)
+        return [entry_for(message) for message in self.messages(cursor, limit, reverse=reverse)]
 
     def messages(
         self, cursor: str | None = None, limit: int = 200, *, reverse: bool = False, archived: bool = True

@@ -13,9 +13,9 @@ from tlstore.errors import Conflict, Error
 from tlstore.model.control import ChildWait, wait_in
 from tlstore.model.session import Session
 from tlstore.results import Receipt, SaveResult
-from tlstore.scheduling import leases
 from tlstore.scheduling.leases import Lease
 from tlstore.sessions import Sessions
+from tlstore.transaction.access import Access
 
 T = TypeVar("T")
 
@@ -27,8 +27,8 @@ class Execution(Sessions):
     renews itself until the `with` block ends. If the block raises after taking work, the session stays ready.
     """
 
-    def __init__(self, lease: Lease) -> None:
-        super().__init__(lease.access)
+    def __init__(self, access: Access, lease: Lease) -> None:
+        super().__init__(Access(access.database, access.policy, lease))
         start = lease.fence.start
         self.id: str = start.id
         self.run_id: str = start.run_id or ""
@@ -36,12 +36,12 @@ class Execution(Sessions):
         self.attempt: int = start.attempt
         self._lease = lease
         self._receipt: Receipt | None = None
-        self._stop_renewing = leases.keep_alive(lease)
+        self._stop_renewing = lease.keep_alive()
 
     @property
     def inherited_child_wait(self) -> ChildWait | None:
         """The wait that was stored when this run began."""
-        return wait_in(copy_tree(self._lease.fence.holds))
+        return wait_in(copy_tree(self._lease.work.holds))
 
     @property
     def interrupted(self) -> bool:
@@ -58,7 +58,7 @@ class Execution(Sessions):
 
     def restrict_inbox(self, receipt: Receipt) -> None:
         """Admit only this delivery from now on. Raises `Conflict` if the run is restricted to another."""
-        startup.restrict_inbox(self._access, self._lease.fence, receipt)
+        startup.restrict_inbox(self._access, self._lease, receipt)
         self._receipt = receipt
 
     def save_startup(self, session: Session, expected: Session) -> SaveResult:
@@ -66,11 +66,11 @@ class Execution(Sessions):
 
         Raises `Conflict` if they do.
         """
-        return startup.save_startup(self._access, self._lease.fence, session, expected)
+        return startup.save_startup(self._access, self._lease, session, expected)
 
     def checkpoint_live_bootstrap(self, session: Session) -> BootstrapProof:
         """Checkpoint, and return a one-shot proof that no input is pending. Raises `Conflict` if some is."""
-        return startup.checkpoint_bootstrap(self._access, self._lease.fence, session)
+        return startup.checkpoint_bootstrap(self._access, self._lease, session)
 
     def confirm_live_bootstrap(self, proof: BootstrapProof, publish: Callable[[], T]) -> T:
         """Use up the proof, call `publish` under the write lock, and return its result.
@@ -78,13 +78,13 @@ class Execution(Sessions):
         Raises `Conflict` without calling it if the owner or the transcript has changed, or anything has been
         delivered since, even if it was cancelled.
         """
-        return startup.confirm_bootstrap(self._access, self._lease.fence, proof, publish)
+        return startup.confirm_bootstrap(self._access, self._lease, proof, publish)
 
     def release(self, *, failed: bool = False) -> None:
         """Give the lease up. It does nothing if the lease is already lost, or in a forked child."""
         if self._lease.fence.is_ours():
             self._stop_renewing.set()
-            leases.release(self._lease, failed)
+            self._lease.release(failed)
 
     def __enter__(self) -> Self:
         return self

@@ -109,13 +109,13 @@ class StorePersistence(RuntimeSessionPersistence):
         return snapshots.load(self._access, session_id)
 
     def checkpoint_runtime_session(self, session: Session) -> None:
-        saving.Save(self._access, session, keep=True).run()
+        saving.checkpoint(self._access, session)
 
     def load_runtime_control_plane(self, session_id: str) -> Session | None:
         return snapshots.load(self._access, session_id, messages=False)
 
     def save_runtime_control_plane(self, session: Session) -> None:
-        saving.Save(self._access, session, keep=True, messages=False).run()
+        saving.checkpoint(self._access, session, messages=False)
 
     def update_task_list_control_plane(self, session_id: str, task_list: list[Any], version: int) -> bool:
         try:

@@ -42,9 +42,9 @@ class SessionRepository(Sessions):
         for pause in leases.pauses(wait):
             if pause:
                 time.sleep(pause)
-            taken = leases.try_acquire(self._access, id, run_id, ttl, force)
+            taken = leases.try_acquire(self._access.database, id, run_id, ttl, force)
             if not isinstance(taken, SessionBusy):
-                return Execution(taken)
+                return Execution(self._access, taken)
             refusal = taken
         raise refusal
 
@@ -56,8 +56,8 @@ class SessionRepository(Sessions):
         for pause in leases.pauses(wait):
             if pause:
                 time.sleep(pause)
-            if (lease := leases.try_acquire_next(self._access, run_id, ttl)) is not None:
-                return Execution(lease)
+            if (lease := leases.try_acquire_next(self._access.database, run_id, ttl)) is not None:
+                return Execution(self._access, lease)
         return None
 
     def prune(
@@ -161,7 +161,7 @@ def open(
     repository = SessionRepository(Access(Database(options, check_count(cache_bytes, "cache_bytes")), policy))
     if require_lease is not None:
         try:
-            leases.require_lease(repository._access, require_lease)
+            leases.set_required(repository._access.database, require_lease)
         except BaseException:
             repository.close()
             raise

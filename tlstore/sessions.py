@@ -25,6 +25,7 @@ from tlstore.scheduling import leases
 from tlstore.transaction.access import Access
 from tlstore.transcript import branches, listing, rewrites, saving, snapshots
 from tlstore.transcript.listing import Feed
+from tlstore.transcript.reading import position_of
 
 
 class Sessions:
@@ -89,8 +90,8 @@ class Sessions:
 
         The block holds the write lock, so keep it short. Snapshots are updated when the outermost block commits.
         """
-        fence = self._access.fence
-        return self._access.database.block(None if fence is None else fence.check)
+        lease = self._access.lease
+        return self._access.database.block(None if lease is None else lease.fence.check)
 
     def durable(self, id: str, *, create: bool = True) -> DurableSession:
         """A handle for writing a session turn by turn. Without `create`, a missing one raises `NotFound`."""
@@ -98,7 +99,7 @@ class Sessions:
 
     def load(self, id: str, *, cached: bool = True) -> Session | None:
         """A private snapshot of the latest state, or None. The cache is checked against the store every time."""
-        return snapshots.load(self._access, id, cached=cached)
+        return snapshots.load(self._access, id, use_cache=cached)
 
     def load_control_plane(self, id: str) -> Session | None:
         """A snapshot without the messages, or None. No save of it can remove any."""
@@ -137,7 +138,7 @@ class Sessions:
 
     def checkpoint(self, session: Session) -> SaveResult:
         """`save`, except that messages trimmed from the snapshot stay stored, and are not loaded into it again."""
-        return saving.Save(self._access, session, keep=True).run()
+        return saving.checkpoint(self._access, session)
 
     def finalize(self, session: Session) -> SaveResult:
         """A run's last checkpoint, which settles the status against the store.
@@ -149,7 +150,7 @@ class Sessions:
 
     def save_control_plane(self, session: Session) -> SaveResult:
         """`save` of everything but the messages, which it neither reads nor writes."""
-        return saving.Save(self._access, session, keep=True, messages=False).run()
+        return saving.checkpoint(self._access, session, messages=False)
 
     def update(self, id: str, mutate: Callable[[Session], object]) -> Session | None:
         """Call `mutate` once on the latest state, under the write lock, and save it. Returns None if absent.
@@ -160,7 +161,7 @@ class Sessions:
 
     def rename(self, id: str, title: str | None, *, generated: bool = False) -> bool:
         """Set the title. A generated one never replaces a person's, and then returns False. Raises `NotFound`."""
-        return snapshots.rename(self._access, id, title, generated)
+        return self._access.write_session(id, lambda session: session.rename(title, generated=generated))
 
     def checkpoint_retrieval_window(self, base: Session, staged: Session) -> SaveResult:
         """Commit `staged.archive(...)`, where `staged` is a copy of `base`, and update both.
@@ -185,7 +186,7 @@ class Sessions:
 
     def interrupt(self, id: str) -> bool:
         """Set `interrupted` on the session's present run and no later one. Returns whether it has a run."""
-        return leases.interrupt(self._access, id)
+        return self._access.write_session(id, lambda session: leases.interrupt(session.tx, session.header))
 
     def list(
         self,
@@ -217,7 +218,7 @@ class Sessions:
 
         What a removed summary covered is unarchived, and a retry of a removed turn conflicts. Raises `NotFound`.
         """
-        return branches.rewind(self._access, id, before)
+        return self._access.write_session(id, lambda session: branches.rewind(session, position_of(session, before)))
 
     def fork(self, id: str, new_id: str, *, before: str | None = None) -> Session:
         """Create an independent session with this one's title, model, metadata, and history before a message.

@@ -13,8 +13,8 @@ import tlstore.aio
 from tests.adapters.running import on_asyncio, python, write_lock_held
 from tlstore.adapters.adk import TLStoreSessionService
 from tlstore.adapters.claude_agent import TLStoreSessionStore
+from tlstore.adapters.interface.sharing import resolve
 from tlstore.adapters.openai_agents import TLStoreSession
-from tlstore.adapters.stores import resolve
 from tlstore.transfer import export, import_paths
 
 SECRET = "sk-ant-api03-" + "Zx9Qw8Er7Ty6Ui5Op4As3Df2Gh1Jk0Lm" * 2
@@ -229,19 +229,20 @@ def test_files_that_no_adapter_uses_do_not_all_stay_open(tmp_path):
 
 FORKING = """
 import asyncio, os, sys
-from tlstore.adapters import stores
+from tlstore.adapters.interface import Backend, sharing
 
 async def say(text):
-    repo = stores.resolve(sys.argv[1])
-    await stores.dispatcher(repo).write(lambda: repo.durable("chat").append([{"role": "user", "content": text}]))
+    backend = Backend(sys.argv[1])
+    entries = backend.encode_all([{"role": "user", "content": text}])
+    await backend.awrite(lambda store: store.open("chat").append(entries))
 
 asyncio.run(say("before"))
-stores._lock.acquire()  # As another thread may have it.
+sharing._lock.acquire()  # As another thread may have it.
 if os.fork() == 0:
     import signal; signal.alarm(60)
     asyncio.run(say("child"))
     sys.exit()
-stores._lock.release()
+sharing._lock.release()
 assert os.wait()[1] == 0
 asyncio.run(say("after"))
 if os.fork() == 0:  # This leaves the parent with a WAL and no connection.
@@ -273,7 +274,7 @@ def test_a_missing_framework_gives_the_install_command(module, framework, extra)
 
 
 def test_importing_tlstore_loads_no_framework():
-    child = python("import sys, tlstore, tlstore.aio, tlstore.adapters.stores; print(*sys.modules)")
+    child = python("import sys, tlstore, tlstore.aio, tlstore.adapters.interface.sharing; print(*sys.modules)")
     loaded = set(child.stdout.split())
-    assert "tlstore.adapters.stores" in loaded
+    assert "tlstore.adapters.interface.sharing" in loaded
     assert not loaded & {"agents", "claude_agent_sdk", "google.adk", "langgraph", "pydantic", "anyio"}

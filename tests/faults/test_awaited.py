@@ -98,7 +98,7 @@ def test_a_cancelled_acquire_leaves_no_lease(disk, repo, awaited, step):
 
 
 def test_without_giving_back_a_dropped_result_its_lease_stays(disk, repo, awaited, monkeypatch):
-    monkeypatch.delattr(dispatch._Claim, "cancel")
+    monkeypatch.delattr(dispatch._ReturnableFuture, "cancel")
     assert any(asyncio.run(holder_after_cancelling(step, repo, awaited, disk)) for step in [0, 1, 2, 3] * 3)
 
 
@@ -122,11 +122,12 @@ def test_the_loop_keeps_ticking_and_reading_while_the_lock_is_held(path):
 
 def test_without_a_writer_thread_the_event_loop_stops_ticking(path, monkeypatch):
     def in_place(_, job):
+        job.encode()
         job.run()
         dispatch._resolve([job])
         return job.future
 
-    monkeypatch.setattr(dispatch._Pool, "submit", in_place)
+    monkeypatch.setattr(dispatch._Workers, "submit", in_place)
     assert asyncio.run(ticks_behind_a_held_lock(path, 0.02))[0] == 0
 
 

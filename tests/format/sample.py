@@ -110,7 +110,7 @@ def contents(repo):
     """All that the public calls say of a store, as JSON values."""
     sessions = {summary.id: repo.load(summary.id).to_dict() for summary in repo.list()}
     for id, session in sessions.items():
-        del session["base"]
+        del session["base"], session["version"]
         session["inbox"] = [[item.receipt, item.message.to_dict()] for item in repo.inbox.pending(id)]
         session["usage"] = repo.usage.records(id)
     chat = repo.durable("chat")

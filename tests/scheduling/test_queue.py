@@ -184,3 +184,13 @@ def test_a_worker_may_claim_one_answer_a_run(store):
         with store.acquire_next("worker") as run:
             assert run.questions.claim("s", id) == "yes"
     assert woken(store) is None
+
+
+def test_work_taken_in_a_rolled_back_transaction_does_not_wake_a_failed_run_again(store):
+    with pytest.raises(ZeroDivisionError), store.acquire("s", "run") as run:
+        store.inbox.deliver("s", user("quiet"), wake=False)
+        with pytest.raises(KeyError), run.transaction():
+            assert contents(run.inbox.admit(run.load("s"))) == ["quiet"]
+            raise KeyError
+        raise ZeroDivisionError
+    assert store.acquire_next("next") is None

@@ -1,16 +1,24 @@
 """A session service for Google's Agent Development Kit."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from tlstore._fastmerge import same
-from tlstore.adapters.stores import Store, Uncancellable, dispatcher, join_key, missing_extra, resolve, split_key
-from tlstore.model import codec
-from tlstore.model.limits import MESSAGE_BYTES
-from tlstore.model.message import Body, Encoded
-from tlstore.storage.engine.connection import Tx
-from tlstore.transaction.session import Log, Values, encode_entry, encode_values, set_shared_state, shared_state
+from tlstore.adapters.interface import (
+    MESSAGE_BYTES,
+    Backend,
+    Body,
+    Encoded,
+    Store,
+    StoredSession,
+    StoreTx,
+    decode_json,
+    encode_json,
+    join_key,
+    missing_extra,
+    same,
+    split_key,
+)
 
 try:
     from google.adk.errors import StaleSessionError
@@ -34,9 +42,9 @@ _ROOT = "adk"
 class _Delta(NamedTuple):
     """A change of state by scope, ready for the disk."""
 
-    app: Values
-    user: Values
-    session: Values
+    app: dict[str, bytes]
+    user: dict[str, bytes]
+    session: dict[str, bytes]
 
 
 class _Incoming(NamedTuple):
@@ -57,8 +65,7 @@ class TLStoreSessionService(BaseSessionService):
     """
 
     def __init__(self, store: Store) -> None:
-        self._sessions = resolve(store)
-        self._access = self._sessions._access
+        self._backend = Backend(store)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -74,14 +81,14 @@ class TLStoreSessionService(BaseSessionService):
         session_id = (session_id or "").strip() or new_uuid()
         id, delta, now = join_key(_ROOT, app_name, user_id, session_id), self._delta(state), get_time()
 
-        def body(tx: Tx) -> Session:
-            if Log.find(self._access, tx, id) is not None:
+        def body(store: StoreTx) -> Session:
+            if store.find(id) is not None:
                 raise AlreadyExistsError(f"Session with id {session_id} already exists.")
-            log = Log.open(self._access, tx, id, now=now)
-            _apply(tx, log, app_name, user_id, delta)
-            return _session(tx, log, [])
+            log = store.open(id, created_at=now)
+            _apply(store, log, app_name, user_id, delta)
+            return _session(store, log, [])
 
-        return await self._write(body)
+        return await self._backend.awrite(body)
 
     async def get_session(
         self, *, app_name: str, user_id: str, session_id: str, config: GetSessionConfig | None = None
@@ -89,35 +96,35 @@ class TLStoreSessionService(BaseSessionService):
         """The session, or None. Events come in the order in which they were stored, whatever their timestamps."""
         id = join_key(_ROOT, app_name, user_id, session_id.strip())
 
-        def body(tx: Tx) -> Session | None:
-            log = Log.find(self._access, tx, id)
+        def body(store: StoreTx) -> Session | None:
+            log = store.find(id)
             if log is None:
                 return None
             # Only JSON turns base64 back into the bytes of a signature.
-            raw = [codec.encode(event, "event", MESSAGE_BYTES) for event in _select(log, config or GetSessionConfig())]
-            return _session(tx, log, [Event.model_validate_json(event) for event in raw])
+            raw = [encode_json(event, "event", MESSAGE_BYTES) for event in _select(log, config or GetSessionConfig())]
+            return _session(store, log, [Event.model_validate_json(event) for event in raw])
 
-        return await self._read(body)
+        return await self._backend.aread(body)
 
     async def list_sessions(self, *, app_name: str, user_id: str | None = None) -> ListSessionsResponse:
         """The sessions of a user, or of the whole app, with their state and no events, oldest update first."""
         prefix = join_key(_ROOT, app_name, "") if user_id is None else join_key(_ROOT, app_name, user_id, "")
 
-        def body(tx: Tx) -> list[Session]:
-            logs = Log.under(self._access, tx, prefix)
-            return [_session(tx, log, []) for log in logs if log.header.id.count("/") == 3]
+        def body(store: StoreTx) -> list[Session]:
+            logs = store.roots(prefix)
+            return [_session(store, log, []) for log in logs if log.id.count("/") == 3]
 
-        found = await self._read(body)
+        found = await self._backend.aread(body)
         return ListSessionsResponse(sessions=sorted(found, key=lambda s: (s.last_update_time, s.user_id, s.id)))
 
     async def delete_session(self, *, app_name: str, user_id: str, session_id: str) -> None:
         """Delete a session, if it exists, as `SessionRepository.delete` does. App and user state stay."""
         id = join_key(_ROOT, app_name, user_id, session_id.strip())
-        await Uncancellable(dispatcher(self._sessions).long(partial(self._sessions.delete, id)))
+        await self._backend.run_writes(partial(self._backend.delete, id))
 
     async def get_user_state(self, *, app_name: str, user_id: str) -> dict[str, Any]:
         """A user's state, without the `user:` prefix."""
-        return await self._read(partial(shared_state, namespace=join_key(_ROOT, app_name, user_id)))
+        return await self._backend.aread(partial(StoreTx.state, namespace=join_key(_ROOT, app_name, user_id)))
 
     async def append_event(self, session: Session, event: Event) -> Event:
         """`append_events` for one event."""
@@ -140,8 +147,8 @@ class TLStoreSessionService(BaseSessionService):
             return
         id = join_key(_ROOT, session.app_name, session.user_id, session.id)
 
-        def body(tx: Tx) -> tuple[list[_Incoming], bool]:
-            log = Log.find(self._access, tx, id)
+        def body(store: StoreTx) -> tuple[list[_Incoming], bool]:
+            log = store.find(id)
             if log is None:
                 raise SessionNotFoundError(f"Session {session.id} not found.")
             fresh = _unstored(log, incoming)
@@ -154,19 +161,19 @@ class TLStoreSessionService(BaseSessionService):
             if fresh:
                 log.append([item.entry for item in fresh])
             for item in fresh:
-                _apply(tx, log, session.app_name, session.user_id, item.delta)
+                _apply(store, log, session.app_name, session.user_id, item.delta)
             if current:
                 # Moved now, because the next write through the same object may share this commit.
                 session._storage_update_marker = _marker(log)
-                tx.on_rollback.append(partial(setattr, session, "_storage_update_marker", marker))
+                log.on_rollback(partial(setattr, session, "_storage_update_marker", marker))
             return fresh, current
 
-        write = self._write(body)
+        write = self._backend.awrite(body)
         try:
             await write
         finally:
             # Even when cancelled: a session that has the new marker must have the events too.
-            if write.future.done() and write.future.exception() is None:
+            if write.done() and write.future.exception() is None:
                 self._publish(session, incoming, *write.future.result())
 
     def _publish(self, session: Session, incoming: list[_Incoming], fresh: list[_Incoming], current: bool) -> None:
@@ -185,32 +192,26 @@ class TLStoreSessionService(BaseSessionService):
         if changes and any(key.startswith(State.TEMP_PREFIX) for key in changes):
             # The caller's event is trimmed only after the commit, so that a retry still has its temporary state.
             stored = self._trim_temp_delta_state(event.model_copy(update={"actions": event.actions.model_copy()}))
-        entry = encode_entry(self._access, codec.decode(stored.model_dump_json(exclude_none=True)), event.id, "event")
-        return _Incoming(event, "" if entry[0] is None else entry[0].id, entry, self._delta(changes))
+        entry = self._backend.encode(decode_json(stored.model_dump_json(exclude_none=True)), event.id, "event")
+        return _Incoming(event, "" if entry.message is None else entry.message.id, entry, self._delta(changes))
 
     def _delta(self, changes: dict[str, Any] | None) -> _Delta | None:
         if not changes:
             return None
         scopes = extract_json_safe_state_delta(changes)
-        return _Delta._make(encode_values(self._access, scopes[scope]) for scope in _Delta._fields)
-
-    async def _read(self, body: Callable[[Tx], T]) -> T:
-        return await dispatcher(self._sessions).read(lambda: self._access.read(body))
-
-    def _write(self, body: Callable[[Tx], T]) -> Uncancellable[T]:
-        return Uncancellable(dispatcher(self._sessions).write(lambda: self._access.write(body)))
+        return _Delta._make(self._backend.encode_values(scopes[scope]) for scope in _Delta._fields)
 
 
-def _apply(tx: Tx, log: Log, app_name: str, user_id: str, delta: _Delta | None) -> None:
+def _apply(store: StoreTx, log: StoredSession, app_name: str, user_id: str, delta: _Delta | None) -> None:
     if delta is not None:
         log.set_metadata(delta.session)
         if delta.app:
-            set_shared_state(tx, join_key(_ROOT, app_name), delta.app)
+            store.set_state(join_key(_ROOT, app_name), delta.app)
         if delta.user:
-            set_shared_state(tx, join_key(_ROOT, app_name, user_id), delta.user)
+            store.set_state(join_key(_ROOT, app_name, user_id), delta.user)
 
 
-def _unstored(log: Log, incoming: list[_Incoming]) -> list[_Incoming]:
+def _unstored(log: StoredSession, incoming: list[_Incoming]) -> list[_Incoming]:
     """The events that are not retries."""
     fresh, bodies = [], dict[str, Body | None]()
     for item in incoming:
@@ -219,24 +220,24 @@ def _unstored(log: Log, incoming: list[_Incoming]) -> list[_Incoming]:
             earlier = stored.to_dict()
         if earlier is None:
             fresh.append(item)
-            bodies[item.id] = item.entry[1] if item.id else None
-        elif not same(earlier, item.entry[1]):
-            raise AlreadyExistsError(f"Session {log.header.id} already has a different event with id {item.event.id}.")
+            bodies[item.id] = item.entry.body if item.id else None
+        elif not same(earlier, item.entry.body):
+            raise AlreadyExistsError(f"Session {log.id} already has a different event with id {item.event.id}.")
     return fresh
 
 
-def _marker(log: Log) -> str:
-    return f"{log.header.uuid}@{log.header.head}"
+def _marker(log: StoredSession) -> str:
+    return f"{log.uuid}@{log.head}"
 
 
-def _is_current(log: Log, session: Session, marker: str | None, incoming: list[_Incoming]) -> bool:
+def _is_current(log: StoredSession, session: Session, marker: str | None, incoming: list[_Incoming]) -> bool:
     """Whether a session has seen every stored change, apart from those of these events that are being retried."""
     if marker == _marker(log):
         return True
     ids = {item.id for item in incoming}
     if marker is not None:
         uuid, _, head = marker.partition("@")
-        return uuid == log.header.uuid and log.only_gained(int(head), ids)
+        return uuid == log.uuid and log.only_appended(int(head), ids)
     # A session that was built by hand, or has been through JSON, can be judged only by its events or its clock.
     others = [message.to_dict() for message in log.tail(len(ids) + 1) if message.id not in ids]
     if others and session.events:
@@ -244,11 +245,11 @@ def _is_current(log: Log, session: Session, marker: str | None, incoming: list[_
     return not others or _timestamp(log, others[-1]) <= session.last_update_time
 
 
-def _timestamp(log: Log, event: Mapping[str, Any]) -> float:
-    return float(event.get("timestamp", log.header.created_at))
+def _timestamp(log: StoredSession, event: Mapping[str, Any]) -> float:
+    return float(event.get("timestamp", log.created_at))
 
 
-def _select(log: Log, config: GetSessionConfig) -> list[Body]:
+def _select(log: StoredSession, config: GetSessionConfig) -> list[Body]:
     count, earliest = config.num_recent_events, config.after_timestamp
     if earliest is None:
         return log.bodies(count)
@@ -256,11 +257,11 @@ def _select(log: Log, config: GetSessionConfig) -> list[Body]:
     return events if count is None else events[max(len(events) - count, 0) :]
 
 
-def _session(tx: Tx, log: Log, events: list[Event]) -> Session:
-    _, app_name, user_id, session_id = split_key(log.header.id)
+def _session(store: StoreTx, log: StoredSession, events: list[Event]) -> Session:
+    _, app_name, user_id, session_id = split_key(log.id)
     state = log.metadata()
     for prefix, scope in ((State.APP_PREFIX, (app_name,)), (State.USER_PREFIX, (app_name, user_id))):
-        state.update({prefix + key: value for key, value in shared_state(tx, join_key(_ROOT, *scope)).items()})
+        state.update({prefix + key: value for key, value in store.state(join_key(_ROOT, *scope)).items()})
     last = log.bodies(1) if log.length else [{}]
     session = Session(
         app_name=app_name,

@@ -1,6 +1,5 @@
 """A session store for the Claude Agent SDK."""
 
-import asyncio
 import os
 import threading
 from collections import deque
@@ -9,11 +8,17 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from tlstore.adapters.stores import Store, dispatcher, join_key, missing_extra, read_bodies, resolve, split_key
-from tlstore.model.limits import TITLE_CHARACTERS
-from tlstore.model.message import Body
-from tlstore.storage.engine.connection import Tx
-from tlstore.transaction.session import Log, copied_bodies, encode_entry, encode_values
+from tlstore.adapters.interface import (
+    TITLE_CHARACTERS,
+    Backend,
+    Body,
+    Store,
+    StoredSession,
+    StoreTx,
+    join_key,
+    missing_extra,
+    split_key,
+)
 
 try:
     import anyio
@@ -47,68 +52,61 @@ class TLStoreSessionStore(SessionStore):
     """
 
     def __init__(self, store: Store) -> None:
-        self._sessions = resolve(store)
-        self._access = self._sessions._access
-        self._line = _Line()
+        self._backend = Backend(store)
+        self._ordered = _OrderedCalls()
 
     async def append(self, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
         """Store a batch and its effect on the summary together, in call order, even if the caller is cancelled.
 
         An entry whose `uuid` the transcript has already had is skipped. One without a `uuid` is always added.
         """
-        access, id, main_id = self._access, _id(key), _main_id(key)
+        id, main_id = _id(key), _main_id(key)
         encoded = [
-            encode_entry(access, entry, entry.get("uuid") if isinstance(entry, dict) else None, f"entries[{index}]")
+            self._backend.encode(entry, entry.get("uuid") if isinstance(entry, dict) else None, f"entries[{index}]")
             for index, entry in enumerate(entries)
         ]
 
-        def body(tx: Tx) -> None:
-            main = Log.open(access, tx, main_id)
-            log = main if id == main_id else main.part(id)
+        def body(store: StoreTx) -> None:
+            main = store.open(main_id)
+            log = main if id == main_id else main.child(id)
             if fresh := log.unseen(encoded):
                 if log is main:
                     self._summarize(log, [entry for _, entry, _ in fresh if entry is not None])
                 log.append(fresh)
 
-        if not encoded:
-            return
-        call = partial(access.write, body)
-        if _on_asyncio():
-            await asyncio.shield(dispatcher(self._sessions).write(call))
-        else:
-            await self._line.run(call)
+        if encoded:
+            await (
+                self._backend.awrite(body) if _on_asyncio() else self._ordered.run(partial(self._backend.write, body))
+            )
 
-    def _summarize(self, log: Log, added: list[Body]) -> None:
+    def _summarize(self, log: StoredSession, added: list[Body]) -> None:
         stored = log.metadata().get(_SUMMARY)
         before = _summary(log, stored)
         after = _fold(before, added)
-        if (value := {"epoch": log.header.context_epoch, "data": after}) != stored:
-            log.set_metadata(encode_values(self._access, {_SUMMARY: value}))
+        if (value := {"epoch": log.context_epoch, "data": after}) != stored:
+            log.set_metadata(self._backend.encode_values({_SUMMARY: value}))
         source = next((name for name in _TITLES if after.get(name)), None)
         if source is not None and after[source] != before.get(source):
             log.rename(after[source][:TITLE_CHARACTERS], generated=source != "custom_title")
 
     async def load(self, key: SessionKey) -> list[SessionStoreEntry] | None:
         """Fresh copies of the entries, or None if there are none."""
-        id = _id(key)
-        if _on_asyncio():
-            entries = await read_bodies(self._sessions, id, None)
-        else:
-            entries = await self._read(partial(copied_bodies, self._access, id, None))
+        id, backend = _id(key), self._backend
+        entries = await (backend.abodies(id) if _on_asyncio() else anyio.to_thread.run_sync(backend.bodies, id))
         return cast(list[SessionStoreEntry], entries) or None
 
     async def list_sessions(self, project_key: str) -> list[SessionStoreListEntry]:
         """The project's main transcripts. It reads no entries."""
         return await self._read(
-            lambda tx: [{"session_id": id, "mtime": _mtime(log)} for id, log in self._project(tx, project_key)]
+            lambda store: [{"session_id": id, "mtime": _mtime(log)} for id, log in self._project(store, project_key)]
         )
 
     async def list_session_summaries(self, project_key: str) -> list[SessionSummaryEntry]:
         """The summary of each main transcript, as kept up by `append`."""
         return await self._read(
-            lambda tx: [
+            lambda store: [
                 {"session_id": id, "mtime": _mtime(log), "data": _summary(log, log.metadata().get(_SUMMARY))}
-                for id, log in self._project(tx, project_key)
+                for id, log in self._project(store, project_key)
             ]
         )
 
@@ -116,28 +114,28 @@ class TLStoreSessionStore(SessionStore):
         """The subpaths that have entries, oldest first."""
         id = _main_id(key)
 
-        def body(tx: Tx) -> list[str]:
-            main = Log.find(self._access, tx, id)
-            children = [child.header.id for child in main.children() if child.length] if main else []
+        def body(store: StoreTx) -> list[str]:
+            main = store.find(id)
+            children = [child.id for child in main.children() if child.length] if main else []
             return [split_key(child)[3] for child in children if child.startswith(f"{id}/")]
 
         return await self._read(body)
 
     async def delete(self, key: SessionKey) -> None:
         """Delete one subpath, or a main transcript with all of its subpaths, as `SessionRepository.delete` does."""
-        call = partial(self._sessions.delete, _id(key))
-        await (dispatcher(self._sessions).long(call) if _on_asyncio() else self._line.run(call))
+        call = partial(self._backend.delete, _id(key))
+        await (self._backend.run_writes(call) if _on_asyncio() else self._ordered.run(call))
 
-    def _project(self, tx: Tx, project_key: str) -> list[tuple[str, Log]]:
-        logs = Log.under(self._access, tx, join_key(_ROOT, project_key, ""))
-        return [(key[2], log) for log in logs if log.length and len(key := split_key(log.header.id)) == 3]
+    def _project(self, store: StoreTx, project_key: str) -> list[tuple[str, StoredSession]]:
+        logs = store.roots(join_key(_ROOT, project_key, ""))
+        return [(key[2], log) for log in logs if log.length and len(key := split_key(log.id)) == 3]
 
-    async def _read(self, body: Callable[[Tx], T]) -> T:
-        call: Callable[[], T] = partial(self._access.read, body)
-        return await (dispatcher(self._sessions).read(call) if _on_asyncio() else anyio.to_thread.run_sync(call))
+    async def _read(self, body: Callable[[StoreTx], T]) -> T:
+        call: Callable[[], T] = partial(self._backend.read, body)
+        return await (self._backend.run_reads(call) if _on_asyncio() else anyio.to_thread.run_sync(call))
 
 
-class _Line:
+class _OrderedCalls:
     """Runs calls on trio's threads, which may start in any order, in the order in which they were made."""
 
     def __init__(self) -> None:
@@ -178,8 +176,8 @@ def _id(key: SessionKey) -> str:
     return join_key(_ROOT, key["project_key"], key["session_id"], subpath) if subpath else _main_id(key)
 
 
-def _mtime(log: Log) -> int:
-    return int(log.header.updated_at * 1000)
+def _mtime(log: StoredSession) -> int:
+    return int(log.updated_at * 1000)
 
 
 def _fold(data: dict[str, Any], entries: list[Body]) -> dict[str, Any]:
@@ -189,8 +187,8 @@ def _fold(data: dict[str, Any], entries: list[Body]) -> dict[str, Any]:
     return fold_session_summary(previous, key, cast(list[SessionStoreEntry], entries))["data"]
 
 
-def _summary(log: Log, stored: object) -> dict[str, Any]:
+def _summary(log: StoredSession, stored: object) -> dict[str, Any]:
     """The stored summary, or one folded anew if a rewind, an archive or a scrub has outdated it."""
-    if isinstance(stored, dict) and stored.get("epoch") == log.header.context_epoch and log.length:
+    if isinstance(stored, dict) and stored.get("epoch") == log.context_epoch and log.length:
         return dict(stored["data"])
     return _fold({}, log.bodies() if log.length else [])

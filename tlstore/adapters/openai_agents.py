@@ -3,11 +3,16 @@
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from tlstore.adapters.stores import Store, Uncancellable, dispatcher, missing_extra, read_bodies, resolve
-from tlstore.model.limits import check_id
-from tlstore.model.message import Message, encode_messages
-from tlstore.storage.engine.connection import Tx
-from tlstore.transaction.session import Log
+from tlstore.adapters.interface import (
+    Backend,
+    Message,
+    Store,
+    StoredSession,
+    StoreTx,
+    Uncancellable,
+    check_id,
+    missing_extra,
+)
 
 try:
     from agents.items import TResponseInputItem
@@ -36,8 +41,7 @@ class TLStoreSession(SessionABC):
         self.session_settings = (
             SessionSettings() if session_settings is None else coerce_session_settings(session_settings)
         )
-        self._sessions = resolve(store)
-        self._access = self._sessions._access
+        self._backend = Backend(store)
 
     async def get_items(self, limit: int | None = None) -> Items:
         """The last `limit` items, oldest first. None means the settings' limit, and a negative one means all."""
@@ -46,15 +50,15 @@ class TLStoreSession(SessionABC):
         if window is not None:
             window.limit = limit
         count = None if limit is None or limit < 0 else limit
-        return cast(Items, await read_bodies(self._sessions, self.session_id, count))
+        return cast(Items, await self._backend.abodies(self.session_id, count))
 
     _windowed_get_items = get_items
 
     async def add_items(self, items: Items) -> None:
         """Append all of the items or none. Equal items and batches are all kept."""
-        access, id = self._access, self.session_id
-        if entries := encode_messages(items, access.policy):
-            await self._write(lambda tx: Log.open(access, tx, id).append(entries))
+        id = self.session_id
+        if entries := self._backend.encode_all(items):
+            await self._backend.awrite(lambda store: store.open(id).append(entries))
 
     async def pop_item(self) -> TResponseInputItem | None:
         """Remove and return the last item, or None if there is none."""
@@ -67,12 +71,12 @@ class TLStoreSession(SessionABC):
     ) -> TResponseInputItem | None:
         """`EncryptedSession` pops through this, so that a wrong key destroys nothing."""
 
-        def pop(log: Log) -> TResponseInputItem | None:
-            for last in log.tail(1):
+        def pop(stored: StoredSession) -> TResponseInputItem | None:
+            for last in stored.tail(1):
                 item = _item(last)
                 if validate is not None:
                     validate(item)
-                log.remove([last])
+                stored.remove([last])
                 return item
             return None
 
@@ -80,7 +84,7 @@ class TLStoreSession(SessionABC):
 
     async def clear_session(self) -> None:
         """Remove every item, archived ones too. The session keeps its title and metadata."""
-        await self._change(Log.clear, None)
+        await self._change(StoredSession.clear, None)
 
     def close(self) -> None:
         """Accepted as on `SQLiteSession`. There is nothing to release: the store is shared, or is the caller's."""
@@ -91,17 +95,19 @@ class TLStoreSession(SessionABC):
         """The last items, and a way to replace some of them that refuses if they have changed since."""
         if self._transforms_items():
             return None
-        seen, length = await self._read(lambda log: (log.tail(limit), log.length), (list[Message](), 0))
+        seen, length = await self._backend.aread(
+            self._if_present(lambda stored: (stored.tail(limit), stored.length), (list[Message](), 0))
+        )
 
         async def replace_suffix(start: int, output: Items) -> bool:
-            suffix, entries = seen[start:], encode_messages(output, self._access.policy)
+            suffix, entries = seen[start:], self._backend.encode_all(output)
 
-            def replace(log: Log) -> bool:
-                if log.tail(len(suffix)) != suffix:
+            def replace(stored: StoredSession) -> bool:
+                if stored.tail(len(suffix)) != suffix:
                     return False
                 if prune_prefix is not None:
-                    log.remove_leading(cast(Callable[[Any], bool], prune_prefix), suffix[0])
-                log.supersede(suffix, entries)
+                    stored.remove_leading(cast(Callable[[Any], bool], prune_prefix), suffix[0])
+                stored.supersede(suffix, entries)
                 return True
 
             return bool(suffix) and await self._change(replace, False)
@@ -112,13 +118,13 @@ class TLStoreSession(SessionABC):
         """Replace the whole history in one transaction, where the SDK would clear and then add."""
         if self._transforms_items():
             return False
-        entries = encode_messages(items, self._access.policy)
+        entries = self._backend.encode_all(items)
 
-        def replace(tx: Tx) -> None:
-            log = Log.open(self._access, tx, self.session_id)
-            log.supersede(log.tail(log.length), entries)
+        def replace(store: StoreTx) -> None:
+            stored = store.open(self.session_id)
+            stored.supersede(stored.tail(stored.length), entries)
 
-        await self._write(replace)
+        await self._backend.awrite(replace)
         return True
 
     def _transforms_items(self) -> bool:
@@ -126,19 +132,12 @@ class TLStoreSession(SessionABC):
         kind = type(self)
         return kind.get_items is not TLStoreSession.get_items or kind.add_items is not TLStoreSession.add_items
 
-    def _if_present(self, body: Callable[[Log], T], absent: T) -> Callable[[Tx], T]:
-        access, id = self._access, self.session_id
-        return lambda tx: absent if (log := Log.find(access, tx, id)) is None else body(log)
+    def _if_present(self, body: Callable[[StoredSession], T], absent: T) -> Callable[[StoreTx], T]:
+        id = self.session_id
+        return lambda store: absent if (stored := store.find(id)) is None else body(stored)
 
-    async def _read(self, body: Callable[[Log], T], absent: T) -> T:
-        read = self._if_present(body, absent)
-        return await dispatcher(self._sessions).read(lambda: self._access.read(read))
-
-    def _change(self, body: Callable[[Log], T], absent: T) -> Uncancellable[T]:
-        return self._write(self._if_present(body, absent))
-
-    def _write(self, body: Callable[[Tx], T]) -> Uncancellable[T]:
-        return Uncancellable(dispatcher(self._sessions).write(lambda: self._access.write(body)))
+    def _change(self, body: Callable[[StoredSession], T], absent: T) -> Uncancellable[T]:
+        return self._backend.awrite(self._if_present(body, absent))
 
 
 def _item(message: Message) -> TResponseInputItem:

@@ -6,36 +6,36 @@ from tlstore.control import children, inbox, loops, permissions, questions, reco
 
 
 class Tasks(AsyncWrapper[tasks.Tasks]):
-    set = awaited(tasks.Tasks.set)
-    compare_and_set = awaited(tasks.Tasks.compare_and_set)
+    set = awaited(tasks.Tasks.set, "encode_then_write")
+    compare_and_set = awaited(tasks.Tasks.compare_and_set, "encode_then_write")
 
 
 class Permissions(AsyncWrapper[permissions.Permissions]):
     set_mode = awaited(permissions.Permissions.set_mode)
-    seed_activation = awaited(permissions.Permissions.seed_activation)
+    seed_activation = awaited(permissions.Permissions.seed_activation, "encode_then_write")
     record_activation = awaited(permissions.Permissions.record_activation)
 
 
 class Questions(AsyncWrapper[questions.Questions]):
-    ask = awaited(questions.Questions.ask)
+    ask = awaited(questions.Questions.ask, "encode_then_write")
     pending = awaited(questions.Questions.pending, "read")
-    answer = awaited(questions.Questions.answer)
+    answer = awaited(questions.Questions.answer, "encode_then_write")
     claim = awaited(questions.Questions.claim)
     cancel = awaited(questions.Questions.cancel)
 
 
 class Children(AsyncWrapper[children.Children]):
     wait = awaited(children.Children.wait)
-    finish = awaited(children.Children.finish)
+    finish = awaited(children.Children.finish, "encode_then_write")
     outcomes = awaited(children.Children.outcomes, "read")
     cancel_wait = awaited(children.Children.cancel_wait)
 
 
 class Inbox(AsyncWrapper[inbox.Inbox]):
-    deliver = awaited(inbox.Inbox.deliver)
+    deliver = awaited(inbox.Inbox.deliver, "encode_then_write")
     pending = awaited(inbox.Inbox.pending, "read")
     cancel = awaited(inbox.Inbox.cancel)
-    admit = awaited(inbox.Inbox.admit)
+    admit = awaited(inbox.Inbox.admit, "encode_then_write")
 
 
 class Loops(AsyncWrapper[loops.Loops]):
@@ -45,24 +45,24 @@ class Loops(AsyncWrapper[loops.Loops]):
     epoch = awaited(loops.Loops.epoch, "read")
     outcome = awaited(loops.Loops.outcome, "read")
     claim = awaited(loops.Loops.claim, "read")
-    checkpoint = awaited(loops.Loops.checkpoint)
+    checkpoint = awaited(loops.Loops.checkpoint, "encode_then_write")
 
 
 class Usage(AsyncWrapper[usage.Usage]):
-    append = awaited(usage.Usage.append)
+    append = awaited(usage.Usage.append, "encode_then_write")
     records = awaited(usage.Usage.records, "read")
     totals = awaited(usage.Usage.totals, "read")
 
 
 class SharedState(AsyncWrapper[state.SharedState]):
     get = awaited(state.SharedState.get, "read")
-    set = awaited(state.SharedState.set)
+    set = awaited(state.SharedState.set, "encode_then_write")
     delete = awaited(state.SharedState.delete)
     items = awaited(state.SharedState.items, "read")
 
 
 class Records(AsyncWrapper[records.Records]):
-    put = awaited(records.Records.put)
+    put = awaited(records.Records.put, "encode_then_write")
     get = awaited(records.Records.get, "read")
     scan = awaited(records.Records.scan, "read")
     delete = awaited(records.Records.delete)

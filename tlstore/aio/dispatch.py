@@ -22,7 +22,7 @@ _IDLE_SECONDS = 2.0
 _LATENESS = 0.02
 
 
-class _Claim(asyncio.Future[Any]):
+class _ReturnableFuture(asyncio.Future[Any]):
     """The future of a result that must be given back if its caller never gets it."""
 
     discard: Callable[[Any], object] | None = None
@@ -40,24 +40,31 @@ class _Claim(asyncio.Future[Any]):
 
 
 class _Job:
-    __slots__ = ("call", "context", "deadline", "error", "future", "loop", "result")
+    __slots__ = ("call", "context", "deadline", "error", "future", "loop", "needs_encoding", "result")
 
-    def __init__(self, call: Callable[[], Any], timeout: float, discard: Callable[[Any], object] | None) -> None:
-        self.call = call
+    def __init__(self, call: Callable[[], Any], timeout: float, discard: Callable[[Any], object] | None = None) -> None:
+        self.call, self.needs_encoding = call, False
         self.context = contextvars.copy_context()
         self.deadline = time.monotonic() + timeout
         self.loop = asyncio.get_running_loop()
         if discard is None:
             self.future: asyncio.Future[Any] = self.loop.create_future()
         else:
-            self.future = _Claim(loop=self.loop)
+            self.future = _ReturnableFuture(loop=self.loop)
             self.future.discard = discard
         self.result: Any = None
         self.error: BaseException | None = None
 
+    def encode(self) -> None:
+        """Run the first half of a call that returns its write."""
+        if self.needs_encoding:
+            self.needs_encoding = False
+            self.run()
+            self.call, self.result = self.result, None
+
     def run(self) -> None:
-        """Make the call, unless its caller has gone. Once begun, it finishes."""
-        if not self.future.cancelled():
+        """Make the call, unless its caller has gone or it has failed. Once begun, it finishes."""
+        if not self.future.cancelled() and self.error is None:
             try:
                 self.result = self.context.run(self.call)
             except StopIteration as error:  # A future refuses it.
@@ -69,7 +76,7 @@ class _Job:
 def _resolve(jobs: list[_Job]) -> None:
     for job in jobs:
         if job.future.cancelled():
-            if isinstance(job.future, _Claim):
+            if isinstance(job.future, _ReturnableFuture):
                 job.future.give_back(job.result)
         elif job.error is None:
             job.future.set_result(job.result)
@@ -84,7 +91,7 @@ def _report(jobs: list[_Job]) -> None:
             loop.call_soon_threadsafe(_resolve, [job for job in jobs if job.loop is loop])
 
 
-class _Pool:
+class _Workers:
     """Threads that start on demand and end when idle."""
 
     def __init__(self, size: int, serve: Callable[[_Job], None]) -> None:
@@ -134,13 +141,13 @@ class Dispatcher:
     def __init__(self, database: Database) -> None:
         self._database = weakref.proxy(database)
         self._timeout = database.options.timeout
-        self._writes = _Pool(1, self._write_group)
-        self._reads = _Pool(4, lambda job: self._run_alone(self._reads, job))
-        self._long = _Pool(16, lambda job: self._run_alone(self._long, job))
+        self._writes = _Workers(1, self._write_group)
+        self._reads = _Workers(4, lambda job: self._run_alone(self._reads, job))
+        self._long = _Workers(16, lambda job: self._run_alone(self._long, job))
 
     def read(self, call: Callable[[], T]) -> "asyncio.Future[T]":
         """For a call that never waits for the write lock."""
-        return self._reads.submit(_Job(call, 0, None))
+        return self._reads.submit(_Job(call, 0))
 
     async def read_soon(self, try_nowait: Callable[[], T | None], call: Callable[[], T]) -> T:
         """`read`, unless `try_nowait` has the result at once: a hop to a thread costs more than a cached read."""
@@ -152,9 +159,15 @@ class Dispatcher:
         """For a call that is one transaction. `discard` gets a result whose caller was cancelled."""
         return self._writes.submit(_Job(call, self._timeout, discard))
 
+    def encode_then_write(self, encode: Callable[[], Callable[[], T]]) -> "asyncio.Future[T]":
+        """`write` for the call that `encode` returns. A group runs each `encode` before it takes the lock."""
+        job = _Job(encode, self._timeout)
+        job.needs_encoding = True
+        return self._writes.submit(job)
+
     def long(self, call: Callable[[], T]) -> "asyncio.Future[T]":
         """For a call that takes the write lock as it needs it, and so cannot share a commit."""
-        return self._long.submit(_Job(call, 0, None))
+        return self._long.submit(_Job(call, 0))
 
     async def drain(self) -> None:
         """Wait until every write submitted so far has its outcome."""
@@ -162,25 +175,28 @@ class Dispatcher:
             await self.write(lambda: None)
 
     def stop(self) -> None:
-        for pool in (self._writes, self._reads, self._long):
-            pool.stop()
+        for workers in (self._writes, self._reads, self._long):
+            workers.stop()
 
     @staticmethod
-    def _run_alone(pool: _Pool, job: _Job) -> None:
+    def _run_alone(workers: _Workers, job: _Job) -> None:
+        job.encode()
         job.run()
-        pool.finish([job])
+        workers.finish([job])
 
     def _write_group(self, first: _Job) -> None:
-        pool, jobs = self._writes, [first]
-        if pool.jobs.empty() and first.deadline - time.monotonic() > self._timeout - _LATENESS:
-            self._run_alone(pool, first)
+        workers, jobs = self._writes, [first]
+        if workers.jobs.empty() and first.deadline - time.monotonic() > self._timeout - _LATENESS:
+            self._run_alone(workers, first)
             return
-        while len(jobs) < _LARGEST_GROUP and not pool.jobs.empty():
-            if (job := pool.jobs.get()) is not None:
+        while len(jobs) < _LARGEST_GROUP and not workers.jobs.empty():
+            if (job := workers.jobs.get()) is not None:
                 jobs.append(job)
+        for job in jobs:
+            job.encode()
         while jobs:
             done = self._commit_together(jobs)
-            pool.finish(jobs[:done])
+            workers.finish(jobs[:done])
             del jobs[:done]
 
     def _commit_together(self, jobs: list[_Job]) -> int:

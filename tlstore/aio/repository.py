@@ -66,8 +66,8 @@ class Execution(Sessions[_Run]):
         return self._sync.inbox_receipt
 
     restrict_inbox = awaited(_Run.restrict_inbox, "read")
-    save_startup = awaited(_Run.save_startup)
-    checkpoint_live_bootstrap = awaited(_Run.checkpoint_live_bootstrap)
+    save_startup = awaited(_Run.save_startup, "encode_then_write")
+    checkpoint_live_bootstrap = awaited(_Run.checkpoint_live_bootstrap, "encode_then_write")
     confirm_live_bootstrap = awaited(_Run.confirm_live_bootstrap)
     release = awaited(_Run.release)
 
@@ -94,12 +94,12 @@ class SessionRepository(Sessions[_Repository]):
         """Take a session's lease: `async with repo.acquire(...) as run`. Raises `NotFound` or `SessionBusy`."""
 
         async def take() -> Execution:
-            attempt = partial(leases.try_acquire, self._sync._access, id, run_id, ttl, force)
+            attempt = partial(leases.try_acquire, self._sync._access.database, id, run_id, ttl, force)
             for pause in leases.pauses(wait):
                 await asyncio.sleep(pause)
                 taken = await self._dispatcher.write(attempt, self._give_back)
                 if not isinstance(taken, SessionBusy):
-                    return Execution(_Run(taken))
+                    return Execution(_Run(self._sync._access, taken))
                 refusal = taken
             raise refusal
 
@@ -111,10 +111,10 @@ class SessionRepository(Sessions[_Repository]):
         leases.check_terms(run_id, ttl)
         for pause in leases.pauses(wait):
             await asyncio.sleep(pause)
-            if await self._dispatcher.read(partial(leases.any_ready, access)):
-                attempt = partial(leases.try_acquire_next, access, run_id, ttl)
+            if await self._dispatcher.read(partial(leases.any_ready, access.database)):
+                attempt = partial(leases.try_acquire_next, access.database, run_id, ttl)
                 if (lease := await self._dispatcher.write(attempt, self._give_back)) is not None:
-                    return Execution(_Run(lease))
+                    return Execution(_Run(access, lease))
         return None
 
     prune = awaited(_Repository.prune, "long")
@@ -126,7 +126,7 @@ class SessionRepository(Sessions[_Repository]):
     def _give_back(self, taken: Lease | SessionBusy | None) -> None:
         """Release a lease that was taken for a caller who has been cancelled."""
         if isinstance(taken, Lease):
-            release = self._dispatcher.write(partial(leases.release, taken, failed=True))
+            release = self._dispatcher.write(partial(taken.release, failed=True))
             release.add_done_callback(asyncio.Future.exception)
 
     async def close(self) -> None:

@@ -48,18 +48,18 @@ class DurableSession(AsyncWrapper[_Durable]):
         """The active messages as fresh dicts, as `tlstore.DurableSession.read_messages` gives them."""
         chat = self._sync
         return await self._dispatcher.read_soon(
-            partial(try_read_messages_nowait, chat._access, chat.id, chat._header, limit, repair),
+            partial(try_read_messages_nowait, chat._access, chat._header, limit, repair),
             partial(chat.read_messages, limit, repair=repair),
         )
 
     capabilities = awaited(_Durable.capabilities, "read")
     session = awaited(_Durable.session, "read")
-    commit_turn = awaited(_Durable.commit_turn)
-    finalize_turn = awaited(_Durable.finalize_turn)
+    commit_turn = awaited(_Durable.commit_turn, "encode_then_write")
+    finalize_turn = awaited(_Durable.finalize_turn, "encode_then_write")
     abort_turn = awaited(_Durable.abort_turn)
     get_turn = awaited(_Durable.get_turn, "read")
     committed_turn_entry_ids = awaited(_Durable.committed_turn_entry_ids, "read")
-    append = awaited(_Durable.append)
+    append = awaited(_Durable.append, "encode_then_write")
     pop = awaited(_Durable.pop)
     append_draft = awaited(_Durable.append_draft)
     drafts = awaited(_Durable.drafts, "read")
@@ -130,17 +130,17 @@ class Sessions(AsyncWrapper[S]):
 
     load = awaited(_Sync.load, "read")
     load_control_plane = awaited(_Sync.load_control_plane, "read")
-    create = awaited(_Sync.create)
-    save = awaited(_Sync.save)
-    checkpoint = awaited(_Sync.checkpoint)
-    finalize = awaited(_Sync.finalize)
-    save_control_plane = awaited(_Sync.save_control_plane)
+    create = awaited(_Sync.create, "encode_then_write")
+    save = awaited(_Sync.save, "encode_then_write")
+    checkpoint = awaited(_Sync.checkpoint, "encode_then_write")
+    finalize = awaited(_Sync.finalize, "encode_then_write")
+    save_control_plane = awaited(_Sync.save_control_plane, "encode_then_write")
     update = awaited(_Sync.update)
     rename = awaited(_Sync.rename)
-    checkpoint_retrieval_window = awaited(_Sync.checkpoint_retrieval_window)
-    checkpoint_prompt_rewrite = awaited(_Sync.checkpoint_prompt_rewrite)
-    checkpoint_manual_archive_rejection = awaited(_Sync.checkpoint_manual_archive_rejection)
-    checkpoint_manual_archive_consumption = awaited(_Sync.checkpoint_manual_archive_consumption)
+    checkpoint_retrieval_window = awaited(_Sync.checkpoint_retrieval_window, "encode_then_write")
+    checkpoint_prompt_rewrite = awaited(_Sync.checkpoint_prompt_rewrite, "encode_then_write")
+    checkpoint_manual_archive_rejection = awaited(_Sync.checkpoint_manual_archive_rejection, "encode_then_write")
+    checkpoint_manual_archive_consumption = awaited(_Sync.checkpoint_manual_archive_consumption, "encode_then_write")
     interrupt = awaited(_Sync.interrupt)
     list = awaited(_Sync.list, "read")
     rewind = awaited(_Sync.rewind)

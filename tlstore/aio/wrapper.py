@@ -1,11 +1,13 @@
 """Turning a method of the sync interface into an awaited one."""
 
 from collections.abc import Callable, Coroutine
-from functools import partial, wraps
+from copy import copy
+from functools import cached_property, partial, wraps
+from operator import attrgetter
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, Protocol, TypeVar
 
 from tlstore.aio.dispatch import Dispatcher, dispatcher_for
-from tlstore.transaction.access import Access
+from tlstore.transaction.access import Access, DeferredAccess
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -33,19 +35,26 @@ class AsyncWrapper(Generic[S]):
     def _dispatcher(self) -> Dispatcher:
         return dispatcher_for(self._sync._access.database)
 
+    @cached_property
+    def _deferred(self) -> S:
+        """A twin of `sync` whose calls return their write, not its result."""
+        twin, access = copy(self._sync), self._sync._access
+        twin._access = DeferredAccess(access.database, access.policy, access.lease)
+        return twin
+
     def __repr__(self) -> str:
         return f"<async {self._sync!r}>"
 
 
 def awaited(
-    method: Callable[Concatenate[Any, P], T], lane: Literal["read", "write", "long"] = "write"
+    method: Callable[Concatenate[Any, P], T], lane: Literal["read", "write", "encode_then_write", "long"] = "write"
 ) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
-    """Run a method in one of the dispatcher's lanes."""
-    submit = getattr(Dispatcher, lane)
+    """Run a method in one of the dispatcher's lanes. See `DeferredAccess` for the methods that can encode first."""
+    submit, target = getattr(Dispatcher, lane), attrgetter("_deferred" if lane == "encode_then_write" else "_sync")
 
     @wraps(method)
     async def call(self: AsyncWrapper[Any], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        result: T = await submit(self._dispatcher, partial(method, self._sync, *args, **kwargs))
+        result: T = await submit(self._dispatcher, partial(method, target(self), *args, **kwargs))
         return result
 
     return call

@@ -9,10 +9,9 @@ from tlstore.cli.terminal import counted, label, plain, styled, wrapped
 from tlstore.model import dialects, history
 from tlstore.model.display import Part, parts_of, when
 from tlstore.model.header import Header
-from tlstore.model.message import Message
+from tlstore.model.message import Message, shared_body
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables import messages
-from tlstore.transaction.access import live_header
+from tlstore.storage.tables import messages, sessions
 from tlstore.transcript import snapshots
 
 _PAGE = 64
@@ -34,11 +33,11 @@ class Tail:
             self.position = self._access.read(partial(self._before_last, last))
 
     def _before_last(self, last: int, tx: Tx) -> int:
-        newest_first = enumerate(messages.scan(tx, live_header(tx, self.header), reverse=True))
+        newest_first = enumerate(messages.scan(tx, sessions.get_lifetime(tx, self.header), reverse=True))
         return next((message.position for index, message in newest_first if index == last), 0)
 
     def _page(self, tx: Tx) -> list[Message]:
-        self.header = live_header(tx, self.header).copy()
+        self.header = sessions.get_lifetime(tx, self.header).copy()
         return messages.between(tx, self.header, self.position, limit=_PAGE)
 
     def unread(self) -> Iterator[Message]:
@@ -50,7 +49,7 @@ class Tail:
 def json_of(message: Message, reveal: bool) -> str:
     entry = history.entry_for(message)
     if reveal:
-        entry = entry._replace(content=message.text, tool_calls=dialects.tool_calls(message._body))
+        entry = entry._replace(content=message.text, tool_calls=dialects.tool_calls(shared_body(message)))
     return json.dumps(plain(entry))
 
 
@@ -93,9 +92,9 @@ class Printer:
         elif not self._archived:
             self.rule("archived: no longer sent to the model")
         self._archived += message.archived
-        role, parts = message.role, parts_of(message._body, not self._reveal)
+        role, parts = message.role, parts_of(shared_body(message), not self._reveal)
         answers = all(part.kind in ("result", "error") for part in parts)
-        speaker = "summary" if message._summary else role or "item"
+        speaker = "summary" if message.is_summary else role or "item"
         continues = speaker == self._speaker and speaker in ("assistant", "item")
         if self._ids or self._speaker is None or not (answers or continues):
             self._speaker = speaker

@@ -10,10 +10,11 @@ from tlstore.model.control import GUARDED, ChildStatus, ChildWait, WaitPolicy, w
 from tlstore.model.header import Header
 from tlstore.model.limits import check_id, check_moment, shown
 from tlstore.model.message import MessageLike
-from tlstore.scheduling import queue
+from tlstore.scheduling import holds, queue
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import fields, inbox, sessions
 from tlstore.transaction.access import Access
+from tlstore.transaction.session import SessionTx
 
 # Where in a wait the last search for an unfinished child stopped. It is only a hint, and no snapshot holds it.
 _CURSOR = "wait-cursor"
@@ -57,7 +58,7 @@ def _is_satisfied_by(tx: Tx, parent: Header, wait: ChildWait, outcome: ChildStat
 
 def wake_if_satisfied(tx: Tx, parent: Header) -> None:
     """Clear the parent's wait and make it ready, if its children have done enough."""
-    wait = wait_in(queue.holds_of(tx, parent))
+    wait = wait_in(fields.holds(tx, parent))
     if wait is not None and _is_satisfied(tx, parent, wait):
         _end_wait(tx, parent, wait, None)
 
@@ -65,10 +66,10 @@ def wake_if_satisfied(tx: Tx, parent: Header) -> None:
 def _end_wait(tx: Tx, parent: Header, wait: ChildWait, report: inbox.Item | None) -> None:
     # A report carries the wake-up, so that a run which admits it is not followed by one with nothing to do.
     if report is None:
-        sessions.update(tx, parent, woken_at=parent.woken_at or tx.now)
+        queue.wake(tx, parent, tx.now)
     else:
         inbox.mark_ends_wait(tx, parent, report)
-    queue.clear(tx, parent, [], wait)
+    holds.clear(tx, parent, [], wait)
     if parent.status == "suspended" and not parent.holds:
         sessions.touch_control(tx, parent, status="idle")
 
@@ -102,21 +103,21 @@ class Children:
         call_id = None if call_id is None else check_id(call_id, "call id")
         wait = ChildWait(ids, policy, check_moment(deadline), call_id, 0)
 
-        def body(tx: Tx) -> bool:
-            parent = sessions.get(tx, check_id(parent_id))
+        def body(session: SessionTx) -> bool:
+            tx, parent = session.tx, session.header
             for id in ids:
                 if sessions.get(tx, id).parent_id != parent_id:
                     raise InvalidInput(f"session {id!r} is not a child of {parent_id!r}; create it with parent_id")
             if _is_satisfied(tx, parent, wait):
                 return False
-            earlier = wait_in(queue.holds_of(tx, parent))
+            earlier = wait_in(session.holds())
             if earlier is None or earlier._replace(position=0) != wait:
-                sessions.touch_control(tx, parent, holds=parent.holds + (earlier is None))
-                fields.put(tx, parent, GUARDED, "child_wait", wait._replace(position=parent.last_position)._asdict())
+                armed = wait._replace(position=parent.last_position)._asdict()
+                session.set_field(GUARDED, "child_wait", armed, holds=parent.holds + (earlier is None))
                 queue.reschedule(tx, parent)
             return True
 
-        return self._access.write(body)
+        return self._access.write_session(parent_id, body)
 
     def finish(self, child_id: str, status: ChildStatus, message: MessageLike | None = None) -> bool:
         """Record a child's outcome, deliver its message, and wake the parent if it has nothing left to wait for.
@@ -128,46 +129,53 @@ class Children:
             raise InvalidInput(f"status must be one of {', '.join(get_args(ChildStatus))}, not {shown(status)}")
         report = None if message is None else encode_input(self._access, message)
 
-        def body(tx: Tx) -> bool:
-            child = sessions.get(tx, check_id(child_id))
+        def body(session: SessionTx) -> bool:
+            tx, child = session.tx, session.header
             if child.parent_id is None:
                 raise InvalidInput(f"session {child_id!r} has no parent to report to")
             if (earlier := _outcome(tx, child.parent_id, child_id)) is not None:
                 if earlier != status:
                     raise Conflict(f"session {child_id!r} has already finished as {earlier}")
                 return False
-            sessions.touch_control(tx, child, status=status)
-            fields.put(tx, child, GUARDED, "outcome", status)
+            session.set_field(GUARDED, "outcome", status, status=status)
             parent, item = sessions.get(tx, child.parent_id), None
-            wait = wait_in(queue.holds_of(tx, parent))
+            wait = wait_in(fields.holds(tx, parent))
             if wait is not None and child_id not in wait.child_ids:
                 wait = None
             if report is not None:
-                item = inbox.add(tx, parent, inbox.INPUT, f"{child.uuid}:{child.revision}", wait is None, *report)
+                item = inbox.add(
+                    tx,
+                    parent,
+                    inbox.INPUT,
+                    f"{child.uuid}:{child.revision}",
+                    wait is None,
+                    digest=report[0],
+                    raw=report[1],
+                )
             if wait is not None and _is_satisfied_by(tx, parent, wait, status):
                 _end_wait(tx, parent, wait, item)
             elif wait is None and item is not None:
                 queue.reschedule(tx, parent)
             return True
 
-        return self._access.write(body)
+        return self._access.write_session(child_id, body)
 
     def outcomes(self, parent_id: str) -> dict[str, ChildStatus | None]:
         """How each child has finished, oldest first; None for one that has not."""
 
-        def body(tx: Tx) -> dict[str, ChildStatus | None]:
-            parent = sessions.get(tx, check_id(parent_id))
+        def body(session: SessionTx) -> dict[str, ChildStatus | None]:
+            tx, parent = session.tx, session.header
             return {id: _outcome(tx, parent.id, id) for id in sessions.children(tx, parent.id)}
 
-        return self._access.read(body)
+        return self._access.read_session(parent_id, body)
 
     def cancel_wait(self, parent_id: str) -> bool:
         """Drop the parent's wait without waking it, and return whether it had one."""
 
-        def body(tx: Tx) -> bool:
-            parent = sessions.get(tx, check_id(parent_id))
-            wait = wait_in(queue.holds_of(tx, parent))
-            queue.clear(tx, parent, [], wait)
+        def body(session: SessionTx) -> bool:
+            tx, parent = session.tx, session.header
+            wait = wait_in(session.holds())
+            holds.clear(tx, parent, [], wait)
             return wait is not None
 
-        return self._access.write(body)
+        return self._access.write_session(parent_id, body)

@@ -6,15 +6,15 @@ from tlstore.model.codec import digest
 from tlstore.model.control import GUARDED, held_calls
 from tlstore.model.header import Header
 from tlstore.model.limits import PENDING_INPUTS, check_id, shown
-from tlstore.model.message import Encoded, Message, MessageLike, encode_message, new_id
+from tlstore.model.message import Encoded, Message, MessageLike, encode_message, new_id, shared_body
 from tlstore.model.session import Session
 from tlstore.results import PendingInput, Receipt
-from tlstore.scheduling import queue
+from tlstore.scheduling import holds, queue
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables import fields, inbox, messages, sessions
+from tlstore.storage.tables import fields, inbox, messages
 from tlstore.storage.tables.inbox import INPUT
 from tlstore.transaction.access import Access
-from tlstore.transcript import reading
+from tlstore.transaction.session import SessionTx
 from tlstore.transcript.saving import Save
 
 
@@ -39,11 +39,53 @@ def require_room(tx: Tx, header: Header, kind: str) -> None:
         raise InvalidInput(f"session {header.id!r} has {PENDING_INPUTS:,} unread inbox items; admit or cancel some")
 
 
-def _reopen(tx: Tx, header: Header) -> None:
+def _reopen(session: SessionTx) -> None:
     """New work for a child that has finished lets it finish again."""
-    if header.parent_id is not None and fields.get(tx, header, GUARDED, "outcome") is not None:
-        sessions.touch_control(tx, header)
-        fields.remove(tx, header, GUARDED, "outcome")
+    if session.header.parent_id is not None and session.field(GUARDED, "outcome") is not None:
+        session.update()
+        fields.remove(session.tx, session.header, GUARDED, "outcome")
+
+
+def _entry(session: SessionTx, item: inbox.Item) -> Encoded | None:
+    """Input as a message to append, unless it is already in the transcript."""
+    message = _message(item, item.id)
+    if (stored := messages.find(session.tx, session.header, item.id)) is not None:
+        if same(shared_body(stored), shared_body(message)):
+            return None
+        message = _message(item, new_id())
+    return encode_message(message, f"inbox item {item.id!r}", session.access.policy)
+
+
+def _call_is_open(session: SessionTx) -> bool:
+    tx, header, lease = session.tx, session.header, session.lease
+    calls = holds.open_calls(tx, header)
+    if not calls or lease is None:
+        return bool(calls)
+    held, start = held_calls(session.holds(), tx.now), lease.fence.start
+    if any(call.id in held for call in calls) or holds.open_calls(tx, header, start.last_position):
+        return True
+    # An earlier run left the call. One run gets the chance to supply its result before input goes past it.
+    if start.attempt == 1:
+        lease.work.record(tx, stalled_at=header.head)
+    return start.attempt == 1
+
+
+def _admit(session: SessionTx) -> list[Message]:
+    tx, header, lease = session.tx, session.header, session.lease
+    only = lease and lease.work.only_input
+    items = [item for item in inbox.pending(tx, header, INPUT) if only in (None, item.id)]
+    if not items or _call_is_open(session):
+        return []
+    with session.edit() as edit:
+        ids = set(edit.append([entry for item in items if (entry := _entry(session, item))]))
+    for item in items:
+        inbox.settle(tx, header, item, "admitted")
+    if any(item.wake for item in items):
+        _reopen(session)
+    queue.reschedule(tx, header)
+    if lease is not None:
+        lease.work.record(tx, took_work=True)
+    return [message for message in edit.delta.values() if message and message.id in ids]
 
 
 class Inbox:
@@ -58,35 +100,34 @@ class Inbox:
         The same id and content give the original receipt for ever; other content raises `Conflict`. The id
         defaults to that of a `Message`, or to a new one. Raises `InvalidInput` past 1,024 unread items.
         """
-        check_id(id)
         fingerprint, raw = encode_input(self._access, message)
         default = message.id if isinstance(message, Message) else new_id()
         key = default if message_id is None else check_id(message_id, "message id")
 
-        def body(tx: Tx) -> Receipt:
-            header = sessions.get(tx, id)
+        def body(session: SessionTx) -> Receipt:
+            tx, header = session.tx, session.header
             item = inbox.find(tx, header, INPUT, key)
             if item is None:
                 require_room(tx, header, INPUT)
                 item = inbox.add(tx, header, INPUT, key, bool(wake), fingerprint, raw)
                 if wake:
-                    _reopen(tx, header)
+                    _reopen(session)
                     queue.reschedule(tx, header)
             elif item.digest != fingerprint:
                 raise Conflict(f"input {key!r} was delivered to session {id!r} with other content; use a new id")
             return _receipt(header, item)
 
-        return self._access.write(body)
+        return self._access.write_session(id, body)
 
     def pending(self, id: str) -> list[PendingInput]:
         """The unread input, oldest first."""
 
-        def body(tx: Tx) -> list[PendingInput]:
-            header = sessions.get(tx, check_id(id))
+        def body(session: SessionTx) -> list[PendingInput]:
+            tx, header = session.tx, session.header
             items = inbox.pending(tx, header, INPUT)
             return [PendingInput(_receipt(header, item), _message(item, item.id), bool(item.wake)) for item in items]
 
-        return self._access.read(body)
+        return self._access.read_session(id, body)
 
     def cancel(self, id: str, message_id: str | Receipt) -> bool:
         """Withdraw unread input. Returns False if it was already admitted or cancelled; raises `NotFound`."""
@@ -96,19 +137,18 @@ class Inbox:
             message_id = message_id.message_id
         key = check_id(message_id, "message id")
 
-        def body(tx: Tx) -> bool:
-            header = sessions.get(tx, check_id(id))
+        def body(session: SessionTx) -> bool:
+            tx, header = session.tx, session.header
             item = inbox.find(tx, header, INPUT, key)
             if item is None:
                 raise NotFound(f"nothing was delivered to session {id!r} as {key!r}")
             if item.state == "pending":
-                ended_wait = item.delivered_at if item.wake == inbox.ENDS_WAIT else None
-                sessions.touch(tx, header, woken_at=header.woken_at or ended_wait)
+                session.touch()
                 inbox.settle(tx, header, item, "cancelled")
-                queue.reschedule(tx, header)
+                queue.wake(tx, header, item.delivered_at if item.wake == inbox.ENDS_WAIT else None)
             return item.state == "pending"
 
-        return self._access.write(body)
+        return self._access.write_session(id, body)
 
     def admit(self, session: Session) -> list[Message]:
         """Checkpoint the snapshot, append the unread input to it and acknowledge that input, together.
@@ -116,46 +156,13 @@ class Inbox:
         Returns the admitted messages, oldest first. While a tool call is open it admits nothing, unless the call
         was abandoned: an earlier run left it, `attempt` is above 1, and no question or wait holds it.
         """
-        access, job, admitted = self._access, Save(self._access, session, keep=True), list[Message]()
+        save = Save(self._access, session)
 
-        def step(tx: Tx, header: Header) -> None:
-            fence = access.fence_on(header)
-            items = inbox.pending(tx, header, INPUT)
-            if fence is not None and fence.only_input is not None:
-                items = [item for item in items if item.id == fence.only_input]
-            if not items or self._call_is_open(tx, header):
-                return
-            editor = job.transcript.editor
-            ids = set(editor.append([entry for item in items if (entry := self._entry(tx, header, item))]))
-            admitted.extend(message for message in editor.delta.values() if message and message.id in ids)
-            for item in items:
-                inbox.settle(tx, header, item, "admitted")
-            if any(item.wake for item in items):
-                _reopen(tx, header)
-            queue.reschedule(tx, header)
-            if fence is not None:
-                fence.took_work = True
+        def body(tx: Tx) -> list[Message]:
+            stored = save.begin(tx, will_edit=True)
+            save.apply()
+            admitted = _admit(stored)
+            save.publish()
+            return admitted
 
-        job.run(after=step)
-        return admitted
-
-    def _entry(self, tx: Tx, header: Header, item: inbox.Item) -> Encoded | None:
-        message = _message(item, item.id)
-        if (stored := messages.find(tx, header, item.id)) is not None:
-            if same(stored._body, message._body):
-                return None
-            message = _message(item, new_id())
-        return encode_message(message, f"inbox item {item.id!r}", self._access.policy)
-
-    def _call_is_open(self, tx: Tx, header: Header) -> bool:
-        calls = reading.open_calls_after(tx, header, 0)
-        fence = self._access.fence_on(header)
-        if not calls or fence is None:
-            return bool(calls)
-        held = held_calls(queue.holds_of(tx, header), tx.now)
-        if any(call.id in held for call in calls) or reading.open_calls_after(tx, header, fence.start.last_position):
-            return True
-        # An earlier run left the call. One run gets the chance to supply its result before input goes past it.
-        if fence.start.attempt == 1:
-            fence.stalled_at = header.head
-        return fence.start.attempt == 1
+        return self._access.write(body)

@@ -1,21 +1,23 @@
 """Loop controls: commands from a parent to one run of its child."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, cast
 
 from tlstore.control.inbox import require_room
 from tlstore.errors import Conflict, Fenced, InvalidInput, NotFound
 from tlstore.model.codec import digest, encode
 from tlstore.model.control import GUARDED, Loop
-from tlstore.model.header import Header
 from tlstore.model.limits import check_count, check_id, shown
 from tlstore.model.session import Session
 from tlstore.results import LoopCommand, LoopOutcome, LoopStatus
+from tlstore.scheduling.leases import RUN_ENDED
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables import fields, inbox, sessions
+from tlstore.storage.tables import inbox, sessions
 from tlstore.storage.tables.inbox import LOOP
 from tlstore.transaction.access import Access
-from tlstore.transcript.saving import Save, check_session
+from tlstore.transaction.session import SessionTx
+from tlstore.transcript.saving import Save, check_snapshot
 
 
 def _outcome(item: inbox.Item) -> LoopOutcome:
@@ -24,13 +26,29 @@ def _outcome(item: inbox.Item) -> LoopOutcome:
     return LoopOutcome(item.id, cast(LoopStatus, item.state), settled.get("reason"), loop)
 
 
-def _settle(tx: Tx, header: Header, item: inbox.Item, result: Loop | str) -> LoopOutcome:
-    state, settled = (
-        ("rejected", {"reason": result}) if isinstance(result, str) else ("applied", {"loop": result._asdict()})
-    )
-    raw = encode(settled)
-    inbox.settle(tx, header, item, state, raw)
+def _settle(session: SessionTx, item: inbox.Item, state: LoopStatus, body: Mapping[str, Any]) -> LoopOutcome:
+    raw = encode(body)
+    inbox.settle(session.tx, session.header, item, state, raw)
     return _outcome(item._replace(state=state, raw=raw))
+
+
+def _item(session: SessionTx, operation_id: str) -> inbox.Item:
+    item = inbox.find(session.tx, session.header, LOOP, check_id(operation_id, "operation id"))
+    if item is None:
+        raise NotFound(f"session {session.header.id!r} has no loop command {operation_id!r}")
+    return item
+
+
+def _carry_out(session: SessionTx, item: inbox.Item) -> LoopOutcome:
+    if item.state != "pending":
+        return _outcome(item)
+    stored = session.field(GUARDED, "loop")
+    result = _decide(stored and Loop(**stored), LoopCommand(**item.body()), session.header.epoch)
+    if isinstance(result, str):
+        session.update()
+        return _settle(session, item, "rejected", {"reason": result})
+    session.set_field(GUARDED, "loop", result._asdict())
+    return _settle(session, item, "applied", {"loop": result._asdict()})
 
 
 def _decide(loop: Loop | None, command: LoopCommand, epoch: int) -> Loop | str:
@@ -108,8 +126,8 @@ class Loops:
             check_count(epoch, "epoch")
         fingerprint, raw = digest(stored), encode(stored, "command")
 
-        def body(tx: Tx) -> LoopOutcome:
-            header = sessions.get(tx, check_id(id))
+        def body(session: SessionTx) -> LoopOutcome:
+            tx, header = session.tx, session.header
             if header.parent_id is None or by != header.parent_id:
                 raise Conflict(f"only its parent may steer session {id!r}, and {shown(by)} is not its parent")
             if (item := inbox.find(tx, header, LOOP, operation_id)) is not None:
@@ -119,10 +137,10 @@ class Loops:
             require_room(tx, header, LOOP)
             item = inbox.add(tx, header, LOOP, operation_id, False, fingerprint, raw)
             if header.run_id is None or epoch not in (None, header.epoch):
-                return _settle(tx, header, item, "its run has ended")
+                return _settle(session, item, "rejected", RUN_ENDED)
             return _outcome(item)
 
-        return self._access.write(body)
+        return self._access.write_session(id, body)
 
     def epoch(self, id: str) -> int | None:
         """The epoch of the session's present run, or None. Pass it with a command so that no retry outlives the run."""
@@ -131,41 +149,30 @@ class Loops:
 
     def outcome(self, id: str, operation_id: str) -> LoopOutcome:
         """What has become of a command. Raises `NotFound`."""
-        return self._access.read(lambda tx: _outcome(self._item(tx, sessions.get(tx, check_id(id)), operation_id)))
-
-    def _item(self, tx: Tx, header: Header, operation_id: str) -> inbox.Item:
-        item = inbox.find(tx, header, LOOP, check_id(operation_id, "operation id"))
-        if item is None:
-            raise NotFound(f"session {header.id!r} has no loop command {operation_id!r}")
-        return item
+        return _outcome(self._access.read_session(id, lambda session: _item(session, operation_id)))
 
     def claim(self, limit: int = 16) -> list[LoopCommand]:
         """The commands waiting for this run, oldest first. They wait until `checkpoint` settles them."""
-        fence = self._access.fence
-        if fence is None:
+        if (lease := self._access.lease) is None:
             raise Fenced("only a run claims loop commands; use run.loops.claim()")
-        items = self._access.read(lambda tx: inbox.pending(tx, fence.check(tx), LOOP, check_count(limit, "limit")))
+        items = self._access.read(
+            lambda tx: inbox.pending(tx, lease.fence.check(tx), LOOP, check_count(limit, "limit"))
+        )
         return [LoopCommand(**item.body())._replace(operation_id=item.id) for item in items]
 
     def checkpoint(self, session: Session, command: LoopCommand) -> LoopOutcome:
         """Checkpoint the snapshot, and apply or reject a claimed command, together. `session.loop` follows."""
-        if self._access.fence_on(check_session(session)._base.header) is None:
+        if self._access.lease_on(check_snapshot(session)._base.header) is None:
             raise Fenced(f"only the run that owns session {session.id!r} settles its loop commands")
         if not isinstance(command, LoopCommand):
             raise InvalidInput(f"expected a command from claim(), not {type(command).__name__}")
-        outcomes = []
+        save = Save(self._access, session)
 
-        def step(tx: Tx, header: Header) -> None:
-            item = self._item(tx, header, command.operation_id)
-            if item.state != "pending":
-                outcomes.append(_outcome(item))
-                return
-            stored = fields.get(tx, header, GUARDED, "loop")
-            result = _decide(stored and Loop(**stored), LoopCommand(**item.body()), header.epoch)
-            sessions.touch_control(tx, header)
-            if isinstance(result, Loop):
-                fields.put(tx, header, GUARDED, "loop", result._asdict())
-            outcomes.append(_settle(tx, header, item, result))
+        def body(tx: Tx) -> LoopOutcome:
+            stored = save.begin(tx)
+            save.apply()
+            outcome = _carry_out(stored, _item(stored, command.operation_id))
+            save.publish()
+            return outcome
 
-        Save(self._access, session, keep=True).run(after=step)
-        return outcomes[0]
+        return self._access.write(body)

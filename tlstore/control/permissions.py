@@ -6,20 +6,19 @@ from typing import Any
 from tlstore._fastmerge import same
 from tlstore.errors import Conflict, InvalidInput
 from tlstore.model.control import GUARDED, PermissionSeed, Posture
-from tlstore.model.header import Header
 from tlstore.model.limits import check_count, check_id
 from tlstore.model.session import Session
 from tlstore.results import SaveResult
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables import fields, sessions
 from tlstore.transaction.access import Access
+from tlstore.transaction.session import SessionTx
 from tlstore.transcript.saving import Save
 
 Seed = PermissionSeed | Posture | Mapping[str, Any]
 
 
-def _stored(tx: Tx, header: Header) -> Posture | None:
-    stored = fields.get(tx, header, GUARDED, "permission")
+def _stored(session: SessionTx) -> Posture | None:
+    stored = session.field(GUARDED, "permission")
     return None if stored is None else Posture(**stored)
 
 
@@ -28,11 +27,10 @@ def _completed(values: list[Any]) -> list[Any]:
     return [requested, effective or requested, *rest]
 
 
-def _record(tx: Tx, header: Header, values: list[Any]) -> Posture:
-    earlier = _stored(tx, header)
-    posture = Posture._make([*_completed(values), 1 if earlier is None else earlier.revision + 1, tx.now])
-    sessions.touch_control(tx, header)
-    fields.put(tx, header, GUARDED, "permission", posture._asdict())
+def _record(session: SessionTx, values: list[Any]) -> Posture:
+    earlier = _stored(session)
+    posture = Posture._make([*_completed(values), 1 if earlier is None else earlier.revision + 1, session.tx.now])
+    session.set_field(GUARDED, "permission", posture._asdict())
     return posture
 
 
@@ -68,18 +66,23 @@ class Permissions:
         """The host's change of mode. It drops the executor mapping, which was for the old posture."""
         values = _completed(self._checked(PermissionSeed(mode, effective_mode, None, policy_revision)))
 
-        def body(tx: Tx) -> Posture:
-            header = sessions.get(tx, id)
-            stored = _stored(tx, header)
-            return stored if stored is not None and same(list(stored[:4]), values) else _record(tx, header, values)
+        def body(session: SessionTx) -> Posture:
+            stored = _stored(session)
+            return stored if stored is not None and same(list(stored[:4]), values) else _record(session, values)
 
-        check_id(id)
-        return self._access.write(body)
+        return self._access.write_session(id, body)
 
     def seed_activation(self, session: Session, seed: Seed) -> SaveResult:
         """Checkpoint the session and replace whatever posture a previous run left, together."""
-        values = self._checked(seed)
-        return Save(self._access, session, keep=True).run(after=lambda tx, header: _record(tx, header, values))
+        values, save = self._checked(seed), Save(self._access, session)
+
+        def body(tx: Tx) -> SaveResult:
+            stored = save.begin(tx)
+            save.apply()
+            _record(stored, values)
+            return save.publish()
+
+        return self._access.write(body)
 
     def record_activation(self, id: str, expected_revision: int | None, seed: Seed) -> Posture:
         """Record a worker's executor mapping for the posture that it was dispatched with.
@@ -90,16 +93,14 @@ class Permissions:
         values = self._checked(seed)
         expected = 0 if expected_revision is None else check_count(expected_revision, "expected_revision")
 
-        def body(tx: Tx) -> Posture:
-            header = sessions.get(tx, id)
-            stored = _stored(tx, header)
+        def body(session: SessionTx) -> Posture:
+            stored = _stored(session)
             if expected != (0 if stored is None else stored.revision):
                 raise Conflict(f"the posture of session {id!r} has moved from revision {expected}; load it again")
             if stored is None:
-                return _record(tx, header, values)
+                return _record(session, values)
             if stored.requested_mode != values[0]:
                 raise Conflict(f"session {id!r} requests mode {stored.requested_mode!r}, not {values[0]!r}")
-            return _record(tx, header, [old if new is None else new for new, old in zip(values, stored, strict=False)])
+            return _record(session, [old if new is None else new for new, old in zip(values, stored, strict=False)])
 
-        check_id(id)
-        return self._access.write(body)
+        return self._access.write_session(id, body)

@@ -4,10 +4,9 @@ from collections.abc import Iterable, Mapping
 
 from tlstore.errors import InvalidInput
 from tlstore.model.limits import MESSAGE_BYTES, check_count, check_id, check_key
-from tlstore.scheduling import leases
-from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables import records, sessions
 from tlstore.transaction.access import Access
+from tlstore.transaction.records import SessionRecords
+from tlstore.transaction.session import SessionTx
 
 
 class Records:
@@ -24,24 +23,18 @@ class Records:
         rows = [(check_key(key), value) for key, value in items.items()]
         if not all(type(value) is bytes and len(value) <= MESSAGE_BYTES for _, value in rows):
             raise InvalidInput(f"a record is a bytes object of at most {MESSAGE_BYTES:,} bytes")
-
-        def body(tx: Tx) -> None:
-            header = sessions.get(tx, check_id(id))
-            leases.guard_transcript(self._access, tx, header)
-            records.put(tx, header, check_id(space, "space"), rows, replace)
-            if tx.is_committed(header.revision):
-                sessions.touch(tx, header)
-
-        self._access.write(body)
+        check_id(space, "space")
+        return self._access.write_session(id, lambda session: SessionRecords(session).put(space, rows, replace))
 
     def get(self, id: str, space: str, keys: Iterable[str]) -> dict[str, bytes]:
         """The values of those keys that exist."""
+        check_id(space, "space")
 
-        def body(tx: Tx) -> dict[str, bytes]:
-            header, name = sessions.get(tx, check_id(id)), check_id(space, "space")
-            return {key: value for key in keys if (value := records.get(tx, header, name, check_key(key))) is not None}
+        def body(session: SessionTx) -> dict[str, bytes]:
+            records = SessionRecords(session)
+            return {key: value for key in keys if (value := records.get(space, check_key(key))) is not None}
 
-        return self._access.read(body)
+        return self._access.read_session(id, body)
 
     def scan(
         self,
@@ -54,23 +47,13 @@ class Records:
         reverse: bool = False,
     ) -> list[tuple[str, bytes]]:
         """A page of the keys with a prefix, in order, after a cursor key that is excluded."""
-        query = (
-            check_id(space, "space"),
-            check_key(prefix),
-            cursor and check_key(cursor),
-            check_count(limit, "limit"),
+        space, prefix, limit = check_id(space, "space"), check_key(prefix), check_count(limit, "limit")
+        cursor = cursor and check_key(cursor)
+        return self._access.read_session(
+            id, lambda one: SessionRecords(one).scan(space, prefix, cursor, limit, reverse)
         )
-        return self._access.read(lambda tx: records.scan(tx, sessions.get(tx, check_id(id)), *query, reverse))
 
     def delete(self, id: str, space: str, keys: Iterable[str]) -> int:
         """Remove keys, and return how many existed."""
-        names = [check_key(key) for key in keys]
-
-        def body(tx: Tx) -> int:
-            header = sessions.get(tx, check_id(id))
-            leases.guard_transcript(self._access, tx, header)
-            if removed := records.remove(tx, header, check_id(space, "space"), names):
-                sessions.touch(tx, header)
-            return removed
-
-        return self._access.write(body)
+        space, names = check_id(space, "space"), [check_key(key) for key in keys]
+        return self._access.write_session(id, lambda session: SessionRecords(session).remove(space, names))

@@ -25,7 +25,7 @@ class SharedState:
         """Store a value, which may be None. Wrap `get` and `set` in a transaction to change one atomically."""
         name = self._name(namespace, key)
         raw = self._access.encode_under(key, value, "value")
-        self._access.write(lambda tx: state.put(tx, *name, raw))
+        return self._access.write(lambda tx: state.put(tx, *name, raw))
 
     def delete(self, namespace: str, key: str) -> bool:
         """Remove a value, and return whether there was one."""

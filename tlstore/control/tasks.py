@@ -5,30 +5,26 @@ from typing import Any
 from tlstore._fastmerge import same
 from tlstore.errors import Conflict, InvalidInput
 from tlstore.model.codec import encode, freeze
-from tlstore.model.control import GUARDED, Fields
-from tlstore.model.header import Header
+from tlstore.model.control import GUARDED, STAGED_TASKS
 from tlstore.model.limits import check_count, check_id
 from tlstore.model.session import Session
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables import fields, sessions
+from tlstore.storage.tables import fields
 from tlstore.transaction.access import Access
-
-# Marks the base of a snapshot whose tasks were set in memory.
-_STAGED = "staged-tasks"
+from tlstore.transaction.session import SessionTx
 
 
-def _version(tx: Tx, header: Header) -> int:
-    return int(fields.get(tx, header, GUARDED, "task_version", 0))
+def _version(session: SessionTx) -> int:
+    return int(session.field(GUARDED, "task_version", 0))
 
 
-def _holds(tx: Tx, header: Header, version: int, tasks: list[Any]) -> bool:
-    return _version(tx, header) == version and same(fields.get(tx, header, GUARDED, "tasks", []), tasks)
+def _matches(session: SessionTx, version: int, tasks: list[Any]) -> bool:
+    return _version(session) == version and same(session.field(GUARDED, "tasks", []), tasks)
 
 
-def _store(tx: Tx, header: Header, raw: bytes, version: int) -> None:
-    sessions.touch_control(tx, header)
-    fields.put_encoded(tx, header, GUARDED, "tasks", raw)
-    fields.put(tx, header, GUARDED, "task_version", version)
+def _store(session: SessionTx, raw: bytes, version: int) -> None:
+    session.set_field(GUARDED, "task_version", version)
+    fields.put_encoded(session.tx, session.header, GUARDED, "tasks", raw)
 
 
 def as_list(tasks: object, what: str) -> list[Any]:
@@ -48,15 +44,9 @@ def set_in_memory(session: Session, tasks: list[Any], version: int) -> None:
     if check_count(version, "version") > session.task_version:
         base = session._base
         guarded = base.fields.get(GUARDED, {}) | {"tasks": tasks, "task_version": version}
-        session._base = base._replace(fields=base.fields | {GUARDED: guarded, _STAGED: {}})
+        session._base = base._replace(fields=base.fields | {GUARDED: guarded, STAGED_TASKS: {}})
     elif version != session.task_version or not same(session.tasks, tasks):
         raise _does_not_rise(session.id, session.task_version, version)
-
-
-def store_staged(access: Access, tx: Tx, header: Header, base: Fields) -> None:
-    """Store what `set_in_memory` set, for a custom persister that hands its snapshots to a repository."""
-    if _STAGED in base and (version := base[GUARDED]["task_version"]) > _version(tx, header):
-        _store(tx, header, encode(access.filtered(base[GUARDED]["tasks"]), "tasks"), version)
 
 
 class Tasks:
@@ -73,16 +63,14 @@ class Tasks:
         tasks = self._checked(tasks, "tasks")
         raw = encode(tasks, "tasks")
 
-        def body(tx: Tx) -> None:
-            header = sessions.get(tx, id)
-            if version > (stored := _version(tx, header)):
-                _store(tx, header, raw, version)
-            elif not _holds(tx, header, version, tasks):
+        def body(session: SessionTx) -> None:
+            if version > (stored := _version(session)):
+                _store(session, raw, version)
+            elif not _matches(session, version, tasks):
                 raise _does_not_rise(id, stored, version)
 
-        check_id(id)
         check_count(version, "version")
-        self._access.write(body)
+        return self._access.write_session(id, body)
 
     def compare_and_set(
         self,
@@ -103,11 +91,11 @@ class Tasks:
         expected, raw = self._checked(expected, "expected"), encode(self._checked(tasks, "tasks"), "tasks")
 
         def body(tx: Tx) -> bool:
-            headers = [sessions.get(tx, each) for each in ids]
-            if not all(_holds(tx, header, expected_version, expected) for header in headers):
+            both = [SessionTx.get(self._access, tx, each) for each in ids]
+            if not all(_matches(session, expected_version, expected) for session in both):
                 return False
-            for header in headers:
-                _store(tx, header, raw, version)
+            for session in both:
+                _store(session, raw, version)
             return True
 
         return self._access.write(body)

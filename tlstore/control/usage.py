@@ -11,6 +11,7 @@ from tlstore.model.message import SDKObject
 from tlstore.storage.engine.connection import Tx, decoded
 from tlstore.storage.tables import sessions, usage
 from tlstore.transaction.access import Access
+from tlstore.transaction.session import SessionTx
 
 _PAGE = 500
 
@@ -52,14 +53,14 @@ class Usage:
         if key is not None:
             check_id(key, "usage key")
 
-        def body(tx: Tx) -> bool:
-            header = sessions.get(tx, check_id(id))
+        def body(session: SessionTx) -> bool:
+            tx, header = session.tx, session.header
             added = usage.add(tx, header, key, model if isinstance(model, str) else header.model, raw)
             if added:
-                sessions.touch(tx, header)
+                session.touch()
             return added
 
-        return self._access.write(body)
+        return self._access.write_session(id, body)
 
     def _scan(self, id: str | None) -> Iterator[tuple[str, str | None, dict[str, Any]]]:
         def page(after: int, tx: Tx) -> list[tuple[Any, ...]]:

@@ -11,11 +11,10 @@ from tlstore.model.codec import decode
 from tlstore.model.header import Header
 from tlstore.model.transcript import position_in
 from tlstore.results import Problem, Progress
-from tlstore.scheduling import queue
 from tlstore.search import index
 from tlstore.storage import audit, inventory, search, values
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables import blobs, inbox, messages, sessions
+from tlstore.storage.tables import blobs, fields, inbox, messages, sessions
 from tlstore.storage.tables.keys import MAX_POSITION, span
 from tlstore.transaction.access import Access
 
@@ -162,7 +161,7 @@ def _fits(value: Any, shape: Any) -> bool:
 def _readiness(tx: Tx, header: Header) -> _Findings:
     if header.run_id is not None:
         return
-    holds = queue.holds_of(tx, header)
+    holds = fields.holds(tx, header)
     questions, wait = control.questions_in(holds), control.wait_in(holds)
     deadlines = [each.deadline for each in questions if each.state == "pending"] + [wait and wait.deadline]
     if header.due_at != min((moment for moment in deadlines if isinstance(moment, int | float)), default=None):

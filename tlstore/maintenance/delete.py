@@ -14,8 +14,8 @@ from tlstore.scheduling import leases
 from tlstore.storage import inventory
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import sessions
-from tlstore.transaction.access import Access, live_header
-from tlstore.transcript import reading
+from tlstore.transaction import cached
+from tlstore.transaction.access import Access
 
 _BATCH_FAMILIES = 64
 _BATCH_MESSAGES = 5000
@@ -23,14 +23,14 @@ _BATCH_MESSAGES = 5000
 
 def _leased(access: Access, family: list[Header]) -> Header | None:
     now = time.time()
-    return next((one for one in family if leases.is_leased(one, now) and access.fence_on(one) is None), None)
+    return next((one for one in family if leases.is_leased(one, now) and access.lease_on(one) is None), None)
 
 
 def _remove(access: Access, tx: Tx, family: list[Header]) -> None:
     tails, lifetimes = access.database.draft_tails, {member.born for member in family}
     for member in family:
         sessions.remove(tx, member)
-        reading.evict(access.database.cache, member)
+        cached.evict(access.database.cache, member)
     for key in [key for key in list(tails) if key[0] in lifetimes]:
         tx.on_commit.append(partial(tails.pop, key, None))
     if (parent_id := family[0].parent_id) is not None and (parent := sessions.find(tx, parent_id)) is not None:
@@ -45,7 +45,7 @@ def delete(access: Access, target: str | Header, dry_run: bool = False) -> Delet
     """Delete a session, or one lifetime of it, with its descendants."""
 
     def body(tx: Tx) -> Deletion:
-        root = live_header(tx, target) if isinstance(target, Header) else sessions.find(tx, check_id(target))
+        root = sessions.get_lifetime(tx, target) if isinstance(target, Header) else sessions.find(tx, check_id(target))
         family = [] if root is None else sessions.family(tx, root)
         if (leased := _leased(access, family)) is not None:
             raise leases.busy(leased)

@@ -15,17 +15,17 @@ from tlstore.model.codec import decode, encode
 from tlstore.model.control import GUARDED, METADATA
 from tlstore.model.header import Header
 from tlstore.model.limits import LARGEST_INTEGER, check_id
-from tlstore.model.message import Message, encode_message
+from tlstore.model.message import Message, encode_message, shared_body
 from tlstore.results import Progress, Scrubbed
 from tlstore.scheduling import leases
 from tlstore.storage import inventory, values
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import inbox, messages, sessions, turns
-from tlstore.storage.tables.editor import Editor
 from tlstore.storage.tables.keys import MAX_POSITION
 from tlstore.storage.values import Row, Table
-from tlstore.transaction.access import Access, live_header
-from tlstore.transcript import reading
+from tlstore.transaction import cached
+from tlstore.transaction.access import Access
+from tlstore.transaction.session import SessionTx
 
 T = TypeVar("T")
 
@@ -106,32 +106,24 @@ class _Scrub:
             pass
 
     def _read(self, known: Header, body: Callable[[Tx, Header], T]) -> T:
-        return self.access.read(lambda tx: body(tx, live_header(tx, known)))
+        return self.access.read(lambda tx: body(tx, sessions.get_lifetime(tx, known)))
 
     def _change(self, known: Header, found: int, mask: Callable[[Tx, Header], int]) -> None:
         """Mask what a look has found, and make every cache and snapshot of the session follow."""
 
         def body(tx: Tx) -> int:
-            header = live_header(tx, known)
+            header = sessions.get_lifetime(tx, known)
             if leases.is_leased(header, time.time()):
                 raise leases.busy(header)
             if self.dry_run:
                 return found
             sessions.touch_control(tx, header, context_epoch=header.context_epoch + (known.id not in self.ids))
-            tx.on_commit.append(partial(reading.evict, self.access.database.cache, header))
+            tx.on_commit.append(partial(cached.evict, self.access.database.cache, header))
             return mask(tx, header)
 
         if found and (count := (self.access.read if self.dry_run else self.access.write)(body)):
             self.ids[known.id] = None
             self.count += count
-
-    def _edit(self, tx: Tx, header: Header) -> Editor:
-        """Like a delete, a scrub needs no lease of its own, even in a store that requires one of writers."""
-        required, tx.require_lease = tx.require_lease, False
-        try:
-            return leases.edit(self.access, tx, header)
-        finally:
-            tx.require_lease = required
 
     def _decoded(self, raw: bytes | None) -> Any:
         """The value, or None if it cannot hold the text."""
@@ -154,13 +146,15 @@ class _Scrub:
             return rows[-1][0] & MAX_POSITION if rows else None, [message.id for message in found if message]
 
         def mask(ids: list[str], tx: Tx, header: Header) -> int:
-            editor, count = self._edit(tx, header), 0
-            for id in ids:
-                stored = messages.find(tx, header, id)
-                if stored is not None and (body := self.masker.tree(stored._body)) is not stored._body:
-                    editor.replace(stored, encode_message(Message(body, id=id), f"message {id!r}", None))
-                    count += 1
-            leases.finish_edit(editor)
+            count = 0
+            with SessionTx(self.access, tx, header).without_lease().edit() as editor:
+                for id in ids:
+                    stored = messages.find(tx, header, id)
+                    if stored is not None and (body := self.masker.tree(shared_body(stored))) is not shared_body(
+                        stored
+                    ):
+                        editor.replace(stored, encode_message(Message(body, id=id), f"message {id!r}", None))
+                        count += 1
             return count
 
         after: int | None = 0

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from tlstore._fastmerge import checked, copy_tree, too_large
+from tlstore.errors import InvalidInput
 from tlstore.model.limits import METADATA_BYTES
 
 _encode = msgspec.json.Encoder().encode
@@ -57,3 +58,12 @@ def freeze(value: object, path: str, limit: int = METADATA_BYTES) -> Any:
 def digest(tree: object) -> bytes:
     """A fingerprint of a checked value that ignores key order."""
     return hashlib.sha256(json.dumps(tree, sort_keys=True).encode()).digest()[:16]
+
+
+def exact_copy(value: object, limit: int) -> Any:
+    """A copy of a value that JSON holds exactly, types included, or else None."""
+    try:
+        tree, needs_stdlib_json = checked(value, "value", limit)
+    except InvalidInput:
+        return None
+    return copy_tree(tree) if tree is value and not needs_stdlib_json else None

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterable, Mapping
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from tlstore._fastmerge import Envelope, checked, copy_tree, same
 from tlstore.errors import InvalidInput
@@ -62,6 +62,11 @@ class Message(Envelope):
         return self._archived != 0
 
     @property
+    def is_summary(self) -> bool:
+        """Whether this message stands for those that an archive took out."""
+        return self._summary != 0
+
+    @property
     def role(self) -> str | None:
         """`system`, `developer`, `user`, `assistant` or `tool`, in any dialect."""
         return dialects.role(self._body)
@@ -95,14 +100,27 @@ class Message(Envelope):
         return f"<Message {self.id!r} {self.role}{' archived' if self.archived else ''} {self.text[:40]!r}>"
 
 
+def shared_body(message: Message) -> Body:
+    """A message's own body, for reading without a copy. Changing it would corrupt caches and snapshots."""
+    return message._body
+
+
 def _unpickle(body: Body, id: str, created_at: float, marks: dict[str, Any]) -> Message:
     return Message._wrap(body, "message", id, created_at)._with(**marks)
 
 
 MessageLike = Message | Mapping[str, Any] | SDKObject
 
-# The caller's message if it gave one, the filtered body, and its JSON. Without a body, the policy dropped it.
-Encoded = tuple[Message | None, Body | None, bytes]
+
+class Encoded(NamedTuple):
+    """A message ready for the disk: the caller's `Message` if it gave one, the filtered body, and its JSON.
+
+    Without a body, the policy dropped it.
+    """
+
+    message: Message | None
+    body: Body | None
+    raw: bytes
 
 
 def encode_message(item: object, path: str, policy: PersistencePolicy | None) -> Encoded:
@@ -117,8 +135,18 @@ def encode_message(item: object, path: str, policy: PersistencePolicy | None) ->
     if policy is not None:
         filtered = filter_message(body, policy)
         if filtered is not body:
-            return message, filtered, b"" if filtered is None else encode(filtered, path, MESSAGE_BYTES)
-    return message, body, encode_checked(body, needs_stdlib_json, path, MESSAGE_BYTES)
+            return Encoded(message, filtered, b"" if filtered is None else encode(filtered, path, MESSAGE_BYTES))
+    return Encoded(message, body, encode_checked(body, needs_stdlib_json, path, MESSAGE_BYTES))
+
+
+def encode_dated(body: object, id: str, created_at: float, policy: PersistencePolicy | None) -> Encoded:
+    """`encode_message` for a body that nothing else holds, under a given id and time. It makes no copy."""
+    entry = encode_message(body, "message", policy)
+    if entry.body is None:
+        return entry
+    message = Message.__new__(Message)
+    message._fill(check_id(id, "message id"), created_at, entry.body, False)
+    return Encoded(message, entry.body, entry.raw)
 
 
 def encode_messages(items: Iterable[object], policy: PersistencePolicy | None) -> list[Encoded]:

@@ -1,34 +1,32 @@
-"""When a session needs a run, and what becomes of the questions and waits that hold it back."""
+"""The ready queue: when a session needs a run. docs/architecture.md has its state table."""
 
 from collections.abc import Collection, Iterable
+from functools import partial
 
-from tlstore.model import dialects
-from tlstore.model.codec import digest
-from tlstore.model.control import (
-    CLOSED_QUESTIONS,
-    GUARDED,
-    QUESTIONS,
-    ChildWait,
-    Fields,
-    Question,
-    held_calls,
-    is_overdue,
-    questions_in,
-    wait_in,
-)
+from tlstore.model.control import held_calls, is_overdue, questions_in, wait_in
 from tlstore.model.header import Header
-from tlstore.model.message import Body
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import fields, inbox, sessions
-from tlstore.transaction.access import Fence
 
 
-def holds_of(tx: Tx, header: Header) -> Fields:
-    """The session's questions and child wait, without the rest of its fields."""
-    if not header.holds:
-        return {}
-    wait = fields.get(tx, header, GUARDED, "child_wait")
-    return {QUESTIONS: fields.items(tx, header, QUESTIONS), GUARDED: {"child_wait": wait}}
+class RunWork:
+    """What a run found when it began, and what it has done with it. That decides how its release queues the session."""
+
+    def __init__(self, tx: Tx, header: Header) -> None:
+        self.began_at, self.delivered = tx.now, header.delivered
+        self.holds = fields.holds(tx, header)
+        # A run that is forced out hands over whatever work it had taken.
+        self.was_ready = header.ready_at is not None or header.run_id is not None or is_overdue(header.due_at, tx.now)
+        # Whether it has admitted input or claimed an answer, which then no longer wakes the session.
+        self.took_work = False
+        # The head at which a call that nothing will answer kept it from admitting input.
+        self.stalled_at: int | None = None
+        self.only_input: str | None = None
+
+    def record(self, tx: Tx, **changes: object) -> None:
+        """Set attributes, and set them back if the transaction rolls back."""
+        tx.on_rollback.append(partial(vars(self).update, {name: getattr(self, name) for name in changes}))
+        vars(self).update(changes)
 
 
 def reschedule(tx: Tx, header: Header, inputs_after: int = 0, seen_answers: Collection[str] = ()) -> None:
@@ -38,7 +36,7 @@ def reschedule(tx: Tx, header: Header, inputs_after: int = 0, seen_answers: Coll
     """
     if header.run_id is not None:
         return
-    holds = holds_of(tx, header)
+    holds = fields.holds(tx, header)
     questions, wait = questions_in(holds), wait_in(holds)
     reasons = [header.woken_at, inbox.waking_since(tx, header, inputs_after) if header.delivered else None]
     reasons += [each.answered_at for each in questions if each.state == "answered" and each.id not in seen_answers]
@@ -53,88 +51,30 @@ def _earliest(moments: Iterable[float | None]) -> float | None:
     return min((moment for moment in moments if moment is not None), default=None)
 
 
-def fingerprint(question: Question) -> str:
-    return digest([question.payload, question.call_id, question.to_parent]).hex()
-
-
-def clear(tx: Tx, header: Header, questions: list[Question], wait: ChildWait | None, over: bool = False) -> None:
-    """Remove some questions, and the wait if it is given. With `over`, their calls have results or are gone."""
-    if not questions and wait is None:
-        return
-    sessions.touch_control(tx, header, holds=header.holds - len(questions) - (wait is not None))
-    for question in questions:
-        fields.remove(tx, header, QUESTIONS, question.id)
-        # An open call with the same id after this position is a new one.
-        position = question.position if over else header.last_position
-        fields.put(tx, header, CLOSED_QUESTIONS, question.id, [fingerprint(question), position])
-    if wait is not None:
-        fields.remove(tx, header, GUARDED, "child_wait")
+def wake(tx: Tx, header: Header, since: float | None) -> None:
+    """Make the session ready for a reason that no unread input or answer stands for. None adds no reason."""
+    if header.woken_at is None and since is not None:
+        sessions.update(tx, header, woken_at=since)
     reschedule(tx, header)
 
 
-def clear_answered_calls(tx: Tx, header: Header, stored: list[Body]) -> None:
-    """Clear the questions and the wait whose calls have just got their results."""
-    # Providers reuse ids. A result for an earlier call always counts, so that its approval never passes to a new one.
-    answered, earlier, called = set[str | None](), set[str | None](), set[str]()
-    for body in stored:
-        results = {result.call_id for result in dialects.tool_results(body)}
-        calls = {call.id for call in dialects.tool_calls(body)}
-        earlier |= results - called
-        called |= calls
-        answered |= results
-        answered -= calls
-    clear_calls(tx, header, answered | earlier)
+def is_woken(tx: Tx, header: Header) -> bool:
+    """Whether work awaits another run than the present one."""
+    return (header.run_id is not None and header.woken_at is not None) or inbox.waking_since(tx, header) is not None
 
 
-def clear_calls(tx: Tx, header: Header, call_ids: Collection[str | None]) -> None:
-    """Clear the questions and the wait that hold some calls open."""
-    if call_ids:
-        holds = holds_of(tx, header)
-        wait = wait_in(holds)
-        questions = [question for question in questions_in(holds) if question.call_id in call_ids]
-        clear(tx, header, questions, wait if wait is not None and wait.call_id in call_ids else None, over=True)
-
-
-def clear_spent(tx: Tx, header: Header, as_of: float, known: Fields | None = None) -> None:
-    """Clear the questions that were claimed, and whatever of `known`, by default all, was overdue at a given time."""
-    holds = holds_of(tx, header)
-    known = holds if known is None else known
-    lapsed = [question for question in questions_in(known) if not question.is_live(as_of)]
-    asked = {(question.id, question.deadline) for question in lapsed}
-    spent = [each for each in questions_in(holds) if each.state == "claimed" or (each.id, each.deadline) in asked]
-    wait = wait_in(holds)
-    ended = wait is not None and wait == wait_in(known) and is_overdue(wait.deadline, as_of)
-    clear(tx, header, spent, wait if ended else None)
-
-
-def settle_status(tx: Tx, header: Header, fence: Fence | None) -> None:
-    """Give a session the status that its stored holds and wake-ups call for at the end of a run."""
-    if fence is not None:
-        # A deadline that passed during the run has yet to wake one.
-        clear_spent(tx, header, fence.acquired_at, fence.holds)
-    elif header.run_id is None:
-        clear_spent(tx, header, tx.now)
-    status = header.status
-    if status == "running":
-        status = "suspended" if header.holds else "completed"
-    if (status == "suspended" and not header.holds) or (status == "completed" and _is_woken(tx, header)):
-        status = "idle"
-    if status != header.status:
-        sessions.touch_control(tx, header, status=status)
-
-
-def _is_woken(tx: Tx, header: Header) -> bool:
-    awaits_next_run = header.run_id is not None and header.woken_at is not None
-    return awaits_next_run or inbox.waking_since(tx, header) is not None
-
-
-def reschedule_after_run(tx: Tx, header: Header, fence: Fence) -> None:
-    """Keep what a run saw and could not use yet from waking one run after another.
-
-    That waits only while a question or a wait is outstanding, whose end wakes the session for all of it.
-    """
-    holds = holds_of(tx, header)
-    outstanding = wait_in(holds) is not None or any(each.state == "pending" for each in questions_in(holds))
-    seen = [each.id for each in questions_in(fence.holds) if each.state == "answered"]
-    inputs_after = fence.start.delivered if held_calls(holds, tx.now) else 0
-    reschedule(tx, header, inputs_after, seen if outstanding and not fence.took_work else ())
+def after_run(tx: Tx, header: Header, work: RunWork, failed: bool) -> None:
+    """Queue a session whose lease has just been released. A failed run that had work leaves it ready."""
+    if failed:
+        wake(tx, header, tx.now if work.was_ready or work.took_work else None)
+    else:
+        # What the run saw and could not use yet must not wake one run after another. It waits only while a
+        # question or a wait is outstanding, whose end wakes the session for all of it.
+        holds = fields.holds(tx, header)
+        outstanding = wait_in(holds) is not None or any(each.state == "pending" for each in questions_in(holds))
+        seen = [each.id for each in questions_in(work.holds) if each.state == "answered"]
+        inputs_after = work.delivered if held_calls(holds, tx.now) else 0
+        reschedule(tx, header, inputs_after, seen if outstanding and not work.took_work else ())
+    if header.ready_at is not None and header.ready_at <= work.began_at:
+        # It has had its turn. At the head of the queue, one session that always fails would starve the rest.
+        sessions.update(tx, header, ready_at=tx.now)

@@ -5,6 +5,7 @@ from functools import partial
 from tlstore.errors import StorageError, Timeout
 from tlstore.model.header import Header
 from tlstore.model.limits import LARGEST_INTEGER, check_count, check_id, check_text
+from tlstore.model.message import shared_body
 from tlstore.model.redaction import redact_text
 from tlstore.results import SearchHit
 from tlstore.search import index, text
@@ -113,7 +114,7 @@ class _Search:
             except StorageError:
                 continue  # One damaged message must not hide the others. `check` reports it.
             if message is not None:
-                snippet = text.snippet(text.visible_text(message._body), self.phrases)
+                snippet = text.snippet(text.visible_text(shared_body(message)), self.phrases)
                 title = header.title and redact_text(header.title)
                 hits.append(SearchHit(header.id, message.id, snippet, message.role, title, message.created_at))
         return hits

@@ -1,98 +1,64 @@
-"""What an operation runs against: a database, a policy, and for a run, its fence."""
+"""What an operation runs against: a database, a policy, and for a run, its lease."""
 
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from types import CoroutineType
 from typing import Any, TypeVar
 
-from tlstore.errors import Fenced, InvalidInput, SessionDeleted
+from tlstore.errors import InvalidInput
 from tlstore.model import codec
-from tlstore.model.control import Fields
 from tlstore.model.header import Header
+from tlstore.model.limits import check_id
 from tlstore.model.policy import PersistencePolicy
 from tlstore.model.redaction import mask_key, redact, redact_text
+from tlstore.scheduling.leases import Lease
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.engine.database import Database
-from tlstore.storage.tables import sessions
+from tlstore.transaction.session import SessionTx
 
 T = TypeVar("T")
 
 
-class Fence:
-    """One run's claim on one session. `start` and `holds` are its header, questions and wait when it began."""
-
-    def __init__(self, start: Header, holds: Fields, acquired_at: float, was_ready: bool) -> None:
-        self.start, self.holds, self.acquired_at, self.was_ready = start, holds, acquired_at, was_ready
-        self.pid = os.getpid()
-        self.released = False
-        # Whether it has admitted input or claimed an answer, which then no longer wakes the session.
-        self.took_work = False
-        # The head at which a call that nothing will answer kept it from admitting input.
-        self.stalled_at: int | None = None
-        self.only_input: str | None = None
-
-    def is_ours(self) -> bool:
-        """Whether this process has a lease to release."""
-        return not self.released and self.pid == os.getpid()
-
-    def check(self, tx: Tx) -> Header:
-        """The session's header, if this run still owns it."""
-        start = self.start
-        if self.pid != os.getpid():
-            raise Fenced(f"session {start.id!r}: a forked child cannot use its parent's run; acquire its own")
-        header = live_header(tx, start)
-        if header.epoch != start.epoch or self.released:
-            holder = "" if header.run_id is None else f", and run {header.run_id!r} holds it now"
-            raise Fenced(f"run {start.run_id!r} no longer owns session {start.id!r}{holder}; stop, or acquire it again")
-        return header
-
-
-def live_header(tx: Tx, known: Header) -> Header:
-    """The present header of the lifetime that `known` came from."""
-    header = sessions.find(tx, known.id)
-    if header is None or header.born != known.born or header.uuid != known.uuid:
-        raise SessionDeleted(f"session {known.id!r} was deleted, or is from another store; load or create it again")
-    return header
-
-
 class Access:
-    """`read` and `write` run a body in a transaction, after checking the fence if there is one."""
+    """Runs bodies in transactions, after checking the run's fence if there is one, and applies the policy."""
 
-    def __init__(self, database: Database, policy: PersistencePolicy | None, fence: Fence | None = None) -> None:
-        self.database, self.policy, self.fence = database, policy, fence
-        self._redacts = policy is not None and policy.redact_secrets
+    def __init__(self, database: Database, policy: PersistencePolicy | None, lease: Lease | None = None) -> None:
+        self.database, self.policy, self.lease = database, policy, lease
+        self.redacts = policy is not None and policy.redact_secrets
 
     def read(self, body: Callable[[Tx], T]) -> T:
-        return self.database.read(body if self.fence is None else self._fenced(self.fence, body))
+        return self.database.read(body if self.lease is None else partial(_fenced, self.lease, body))
 
     def try_read_nowait(self, body: Callable[[Tx], T]) -> T | None:
-        return self.database.try_read_nowait(body if self.fence is None else self._fenced(self.fence, body))
+        return self.database.try_read_nowait(body if self.lease is None else partial(_fenced, self.lease, body))
 
     def write(self, body: Callable[[Tx], T]) -> T:
-        return self.database.write(body if self.fence is None else self._fenced(self.fence, body))
+        return self.database.write(body if self.lease is None else partial(_fenced, self.lease, body))
 
-    @staticmethod
-    def _fenced(fence: Fence, body: Callable[[Tx], T]) -> Callable[[Tx], T]:
-        def checked(tx: Tx) -> T:
-            fence.check(tx)
-            return body(tx)
+    def read_session(self, target: str | Header, body: Callable[[SessionTx], T]) -> T:
+        """`read` on the session that `SessionTx.get` finds."""
+        target = target if isinstance(target, Header) else check_id(target)
+        return self.read(lambda tx: body(SessionTx.get(self, tx, target)))
 
-        return checked
+    def write_session(self, target: str | Header, body: Callable[[SessionTx], T]) -> T:
+        """`write` on the session that `SessionTx.get` finds."""
+        target = target if isinstance(target, Header) else check_id(target)
+        return self.write(lambda tx: body(SessionTx.get(self, tx, target)))
 
-    def fence_on(self, header: Header) -> Fence | None:
-        """This run's fence, if the session is the one that it owns."""
-        fence = self.fence
-        return fence if fence is not None and fence.start.born == header.born else None
+    def lease_on(self, header: Header) -> Lease | None:
+        """This run's lease, if it is on that session."""
+        lease = self.lease
+        return lease if lease is not None and lease.fence.start.born == header.born else None
 
     def filtered(self, tree: T) -> T:
         """A checked value as the policy lets it reach the disk."""
-        return redact(tree) if self._redacts else tree
+        return redact(tree) if self.redacts else tree
 
     def filtered_text(self, text: str) -> str:
-        return redact_text(text) if self._redacts else text
+        return redact_text(text) if self.redacts else text
 
     def filtered_key(self, key: str) -> str:
-        return mask_key(key) if self._redacts else key
+        return mask_key(key) if self.redacts else key
 
     def storable(self, value: object, path: str) -> Any:
         """A private, checked and filtered copy of a caller's value."""
@@ -100,9 +66,30 @@ class Access:
 
     def encode_under(self, key: str, value: object, path: str) -> bytes:
         """Check, filter and encode a caller's value. Its key can mark it as a credential."""
-        if self._redacts:
+        if self.redacts:
             (value,) = redact({key: codec.freeze(value, path)}).values()
         return codec.encode(value, path)
+
+    def encode_values(self, values: Mapping[str, Any], path: str) -> dict[str, bytes]:
+        """`encode_under` for each item, by filtered key."""
+        return {
+            self.filtered_key(key): self.encode_under(key, value, f"{path}[{key!r}]") for key, value in values.items()
+        }
+
+
+class DeferredAccess(Access):
+    """Its `write` returns the write as a call to make later, in place of the result.
+
+    A call that ends by returning the result of its one write can so do its encoding ahead of a shared transaction.
+    """
+
+    def write(self, body: Callable[[Tx], T]) -> Any:
+        return partial(super().write, body)
+
+
+def _fenced(lease: Lease, body: Callable[[Tx], T], tx: Tx) -> T:
+    lease.fence.check(tx)
+    return body(tx)
 
 
 def run_callback(callback: Callable[[], T], name: str) -> T:

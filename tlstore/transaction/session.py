@@ -1,177 +1,186 @@
-"""A session as a framework sees it: an exact log, found by its key in each transaction.
+"""`SessionTx`: one session inside one transaction. Every creation, transcript edit and title change goes through it."""
 
-Nothing here outlives a transaction, so a session that someone else deletes or empties is simply found that way.
-"""
+from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
-from itertools import takewhile
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self
 
 from tlstore._fastmerge import copy_tree
-from tlstore.model.codec import digest
-from tlstore.model.control import METADATA
+from tlstore.errors import InvalidInput
+from tlstore.model.control import METADATA, Fields
 from tlstore.model.header import Header
-from tlstore.model.limits import ID_BYTES, LARGEST_INTEGER, check_id, check_key
-from tlstore.model.message import Body, Encoded, Message, encode_message
+from tlstore.model.limits import METADATA_BYTES, check_text
+from tlstore.model.message import Encoded, Message
 from tlstore.model.session import new_header
-from tlstore.scheduling import leases
+from tlstore.scheduling import holds, leases
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables import fields, messages, sessions, state
-from tlstore.transaction.access import Access, Fence
-from tlstore.transcript import branches, reading, rewrites, snapshots, turns
+from tlstore.storage.tables import fields, sessions
+from tlstore.storage.tables.editor import Editor
+from tlstore.transaction import cached
 
-# Checked and filtered JSON values, by key.
-Values = dict[str, bytes]
-
-
-def encode_entry(access: Access, body: Mapping[str, Any], id: object, path: str) -> Encoded:
-    """Check, filter and encode a message under a framework's own id, if that is a non-empty string."""
-    if not isinstance(id, str) or not id:
-        return encode_message(body, path, access.policy)
-    usable = id.isascii() and len(id) <= ID_BYTES
-    return encode_message(Message(body, id=id if usable else digest(id).hex()), path, access.policy)
+if TYPE_CHECKING:
+    from tlstore.transaction.access import Access
 
 
-def encode_values(access: Access, values: Mapping[str, Any]) -> Values:
-    return {
-        access.filtered_key(check_key(key)): access.encode_under(key, value, f"state[{key!r}]")
-        for key, value in values.items()
-    }
+class SessionTx:
+    """It must not outlive its transaction. `delta` gathers the `Editor.delta` of each finished edit."""
 
-
-def copied_bodies(access: Access, id: str, limit: int | None, tx: Tx) -> list[Body]:
-    """A session's last active bodies, for the caller to keep; none if it is absent."""
-    log = Log.find(access, tx, id)
-    return [] if log is None else copy_tree(log.bodies(limit))
-
-
-def shared_state(tx: Tx, namespace: str) -> dict[str, Any]:
-    return state.items(tx, check_id(namespace, "namespace"))
-
-
-def set_shared_state(tx: Tx, namespace: str, values: Values) -> None:
-    for key, raw in values.items():
-        state.put(tx, namespace, key, raw)
-
-
-class Log:
-    """One session inside one transaction. Bodies and messages that it returns belong to the cache."""
-
-    __slots__ = ("_access", "_tx", "header")
+    __slots__ = ("_needs_lease", "access", "delta", "header", "tx")
 
     def __init__(self, access: Access, tx: Tx, header: Header) -> None:
-        self._access, self._tx, self.header = access, tx, header
+        self.access, self.tx, self.header = access, tx, header
+        self.delta: dict[int, Message | None] = {}
+        self._needs_lease = True
 
     @classmethod
-    def find(cls, access: Access, tx: Tx, id: str) -> "Log | None":
+    def find(cls, access: Access, tx: Tx, id: str) -> Self | None:
         header = sessions.find(tx, id)
         return None if header is None else cls(access, tx, header)
 
     @classmethod
-    def open(cls, access: Access, tx: Tx, id: str, parent: "Log | None" = None, now: float | None = None) -> "Log":
-        """The session, created at `now` if it is absent."""
-        header = sessions.find(tx, id)
-        if header is None:
-            header = new_header(id, None if parent is None else parent.header)
-            if now is not None:
-                header.created_at = now
-            header = sessions.insert(tx, header)
-        return cls(access, tx, header)
+    def get(cls, access: Access, tx: Tx, target: str | Header) -> Self:
+        """The session with an id, or else `NotFound`; or the lifetime of a header, or else `SessionDeleted`."""
+        return cls(
+            access, tx, sessions.get(tx, target) if isinstance(target, str) else sessions.get_lifetime(tx, target)
+        )
 
     @classmethod
-    def under(cls, access: Access, tx: Tx, prefix: str) -> "list[Log]":
-        """The sessions that have a prefix and no parent, oldest change first."""
-        headers = sessions.listing(tx, prefix, None, None, LARGEST_INTEGER, LARGEST_INTEGER)
-        return [cls(access, tx, header) for header in reversed(headers)]
+    def create(cls, access: Access, tx: Tx, id: str, parent: Header | None = None, **columns: Any) -> Self:
+        """Store a new session under an id that is free."""
+        header = new_header(id, parent)
+        vars(header).update(columns)
+        return cls(access, tx, sessions.insert(tx, header))
 
-    def part(self, id: str) -> "Log":
-        """A child, created if it is absent, that a lease on this session covers unless it has a run of its own."""
-        access, tx = self._access, self._tx
-        child = Log.open(access, tx, id, self)
-        header = child.header
-        if access.fence_on(self.header) and header.parent_id == self.header.id and header.run_id is None:
-            child._access = Access(access.database, access.policy, Fence(header, {}, tx.now, False))
-        return child
-
-    def children(self) -> "list[Log]":
-        tx = self._tx
-        return [Log(self._access, tx, sessions.get(tx, id)) for id in sessions.children(tx, self.header.id)]
+    @classmethod
+    def open(cls, access: Access, tx: Tx, id: str, parent: Header | None = None, **columns: Any) -> Self:
+        """The session, created if it is absent."""
+        return cls.find(access, tx, id) or cls.create(access, tx, id, parent, **columns)
 
     @property
-    def length(self) -> int:
-        """How many messages are active."""
-        return self.header.message_count - self.header.archived_count
+    def lease(self) -> leases.Lease | None:
+        """The caller's lease, if it is on this session."""
+        return self.access.lease_on(self.header)
 
-    def bodies(self, limit: int | None = None) -> list[Body]:
-        """The last `limit` active bodies, through the cache."""
-        return reading.active_bodies(self._access.database.cache, self._tx, self.header, limit)
+    def without_lease(self) -> Self:
+        """Waive the store's `require_lease`, as maintenance does. Another run's live lease still refuses a write."""
+        self._needs_lease = False
+        return self
 
-    def tail(self, limit: int) -> list[Message]:
-        """The last active messages with their ids, fresh from the disk and the caller's to keep."""
-        return messages.between(self._tx, self.header, limit=min(limit, self.length), reverse=True, active=True)[::-1]
+    def check_lease(self) -> None:
+        """Raise `SessionBusy` unless the caller may change the transcript."""
+        tx, header = self.tx, self.header
+        if (header.run_id is not None or tx.require_lease) and self.lease is None:
+            leases.check_outsider(tx, header, tx.require_lease and self._needs_lease)
 
-    def message(self, id: str) -> Message | None:
-        return messages.find(self._tx, self.header, id)
+    def edit(self) -> Edit:
+        """Change messages in a `with` block, under one new head. Raises `SessionBusy`."""
+        self.check_lease()
+        return Edit(self)
 
-    def unseen(self, entries: Iterable[Encoded]) -> list[Encoded]:
-        """The entries that have no id, or one that this session has never held."""
-        fresh, seen = [], set()
-        for entry in entries:
-            if (message := entry[0]) is not None:
-                if message.id in seen or messages.position_of(self._tx, self.header, message.id) != (None, 0):
-                    continue
-                seen.add(message.id)
-            fresh.append(entry)
-        return fresh
+    def append(self, entries: list[Encoded], turn_id: str | None = None) -> list[str]:
+        """Add messages under a new head, and return their ids. Raises `SessionBusy`."""
+        before = self.header.head
+        with self.edit() as edit:
+            ids = edit.append(entries, turn_id)
+        cached.extend(self.access.database.cache, self.tx, self.header, before, entries)
+        return ids
 
-    def only_gained(self, head: int, ids: Collection[str]) -> bool:
-        """Whether all that has happened to the transcript since it had a head is the addition of these messages."""
-        tx, header = self._tx, self.header
-        if head >= header.head:
-            return head == header.head
-        newer = takewhile(lambda message: message._born > head, messages.scan(tx, header, page=4, reverse=True))
-        return all(message.id in ids for message in newer) and not messages.edited_positions(tx, header, head)
+    def touch(self, **columns: Any) -> None:
+        """Change the header under a new revision, which `watch` reports."""
+        sessions.touch(self.tx, self.header, **columns)
 
-    def append(self, entries: list[Encoded]) -> None:
-        turns.append_entries(self._access, self._tx, self.header, entries)
+    def update(self, **columns: Any) -> None:
+        """Change the header under a new revision that snapshots pick up. The version counters follow."""
+        header = self.header
+        changed = {
+            name for name in ("title", "model", "pinned") if name in columns and columns[name] != getattr(header, name)
+        }
+        if changed:
+            columns.update(metadata_version=header.metadata_version + 1)
+        if "title" in changed:
+            columns.update(title_version=header.title_version + 1)
+        sessions.touch_control(self.tx, header, **columns)
 
-    def remove(self, stored: Iterable[Message]) -> None:
-        """Remove messages, and with an open call its question or wait."""
-        turns.remove_messages(self._access, self._tx, self.header, stored)
+    def rename(self, title: str | None, *, generated: bool) -> bool:
+        """Set the title. A generated one never replaces a person's, and then returns False."""
+        header, by_person = self.header, int(not generated and title is not None)
+        if title is not None:
+            title = self.access.filtered_text(check_text(title, "the title"))
+        if generated and header.title_by_person:
+            return False
+        if title != header.title:
+            self.update(title=title, title_by_person=by_person)
+        elif by_person != header.title_by_person:
+            sessions.update(self.tx, header, title_by_person=by_person)
+        return True
 
-    def clear(self) -> None:
-        """Remove every message, archived ones too. The session keeps its title, metadata and lease."""
-        for first in messages.between(self._tx, self.header, limit=1):
-            branches.rewind(self._access, self.header.id, first.id)
+    def fields(self) -> Fields:
+        """The fields that a snapshot holds. They belong to the cache."""
+        return cached.current_fields(self.access.database.cache, self.tx, self.header)
 
-    def remove_leading(self, expired: Callable[[Body], bool], before: Message) -> None:
-        """Remove the expired messages that come before both a message and the first active one that is not."""
-        found = messages.scan(self._tx, self.header, before=before.position)
-        leading = takewhile(lambda message: message.archived or expired(message._body), found)
-        self.remove(message for message in leading if not message.archived or expired(message._body))
+    def holds(self) -> Fields:
+        return fields.holds(self.tx, self.header)
 
-    def supersede(self, suffix: list[Message], entries: list[Encoded]) -> None:
-        """Archive the last active messages and append their replacement, whose last entry is their summary."""
-        tx, header = self._tx, self.header
-        kept = [(body, raw) for _, body, raw in entries if body is not None]
-        editor = leases.edit(self._access, tx, header)
-        sessions.touch_control(tx, header, context_epoch=header.context_epoch + 1)
-        editor.append([(None, body, raw) for body, raw in kept[:-1]])
-        summary = (Message(kept[-1][0]), *kept[-1]) if kept else None
-        rewrites.record_archive(editor, suffix, header.last_position + 1, summary)
-        leases.finish_edit(editor)
+    def field(self, space: str, key: str, default: Any = None) -> Any:
+        return fields.get(self.tx, self.header, space, key, default)
+
+    def set_field(self, space: str, key: str, value: object, **columns: Any) -> None:
+        """Store a checked and filtered value, as `update` does the columns."""
+        self.update(**columns)
+        fields.put(self.tx, self.header, space, key, value)
 
     def metadata(self) -> dict[str, Any]:
-        """A fresh copy."""
-        return copy_tree(reading.current_fields(self._access.database.cache, self._tx, self.header).get(METADATA, {}))
+        """A fresh copy of the metadata."""
+        return copy_tree(self.fields().get(METADATA, {}))
 
-    def set_metadata(self, values: Values) -> None:
-        """Replace whole keys, leaving the others."""
+    def set_metadata(self, values: Mapping[str, bytes]) -> None:
+        """Replace whole keys with the result of `encode_values`, and leave the other keys."""
         if values:
-            sessions.touch_control(self._tx, self.header)
-            for key, raw in values.items():
-                fields.put_encoded(self._tx, self.header, METADATA, key, raw)
-            snapshots.check_metadata_size(self._tx, self.header)
+            self.update()
+            self.put_metadata(values)
 
-    def rename(self, title: str, *, generated: bool) -> None:
-        snapshots.rename(self._access, self.header.id, title, generated)
+    def put_metadata(self, values: Mapping[str, bytes]) -> None:
+        """`set_metadata` under the revision of a creation or an `update` that has just been made."""
+        for key, raw in values.items():
+            fields.put_encoded(self.tx, self.header, METADATA, key, raw)
+        if values:
+            self.check_metadata_size()
+
+    def check_metadata_size(self) -> None:
+        if fields.size(self.tx, self.header, METADATA) > METADATA_BYTES:
+            raise InvalidInput(
+                f"session {self.header.id!r}: metadata is larger than the limit of {METADATA_BYTES:,} bytes; "
+                "keep large values in messages or files"
+            )
+
+
+class Edit(Editor):
+    """An `Editor` as a `with` block. Its end also clears the questions and waits whose calls it answered or removed."""
+
+    __slots__ = ("_open_before", "_removed", "_session")
+
+    def __init__(self, session: SessionTx) -> None:
+        Editor.__init__(self, session.tx, session.header)
+        self._session = session
+        self._removed: list[Message] | None = None
+
+    def remove(self, stored: Message) -> None:
+        if self.header.holds:
+            if self._removed is None:
+                self._removed, self._open_before = [], holds.open_calls(self.tx, self.header)
+            self._removed.append(stored)
+        super().remove(stored)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if kind is not None:
+            return
+        self.finish()
+        if self.delta:
+            self._session.delta.update(self.delta)
+        if self._removed:
+            holds.clear_removed_calls(self.tx, self.header, self._open_before, self._removed)
+        if self.header.holds:
+            holds.clear_answered_calls(self.tx, self.header, self.stored)

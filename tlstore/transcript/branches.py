@@ -5,15 +5,16 @@ from tlstore.model.control import ARCHIVES, CONSUMED, METADATA, ArchiveEvent, qu
 from tlstore.model.dialects import tool_calls
 from tlstore.model.header import Header
 from tlstore.model.limits import check_id
-from tlstore.model.message import encode_message
+from tlstore.model.message import encode_message, shared_body
 from tlstore.model.policy import filter_message
-from tlstore.model.session import Session, new_header
-from tlstore.scheduling import leases, queue
+from tlstore.model.session import Session
+from tlstore.scheduling import holds
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import fields, messages, sessions, turns
 from tlstore.storage.tables.editor import Editor, copy_transcript
 from tlstore.storage.tables.keys import MAX_POSITION
 from tlstore.transaction.access import Access
+from tlstore.transaction.session import SessionTx
 from tlstore.transcript import reading, snapshots
 
 
@@ -34,27 +35,23 @@ def _unarchive(editor: Editor, events: set[int]) -> None:
         fields.remove(editor.tx, editor.header, ARCHIVES, str(number))
 
 
-def rewind(access: Access, id: str, before: str) -> int:
-    def body(tx: Tx) -> int:
-        header = sessions.get(tx, check_id(id))
-        cut = reading.position_of(tx, header, before)
-        editor, count = leases.edit(access, tx, header), header.message_count
+def rewind(session: SessionTx, cut: int) -> int:
+    """Remove the messages from a position on, with their turns and holds, and return how many."""
+    tx, header, count = session.tx, session.header, session.header.message_count
+    with session.edit() as editor:
         events = _archives_ending_from(tx, header, cut)
         removed = messages.scan(tx, header, cut - 1) if header.holds else ()
-        calls = {call.id for message in removed for call in tool_calls(message._body)}
+        calls = {call.id for message in removed for call in tool_calls(shared_body(message))}
         turns.void_from(tx, header, cut, editor.revision)
         editor.remove_from(cut)
         _unarchive(editor, events)
-        leases.finish_edit(editor, rewound=editor.revision)
-        sessions.touch_control(tx, header, context_epoch=header.context_epoch + 1)
-        holds = queue.holds_of(tx, header)
-        wait = wait_in(holds)
-        asked = [question for question in questions_in(holds) if question.position >= cut or question.call_id in calls]
-        ends_wait = wait is not None and (wait.position >= cut or wait.call_id in calls)
-        queue.clear(tx, header, asked, wait if ends_wait else None)
-        return count - header.message_count
-
-    return access.write(body)
+    session.update(context_epoch=header.context_epoch + 1, rewound=header.head)
+    held = session.holds()
+    wait = wait_in(held)
+    asked = [question for question in questions_in(held) if question.position >= cut or question.call_id in calls]
+    ends_wait = wait is not None and (wait.position >= cut or wait.call_id in calls)
+    holds.clear(tx, header, asked, wait if ends_wait else None)
+    return count - header.message_count
 
 
 def _copy_metadata(access: Access, tx: Tx, source: Header, target: Header) -> None:
@@ -68,7 +65,7 @@ def _copy_metadata(access: Access, tx: Tx, source: Header, target: Header) -> No
 def _apply_policy(access: Access, editor: Editor) -> None:
     """Filter copied messages: a writer with a looser policy may have stored the originals."""
     for message in () if access.policy is None else messages.scan(editor.tx, editor.header):
-        if filter_message(message._body, access.policy) is not message._body:
+        if filter_message(shared_body(message), access.policy) is not shared_body(message):
             editor.replace(message, encode_message(message, f"message {message.id!r}", access.policy))
 
 
@@ -77,11 +74,11 @@ def fork(access: Access, id: str, new_id: str, before: str | None) -> Session:
         source = sessions.get(tx, check_id(id))
         if sessions.find(tx, check_id(new_id)) is not None:
             raise Conflict(f"session {new_id!r} already exists; fork to a new id")
-        cut = MAX_POSITION if before is None else reading.position_of(tx, source, before)
-        target = new_header(new_id)
-        target.title, target.model = access.filtered([source.title, source.model])
-        target.title_by_person, target.context_epoch = source.title_by_person, source.context_epoch
-        target = sessions.insert(tx, target)
+        cut = MAX_POSITION if before is None else reading.position_of(SessionTx(access, tx, source), before)
+        title, model = access.filtered([source.title, source.model])
+        kept = {"title_by_person": source.title_by_person, "context_epoch": source.context_epoch}
+        session = SessionTx.create(access, tx, new_id, None, title=title, model=model, **kept).without_lease()
+        target = session.header
         copy_transcript(tx, source, target, cut)
         turns.copy(tx, source, target, cut)
         for space in (ARCHIVES, CONSUMED):
@@ -89,10 +86,9 @@ def fork(access: Access, id: str, new_id: str, before: str | None) -> Session:
         _copy_metadata(access, tx, source, target)
         events = _archives_ending_from(tx, source, cut)
         if events or access.policy is not None:
-            editor = Editor(tx, target)
-            _unarchive(editor, events)
-            _apply_policy(access, editor)
-            editor.finish()
+            with session.edit() as editor:
+                _unarchive(editor, events)
+                _apply_policy(access, editor)
         return target.copy()
 
-    return snapshots.load_lifetime(access, access.write(body))
+    return access.read_session(access.write(body), snapshots.snapshot)

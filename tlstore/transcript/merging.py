@@ -1,34 +1,31 @@
 """Merging a snapshot's changes to its messages into the stored transcript."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 
 from tlstore._fastmerge import diff, locate, same, tail_after
-from tlstore.control import questions
 from tlstore.errors import InvalidInput
 from tlstore.model.codec import encode
-from tlstore.model.header import Header
 from tlstore.model.limits import MESSAGE_BYTES
 from tlstore.model.merge import Content, LostEdit, has_body, lost_message, rewound
 from tlstore.model.message import Encoded, Message, encode_message
-from tlstore.model.policy import filter_message
+from tlstore.model.policy import PersistencePolicy, filter_message
 from tlstore.model.staging import STAGED
 from tlstore.model.transcript import Transcript
-from tlstore.scheduling import leases
-from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import messages
 from tlstore.storage.tables.editor import Editor
-from tlstore.transaction.access import Access
+from tlstore.transaction.session import SessionTx
 
 
 class TranscriptMerge:
-    """Built before the lock is taken, then `begin`, `apply` and `finish` under it.
+    """Built before the lock is taken, then `begin` and `apply` under it.
 
     Under the lock it reads only the rows that either side changed. With `keep`, removed messages are forgotten
     by the snapshot instead of being removed from the store.
     """
 
-    def __init__(self, access: Access, base: Transcript, content: Content, keep: bool) -> None:
-        self._access, self.base, self._content = access, base, content
+    def __init__(self, policy: PersistencePolicy | None, base: Transcript, content: Content, keep: bool) -> None:
+        self._policy, self.base, self._content = policy, base, content
         edited: list[tuple[Message, Message]] = []
         removed: list[Message] = []
         inserted: list[tuple[Message, list[Message]]] = []
@@ -42,21 +39,15 @@ class TranscriptMerge:
         self._is_unique = False
         self._inserted = [(before, [self._encode(message) for message in run]) for before, run in inserted]
         self._appended = [self._encode(message) for message in appended]
-        self._ahead, self._ids_ahead = 0, set[str]()
         self._editor: Editor | None = None
 
     def __bool__(self) -> bool:
         return bool(self._appended or self._edits or self._removed or self._inserted)
 
-    def keep_ahead(self, ids: set[str]) -> None:
-        """Put the snapshot's first messages, which have these ids, ahead of what others appended meanwhile."""
-        self._ahead = sum(message is not None and message.id in ids for message, _, _ in self._appended)
-        self._ids_ahead = ids
-
     def _encode(self, message: Message) -> Encoded:
         if message._archived == STAGED or message._summary == STAGED:
             raise InvalidInput("the snapshot holds a staged archive; commit it with checkpoint_retrieval_window")
-        return encode_message(message, f"message {message.id!r}", self._access.policy)
+        return encode_message(message, f"message {message.id!r}", self._policy)
 
     def _edit(self, old: Message, new: Message) -> tuple[Message, Encoded] | None:
         entry = self._encode(new)
@@ -65,21 +56,22 @@ class TranscriptMerge:
         )
         return None if unchanged else (old, entry)
 
-    def begin(self, tx: Tx, header: Header, lost: list[LostEdit]) -> None:
+    def begin(self, session: SessionTx, lost: list[LostEdit]) -> None:
         """Fetch what others have changed since the base."""
-        self._tx, self._header, self._lost = tx, header, lost
-        self.delta = messages.delta(tx, header, self.base.head, self.base.last_position)
+        self._session, self._tx, self._header, self._lost = session, session.tx, session.header, lost
+        self.theirs = messages.delta(session.tx, session.header, self.base.head, self.base.last_position)
 
     @property
     def editor(self) -> Editor:
+        """The edit begins with the first change, since a save that changes no message needs no lease."""
         if self._editor is None:
-            self._editor = leases.edit(self._access, self._tx, self._header)
+            self._editor = self._edit_block.enter_context(self._session.edit())
         return self._editor
 
-    def foreign_change(self) -> Message | None:
+    def changed_by_others(self) -> Message | None:
         """A message of the base that another writer has edited, archived or removed."""
-        current = {message.id: message for message in self.delta.values() if message is not None}
-        for position in self.delta:
+        current = {message.id: message for message in self.theirs.values() if message is not None}
+        for position in self.theirs:
             if (old := self.base.at(position)) is not None:
                 now = current.get(old.id)
                 if now is None or now._archived != old._archived or self._was_edited(old, now):
@@ -87,40 +79,46 @@ class TranscriptMerge:
         return None
 
     def _was_edited(self, old: Message, stored: Message) -> bool:
-        return stored.position in self.delta and not self._is_stored_as(old, stored)
+        return stored.position in self.theirs and not self._is_stored_as(old, stored)
 
     def _is_stored_as(self, mine: Message, stored: Message) -> bool:
-        return has_body(mine, stored._body) or same(filter_message(mine._body, self._access.policy), stored._body)
+        return has_body(mine, stored._body) or same(filter_message(mine._body, self._policy), stored._body)
 
     def _lose(self, id: str, stored: Message | None, mine: Message | None) -> None:
         self._lost.append(lost_message(id, stored, mine))
 
-    def apply(self) -> None:
-        tx, header = self._tx, self._header
+    def apply(self, first: frozenset[str]) -> None:
+        header = self._header
         if header.rewound > self.base.head and (self._appended or self._inserted):
             raise rewound(header)
-        if header.rewound > self.base.head and self._access.policy is not None:
+        if header.rewound > self.base.head and self._policy is not None:
             self._drop_rewound_unstored()
-        calls = questions.open_calls_of(tx, header, self._removed) if header.holds else None
+        if self:
+            with ExitStack() as self._edit_block:
+                self._apply_changes(first)
+
+    def _apply_changes(self, first: frozenset[str]) -> None:
         for old, entry in self._edits:
             self._apply_edit(old, entry)
         for old in self._removed:
-            stored = messages.find(tx, header, old.id)
+            stored = messages.find(self._tx, self._header, old.id)
             if stored is None:
-                self.delta.setdefault(old.position, None)
+                self.theirs.setdefault(old.position, None)
             elif self._was_edited(old, stored):
                 self._lose(old.id, stored, None)
             else:
                 self.editor.remove(stored)
         last = self._place_insertions() if self._inserted else []
-        if self._ahead:
-            if run := self._place_before_stored(last + self._appended[: self._ahead]):
-                self.editor.insert(self._end_of_base() + 1, run)
+        if (
+            ahead := sum(message is not None and message.id in first for message, _, _ in self._appended)
+            if first
+            else 0
+        ):
+            if run := self._place_before_stored(last + self._appended[:ahead]):
+                self.editor.insert(self._end_of_base(first) + 1, run)
             last = []
-        if run := self._place_before_stored(last + self._appended[self._ahead :]):
+        if run := self._place_before_stored(last + self._appended[ahead:]):
             self.editor.append(run)
-        if calls:
-            questions.withdraw(tx, header, calls)
 
     def _drop_rewound_unstored(self) -> None:
         """A rewind also ends the messages after its cut that only this snapshot holds."""
@@ -128,7 +126,7 @@ class TranscriptMerge:
             old = self.base.log[index]
             if messages.position_of(self._tx, self._header, old.id)[0] is not None:
                 return
-            self.delta.setdefault(old.position, None)
+            self.theirs.setdefault(old.position, None)
 
     def _place_insertions(self) -> list[Encoded]:
         """Put each run before the snapshot's next message that is still stored, and return those that have none."""
@@ -155,18 +153,16 @@ class TranscriptMerge:
     def _unstored_predecessor(self, message: Message) -> int:
         """The position of the base's message before this one, if the policy kept it off the disk."""
         index = locate(self.base.log, self.base.length, message.position)
-        if not index or self._access.policy is None:
+        if not index or self._policy is None:
             return 0
         previous = self.base.log[index - 1]
         return previous.position if messages.position_of(self._tx, self._header, previous.id) == (None, 0) else 0
 
-    def _end_of_base(self) -> int:
+    def _end_of_base(self, first: frozenset[str]) -> int:
         """Where the base's messages end now: an insertion may have moved them past its last position."""
-        changed = self.delta | (self._editor.delta if self._editor is not None else {})
+        changed = self.theirs | (self._editor.delta if self._editor is not None else {})
         moved = [
-            at
-            for at, now in changed.items()
-            if now is not None and (now._born <= self.base.head or now.id in self._ids_ahead)
+            at for at, now in changed.items() if now is not None and (now._born <= self.base.head or now.id in first)
         ]
         return max([self.base.last_position, *moved])
 
@@ -179,7 +175,7 @@ class TranscriptMerge:
             self.editor.replace(stored, entry)
         elif stored is None and removed <= self.base.head:
             # The policy kept the old body off the disk, so this one has no row to replace.
-            self.delta.setdefault(old.position, None)
+            self.theirs.setdefault(old.position, None)
             self.editor.insert(old.position, [entry])
         elif stored is None or not same(stored._body, body):
             self._lose(old.id, stored, message)
@@ -205,34 +201,28 @@ class TranscriptMerge:
             stored = messages.at(self._tx, self._header, position)
             if stored is None or not same(stored._body, body):
                 self._lose(message.id, stored, message)
-            elif position in self.delta:
-                self.delta[position] = stored._with(content=message)
+            elif position in self.theirs:
+                self.theirs[position] = stored._with(content=message)
             if fresh:
                 self.editor.insert(position, fresh)
                 fresh = []
         return fresh
 
-    def finish(self) -> None:
-        if self._editor is not None:
-            leases.finish_edit(self._editor)
-            self.delta.update(self._editor.delta)
-            self._editor = None
-
     def result(self, head: int, last_position: int) -> Transcript:
-        """The new base. This may copy a list of every message, so it runs after the lock is released."""
-        base = self.base
+        """The new base, with every edit that was made through the session."""
+        base, delta = self.base, self.theirs | self._session.delta
         if self._forgotten:
             gone = dict.fromkeys(message.position for message in self._forgotten)
             base = base.apply(gone, base.head, base.last_position, forget=True)
-        if self._access.policy is not None:
-            self._unfilter()
-        return base.apply(self.delta, head, last_position)
+        if self._policy is not None:
+            self._unfilter(delta)
+        return base.apply(delta, head, last_position)
 
-    def _unfilter(self) -> None:
+    def _unfilter(self, delta: dict[int, Message | None]) -> None:
         """Give the snapshot's own bodies back to the messages that were reread because they moved or were archived."""
         end = self.base.last_position
-        if any(at <= end or now is None or now._archived for at, now in self.delta.items()):
+        if any(at <= end or now is None or now._archived for at, now in delta.items()):
             own = {message.id: message for message in self._content.messages()}
-            for at, now in self.delta.items():
+            for at, now in delta.items():
                 if now is not None and (mine := own.get(now.id)) is not None and self._is_stored_as(mine, now):
-                    self.delta[at] = now._with(content=mine)
+                    delta[at] = now._with(content=mine)

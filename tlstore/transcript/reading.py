@@ -1,188 +1,63 @@
-"""Reading transcripts, through the revision-checked cache."""
+"""Reading a transcript: the model's context, and pages of messages."""
 
 import time
-from itertools import count
-from typing import Any, NamedTuple
+from functools import partial
 
-from tlstore._fastmerge import bodies, copy_tree, footprint
+from tlstore._fastmerge import copy_tree
 from tlstore.errors import NotFound
-from tlstore.model import history
-from tlstore.model.control import Fields, held_calls
-from tlstore.model.dialects import ToolCall
+from tlstore.model.control import held_calls
 from tlstore.model.header import Header
-from tlstore.model.history import TranscriptEntry
 from tlstore.model.limits import check_count, check_id
-from tlstore.model.message import Body, Encoded, Message
-from tlstore.model.repair import last_group, open_calls
-from tlstore.model.transcript import STRIDE, Transcript
-from tlstore.scheduling import queue
-from tlstore.storage.engine.cache import Cache
+from tlstore.model.message import Body, Message
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables import fields, messages, sessions
+from tlstore.storage.tables import messages, sessions
 from tlstore.storage.tables.keys import MAX_POSITION
-from tlstore.transaction.access import Access, live_header
-
-# The cache's views of a session: every message, the bodies of the active ones, and its fields.
-WHOLE, BODY_ONLY, FIELDS = "whole", "body_only", "fields"
-
-
-class _Entry(NamedTuple):
-    """A cached transcript, with the lists of bodies that have been worked out from it."""
-
-    transcript: Transcript
-    views: dict[frozenset[str] | None, list[Body]]
-
-
-def _entry(cache: Cache | None, tx: Tx, header: Header, view: str) -> _Entry:
-    """A session's transcript, fetching only what has changed since it was cached."""
-    key, body_only = (header.born, view), view == BODY_ONLY
-    entry: _Entry | None = None if cache is None else cache.get(key)
-    if entry is not None and entry.transcript.head == header.head:
-        return entry
-    if entry is not None and entry.transcript.head < header.head:
-        old = entry.transcript
-        delta = messages.delta(tx, header, old.head, old.last_position, body_only=body_only)
-        transcript = old.apply(delta, header.head, header.last_position)
-    else:
-        found = messages.all_body_only(tx, header) if body_only else messages.between(tx, header)
-        transcript = Transcript.of(found, header.head, header.last_position)
-    fresh = _Entry(transcript, {})
-    if cache is not None and tx.is_committed(header.head) and (entry is None or entry.transcript.head < header.head):
-        cache.put(key, fresh, transcript.size)
-    return fresh
-
-
-def whole_transcript(cache: Cache | None, tx: Tx, header: Header) -> Transcript:
-    return _entry(cache, tx, header, WHOLE).transcript
-
-
-def current_fields(cache: Cache | None, tx: Tx, header: Header) -> Fields:
-    key = header.born, FIELDS
-    known, revision = (None if cache is None else cache.get(key)) or ({}, 0)
-    if revision > header.control:
-        return fields.load(tx, header, {}, 0)
-    current = fields.load(tx, header, known, revision)
-    if cache is not None and revision != header.control and tx.is_committed(header.control):
-        cache.put(key, (current, header.control), footprint(current))
-    return current
-
-
-def evict(cache: Cache, header: Header) -> None:
-    for view in (WHOLE, BODY_ONLY, FIELDS):
-        cache.discard((header.born, view))
-
-
-def extend_cache(cache: Cache, tx: Tx, header: Header, before: int, entries: list[Encoded]) -> None:
-    """When an append onto the head `before` commits, extend the cached history, so the next read fetches nothing."""
-    key, head, last = (header.born, BODY_ONLY), header.head, header.last_position
-
-    def extend() -> None:
-        cached = cache.get(key)
-        if cached is not None and cached.transcript.head == before:
-            placed = zip(entries, count(last - STRIDE * (len(entries) - 1), STRIDE))
-            added = messages.from_encoded([(at, raw) for (_, body, raw), at in placed if body is not None])
-            transcript = cached.transcript.grown(added, head, last)
-            cache.put(key, _Entry(transcript, {}), transcript.size)
-
-    if key in cache:
-        tx.on_commit.append(extend)
-
-
-def _is_cached(cache: Cache, header: Header) -> bool:
-    """Whether the active bodies can be had without reading any."""
-    entry = cache.get((header.born, BODY_ONLY))
-    return entry is not None and entry.transcript.head == header.head
+from tlstore.transaction import cached
+from tlstore.transaction.access import Access
+from tlstore.transaction.session import SessionTx
 
 
 def read_messages(access: Access, known: Header, limit: int | None, repair: bool) -> list[Body]:
-    return copy_tree(access.read(lambda tx: _context(access, tx, live_header(tx, known), limit, repair)))
+    return copy_tree(access.read_session(known, partial(_context, limit, repair)))
 
 
 def try_read_messages_nowait(
-    access: Access, id: str, known: Header | None, limit: int | None, repair: bool
+    access: Access, target: str | Header, limit: int | None, repair: bool
 ) -> list[Body] | None:
     """`read_messages` if that needs only the session's header and no waiting, and otherwise None."""
 
     def body(tx: Tx) -> list[Body] | None:
-        header = sessions.find(tx, id) if known is None else live_header(tx, known)
-        if header is None or (repair and header.holds) or not _is_cached(access.database.cache, header):
+        header = sessions.find(tx, target) if isinstance(target, str) else sessions.get_lifetime(tx, target)
+        if header is None or (repair and header.holds) or not cached.has_active_bodies(access.database.cache, header):
             return None
-        return _context(access, tx, header, limit, repair)
+        return _context(limit, repair, SessionTx(access, tx, header))
 
     return copy_tree(access.try_read_nowait(body))
 
 
-def _context(access: Access, tx: Tx, header: Header, limit: int | None, repair: bool) -> list[Body]:
-    held = held_calls(queue.holds_of(tx, header), time.time()) if repair else None
+def _context(limit: int | None, repair: bool, session: SessionTx) -> list[Body]:
+    held = held_calls(session.holds(), time.time()) if repair else None
     limit = None if limit is None else check_count(limit, "limit")
-    return active_bodies(access.database.cache, tx, header, limit, held)
+    return cached.active_bodies(session.access.database.cache, session.tx, session.header, limit, held)
 
 
-def active_bodies(
-    cache: Cache, tx: Tx, header: Header, limit: int | None, held: frozenset[str] | None = None
-) -> list[Body]:
-    """The last `limit` active bodies, repaired if the `held` calls are given. Copy them for a caller."""
-    if limit is not None and limit < header.message_count - header.archived_count:
-        return _view(_tail(cache, tx, header, limit, widen=held is not None), held)
-    transcript, views = _entry(cache, tx, header, BODY_ONLY)
-    view = views.get(held)
-    if view is None:
-        view = _view(transcript.messages(), held)
-        views.clear()
-        views[held] = view
-    return view
-
-
-def _view(found: list[Message], held: frozenset[str] | None) -> list[Body]:
-    return bodies(found) if held is None else history.repaired(found, held)
-
-
-def _tail(cache: Cache, tx: Tx, header: Header, limit: int, widen: bool) -> list[Message]:
-    if (header.born, BODY_ONLY) in cache:
-        log, length = _entry(cache, tx, header, BODY_ONLY).transcript[:2]
-        if not widen:
-            return log[length - limit : length]
-        return history.window((log[i] for i in range(length - 1, -1, -1)), (log[i] for i in range(length)), limit)
-    if not widen:
-        return messages.between(tx, header, limit=limit, reverse=True, body_only=True)[::-1]
-    newest_first = messages.scan(tx, header, page=limit + 4, reverse=True, body_only=True)
-    return history.window(newest_first, messages.scan(tx, header, page=2, body_only=True), limit)
-
-
-def position_of(tx: Tx, header: Header, id: Any) -> int:
-    position = messages.position_of(tx, header, check_id(id, "message id"))[0]
+def position_of(session: SessionTx, id: object) -> int:
+    """Where a message is. Raises `NotFound`."""
+    position = messages.position_of(session.tx, session.header, check_id(id, "message id"))[0]
     if position is None:
-        raise NotFound(f"session {header.id!r} has no message {id!r}")
+        raise NotFound(f"session {session.header.id!r} has no message {id!r}")
     return position
 
 
 def page(
     access: Access, known: Header, cursor: str | None, limit: int, reverse: bool, active: bool = False
 ) -> list[Message]:
-    def body(tx: Tx) -> list[Message]:
-        header = live_header(tx, known)
+    def body(session: SessionTx) -> list[Message]:
         after, before = 0, MAX_POSITION
         if cursor is not None:
-            position = position_of(tx, header, cursor)
+            position = position_of(session, cursor)
             after, before = (after, position) if reverse else (position, before)
-        return messages.between(tx, header, after, before, limit, reverse=reverse, active=active)
+        return messages.between(session.tx, session.header, after, before, limit, reverse=reverse, active=active)
 
     check_count(limit, "limit")
-    return access.read(body)
-
-
-def transcript(access: Access, known: Header, cursor: str | None, limit: int, reverse: bool) -> list[TranscriptEntry]:
-    return [history.entry_for(message) for message in page(access, known, cursor, limit, reverse)]
-
-
-def has_call_after(tx: Tx, header: Header, call_id: str | None, position: int) -> bool:
-    """Whether the transcript ends in an open call with this id, stored after a position."""
-    if call_id is None or header.last_position <= position:
-        return False
-    return any(call.id == call_id for call in open_calls_after(tx, header, position))
-
-
-def open_calls_after(tx: Tx, header: Header, position: int) -> list[ToolCall]:
-    """The calls at the end of the transcript that have no result, leaving out those up to a position."""
-    newest_first = messages.scan(tx, header, position, page=4, reverse=True, body_only=True)
-    return open_calls(last_group(message._body for message in newest_first))
+    return access.read_session(known, body)

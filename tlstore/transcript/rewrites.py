@@ -3,31 +3,31 @@
 from collections.abc import Callable
 
 from tlstore._fastmerge import diff, same
-from tlstore.errors import Conflict, InvalidInput
+from tlstore.errors import InvalidInput
 from tlstore.model import dialects, staging
 from tlstore.model.control import ARCHIVES, CONSUMED, ArchiveEvent
-from tlstore.model.header import Header
 from tlstore.model.message import Encoded, Message, encode_message
 from tlstore.model.session import Session
 from tlstore.model.staging import STAGED
 from tlstore.results import SaveResult
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables import fields, messages, sessions
+from tlstore.storage.tables import fields, messages
 from tlstore.storage.tables.editor import Editor
 from tlstore.transaction.access import Access
-from tlstore.transcript.saving import Save, check_session
+from tlstore.transaction.session import SessionTx
+from tlstore.transcript.saving import Save, check_snapshot
 
 
 class _Rewrite:
     """The difference between a base and its staged copy."""
 
     def __init__(self, access: Access, base: Session, staged: Session, remit: str) -> None:
-        if check_session(base) is check_session(staged) or base.uuid != staged.uuid:
+        if check_snapshot(base) is check_snapshot(staged) or base.uuid != staged.uuid:
             raise InvalidInput("the staged snapshot must be a copy of the base: staged = base.copy()")
         self.access, self._id, self._remit = access, base.id, remit
-        self.save = Save(access, base, keep=True)
+        self.save = Save(access, base)
         old, new = self.save.seen, staged._capture()
-        self.save.followers.append((staged, new))
+        self._follower = staged, new
         self.held, self.staged = old.messages(), new.messages()
         edited, removed, inserted, appended = diff(self.held, len(self.held), self.staged)
         self.edits = [(was, now) for was, now in edited if not same(was._body, now._body)]
@@ -47,29 +47,30 @@ class _Rewrite:
     def encode(self, message: Message) -> Encoded:
         return encode_message(message, f"message {message.id!r}", self.access.policy)
 
-    def commit(self, change: Callable[[Tx, Header], None] | None = None) -> SaveResult:
-        """Write the edits and the marks, and whatever `change` adds."""
+    def commit(
+        self, archive: Callable[[SessionTx, Editor], None] | None = None, first: frozenset[str] = frozenset()
+    ) -> SaveResult:
+        """Save the base, then write the edits, the marks and the archive. `first` is as in `Save.apply`."""
         entries = [(now.id, self.encode(now)) for _, now in self.edits]
+        changes_context = bool(entries or archive)
 
-        def require_base_intact(tx: Tx, header: Header) -> None:
-            if (message := self.save.transcript.foreign_change()) is not None:
-                raise Conflict(
-                    f"message {message.id!r} of session {header.id!r} changed while the rewrite was staged; "
-                    "load the session and stage it again"
-                )
-
-        def rewrite(tx: Tx, header: Header) -> None:
-            if entries or change is not None or self.marks:
-                sessions.touch_control(tx, header, context_epoch=header.context_epoch + bool(entries or change))
-            for id, entry in entries:
-                if (stored := messages.find(tx, header, id)) is not None:
-                    self.save.transcript.editor.replace(stored, entry)
+        def body(tx: Tx) -> SaveResult:
+            session = self.save.begin(tx, will_edit=True)
+            self.save.require_base_intact()
+            self.save.apply(first)
+            if changes_context:
+                session.update(context_epoch=session.header.context_epoch + 1)
+                with session.edit() as editor:
+                    for id, entry in entries:
+                        if (stored := messages.find(tx, session.header, id)) is not None:
+                            editor.replace(stored, entry)
+                    if archive is not None:
+                        archive(session, editor)
             for key, call_id in self.marks.items():
-                fields.put(tx, header, CONSUMED, key, call_id)
-            if change is not None:
-                change(tx, header)
+                session.set_field(CONSUMED, key, call_id)
+            return self.save.publish(self._follower)
 
-        return self.save.run(before=require_base_intact, after=rewrite)
+        return self.access.write(body)
 
 
 def retrieval_window(access: Access, base: Session, staged: Session) -> SaveResult:
@@ -85,9 +86,9 @@ def retrieval_window(access: Access, base: Session, staged: Session) -> SaveResu
     last = max(index for index, id in enumerate(held) if id in rewrite.archived)
     seen, through, known = set(held), held[: last + 1], rewrite.save.base.transcript
     saved = [message for message in known.messages() if message.id in rewrite.archived]
-    rewrite.save.transcript.keep_ahead(set(through))
 
-    def archive(tx: Tx, header: Header) -> None:
+    def archive(session: SessionTx, editor: Editor) -> None:
+        tx, header = session.tx, session.header
         stored = (messages.position_of(tx, header, id)[0] for id in reversed(through))
         end = next((position for position in stored if position is not None), 0) + 1
         covered = [
@@ -97,15 +98,14 @@ def retrieval_window(access: Access, base: Session, staged: Session) -> SaveResu
             if message.id in rewrite.archived
             or (message.id not in seen and message._born <= known.head and staging.is_archivable(message))
         ]
-        editor = rewrite.save.transcript.editor
         if unstored := rewrite.archived - {message.id for message in covered}:
             # What the policy kept off the disk leaves the snapshot's context with its neighbours.
-            for message in (*saved, *filter(None, editor.delta.values())):
-                if message.id in unstored and message.position not in rewrite.save.transcript.delta:
+            for message in (*saved, *filter(None, session.delta.values())):
+                if message.id in unstored and not rewrite.save.was_changed_by_others(message.position):
                     editor.delta[message.position] = message._with(archived=header.context_epoch)
         record_archive(editor, covered, end, summary)
 
-    return rewrite.commit(archive)
+    return rewrite.commit(archive, frozenset(through))
 
 
 def record_archive(editor: Editor, covered: list[Message], end: int, summary: Encoded | None) -> None:
@@ -113,11 +113,11 @@ def record_archive(editor: Editor, covered: list[Message], end: int, summary: En
     tx, header = editor.tx, editor.header
     number, summary_id = header.context_epoch, None
     editor.archive(covered, number)
-    if summary is not None and summary[0] is not None:
-        summary_id = summary[0].id
+    if summary is not None and summary.message is not None:
+        summary_id = summary.message.id
         if messages.position_of(tx, header, summary_id)[0] is not None:
             raise InvalidInput(f"session {header.id!r} already has a message with the summary's id {summary_id!r}")
-        editor.insert(end, [(summary[0]._with(summary=number), *summary[1:])])
+        editor.insert(end, [summary._replace(message=summary.message._with(summary=number))])
     if covered:
         event = ArchiveEvent(number, covered[-1].id, summary_id, tx.now)
         fields.put(tx, header, ARCHIVES, str(number), event._asdict())

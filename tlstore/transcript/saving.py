@@ -1,55 +1,54 @@
-"""Saving a snapshot: capture it, merge it under the lock, and publish the result after the commit."""
+"""Saving a snapshot in three phases: capture it before the lock, apply it under the lock, publish it on commit."""
 
 from collections.abc import Callable
 from typing import Any
 
 from tlstore._fastmerge import diff, merge, same
-from tlstore.control import tasks
 from tlstore.errors import Conflict, InvalidInput, SessionDeleted
-from tlstore.model.control import METADATA
+from tlstore.model.control import GUARDED, METADATA, STAGED_TASKS, Fields
 from tlstore.model.header import Header
 from tlstore.model.limits import check_id
 from tlstore.model.merge import SCALARS, Content, LostEdit, State, lost_metadata, merge_scalars, replay, scalars_of
-from tlstore.model.session import Pending, Session, new_header
+from tlstore.model.session import Pending, Session
 from tlstore.model.transcript import Transcript
 from tlstore.results import SaveResult
-from tlstore.scheduling import queue
+from tlstore.scheduling import holds
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import fields, sessions
-from tlstore.transaction.access import Access, live_header, run_callback
+from tlstore.transaction.access import Access, run_callback
+from tlstore.transaction.session import SessionTx
 from tlstore.transcript import snapshots
 from tlstore.transcript.merging import TranscriptMerge
 
 
-def check_session(session: object) -> Session:
-    if not isinstance(session, Session):
-        raise InvalidInput(f"expected a Session, not {type(session).__name__}; get one from load")
-    return session
-
-
-Step = Callable[[Tx, Header], object]
+def check_snapshot(snapshot: object) -> Session:
+    if not isinstance(snapshot, Session):
+        raise InvalidInput(f"expected a Session, not {type(snapshot).__name__}; get one from load")
+    return snapshot
 
 
 class Save:
-    """One write of one snapshot. With `keep` it removes no message, and without `messages` it ignores them."""
+    """One write of one snapshot. With `keep` it removes no message, and without `messages` it ignores them.
 
-    def __init__(self, access: Access, session: Session, *, keep: bool, messages: bool = True) -> None:
-        self._access, self._session = access, check_session(session)
+    Constructing it captures the snapshot as `seen`, on its stored `base`. In a transaction, call `begin`, `apply`
+    and `publish`. A caller may refuse the save before `apply`, and add its own changes before `publish`.
+    """
+
+    def __init__(self, access: Access, snapshot: Session, *, keep: bool = True, messages: bool = True) -> None:
+        self._access, self._snapshot = access, check_snapshot(snapshot)
         self._keep, self._messages = keep, messages
-        # Other snapshots that the result is published to, each with what it held.
-        self.followers: list[tuple[Session, Content]] = []
         self._capture()
 
     def _capture(self) -> None:
-        session = self._session
-        if session._consumed:
+        snapshot = self._snapshot
+        if snapshot._consumed:
             raise InvalidInput("the snapshot holds a staged consumed mark; commit it with checkpoint_manual_archive_*")
-        self._pending, base = session._pending, session._base
+        self._pending, base = snapshot._pending, snapshot._base
         self._origin = base.header
-        self.seen = content = session._capture(messages=self._messages)
+        self.seen = content = snapshot._capture(messages=self._messages)
         if self._pending is not None:
             # An earlier save in this transaction has not been published yet.
-            base, now = self._pending.result(), session._capture()
+            base, now = self._pending.result(), snapshot._capture()
             if self._messages:
                 earlier = self._pending.seen.messages()
                 diff(earlier, len(earlier), now.messages())  # raises if they were reordered
@@ -60,7 +59,7 @@ class Save:
                 self.seen = content._replace(log=[], length=0)
         self.base, self._content = base, content
         ours = content if self._messages else base.content()
-        self.transcript = TranscriptMerge(self._access, base.transcript, ours, self._keep)
+        self._merge = TranscriptMerge(self._access.policy, base.transcript, ours, self._keep)
         old = base.fields.get(METADATA, {})
         self._encoded = {
             key: self._access.encode_under(key, value, f"metadata[{key!r}]")
@@ -68,163 +67,187 @@ class Save:
             if key not in old or not same(old[key], value)
         }
 
-    def run(self, before: Step | None = None, after: Step | None = None) -> SaveResult:
-        """Merge in one transaction. `before` may refuse the save, and `after` may add to it."""
+    def begin(self, tx: Tx, *, will_edit: bool = False) -> SessionTx:
+        """Find or create the session, and read what others have changed in its transcript since the base.
 
-        def body(tx: Tx) -> SaveResult:
-            if self._session._pending is not self._pending or self._session._base.header is not self._origin:
-                self._capture()
-            header, lost = self._header(tx), list[LostEdit]()
-            merges = self._messages and bool(self.base.transcript.loaded or self.transcript or after)
-            if merges:
-                self.transcript.begin(tx, header, lost)
-            if before is not None:
-                before(tx, header)
-            if merges:
-                self.transcript.apply()
-            known, known_revision = self._merge_control(tx, header, lost), header.control
-            tasks.store_staged(self._access, tx, header, self.base.fields)
-            if after is not None:
-                after(tx, header)
-            self.transcript.finish()
-            self._finish(tx, header, fields.load(tx, header, known, known_revision), merges)
-            return SaveResult(header.revision, header.head, lost)
+        Pass `will_edit` if the caller changes messages too, so that a snapshot loaded without any gets them.
+        """
+        if self._snapshot._pending is not self._pending or self._snapshot._base.header is not self._origin:
+            self._capture()
+        self._session, self._lost = self._open(tx), list[LostEdit]()
+        self._merges = self._messages and bool(self.base.transcript.loaded or self._merge or will_edit)
+        if self._merges:
+            self._merge.begin(self._session, self._lost)
+        return self._session
 
-        return self._access.write(body)
-
-    def _header(self, tx: Tx) -> Header:
-        known = self.base.header if self.base.header.revision else self._origin
-        if not known.revision:
-            header = sessions.find(tx, known.id)
-            if header is not None and header.uuid != known.uuid:
-                raise Conflict(f"session {known.id!r} already exists; load it and change that snapshot")
-            if header is None:
-                if sessions.was_deleted(tx, known):
-                    raise SessionDeleted(f"session {known.id!r} was saved from a copy and deleted; create it again")
-                header = new_header(known.id)
-                header.uuid = known.uuid
-                header = sessions.insert(tx, header)
-            return header
-        header = live_header(tx, known)
-        if known.void or self.base.transcript.head > header.head or known.control > header.control:
+    def require_base_intact(self) -> None:
+        """Raise `Conflict` if another writer has edited, archived or removed a message of the base."""
+        if (message := self._merge.changed_by_others()) is not None:
             raise Conflict(
-                f"this snapshot of {known.id!r} holds changes that were rolled back or that this store never had; "
-                "load it again"
+                f"message {message.id!r} of session {self._origin.id!r} changed while the rewrite was staged; "
+                "load the session and stage it again"
             )
-        return header
 
-    def _merge_control(self, tx: Tx, header: Header, lost: list[LostEdit]) -> dict[str, dict[str, Any]]:
-        """Merge the scalars and the metadata, and return the session's fields as the snapshot should hold them."""
-        base, content, access = self.base, self._content, self._access
-        current = fields.load(tx, header, base.fields, base.header.control)
-        columns = self._merge_scalars(header, lost)
-        old, stored = base.fields.get(METADATA, {}), current.get(METADATA, {})
-        merged = stored
-        if content.metadata is not old:
-            merged, conflicts = merge(old, content.metadata, stored)
-            lost += lost_metadata(conflicts)
-        if columns or merged is not stored:
-            sessions.touch_control(tx, header, **columns)
-        if merged is stored:
-            return current
-        for key in stored.keys() - merged.keys():
-            fields.remove(tx, header, METADATA, access.filtered_key(key))
-        for key, value in merged.items():
-            if key not in stored or value is not stored[key]:
-                raw = (
-                    self._encoded[key]
-                    if value is content.metadata[key]
-                    else access.encode_under(key, value, "metadata")
-                )
-                fields.put_encoded(tx, header, METADATA, access.filtered_key(key), raw)
-        snapshots.check_metadata_size(tx, header)
-        return current | {METADATA: merged}
+    def was_changed_by_others(self, position: int) -> bool:
+        return position in self._merge.theirs
 
-    def _merge_scalars(self, header: Header, lost: list[LostEdit]) -> dict[str, Any]:
-        old, ours = scalars_of(self.base.header), self._content.scalars
-        if ours == old:
-            return {}
-        stored = scalars_of(header)
-        ours = tuple(self._access.filtered_text(value) if isinstance(value, str) else value for value in ours)
-        merged = merge_scalars(old, ours, stored, lost)
-        columns = {name: new for name, new, was in zip(SCALARS, merged, stored, strict=True) if new != was}
-        if columns.keys() - {"status"}:
-            columns["metadata_version"] = header.metadata_version + 1
-        if "title" in columns:
-            columns |= {
-                "title_version": header.title_version + 1,
-                "title_by_person": columns["title"] is not None,
-            }
-        return columns
+    def apply(self, first: frozenset[str] = frozenset()) -> None:
+        """Merge into the store. New messages with the ids `first` go ahead of what others appended meanwhile."""
+        if self._merges:
+            self._merge.apply(first)
+        self._fields = self._merge_fields(self._merge_scalars())
+        self._fields_revision = self._session.header.control
+        if STAGED_TASKS in self.base.fields:
+            self._store_staged_tasks()
 
-    def _finish(self, tx: Tx, header: Header, current: dict[str, dict[str, Any]], merged: bool) -> None:
-        kept = snapshots.remembered(tx, header)
-        state: State | None = None
+    def publish(self, *followers: tuple[Session, Content]) -> SaveResult:
+        """Bring the snapshot up to date when the transaction commits, and so each follower from what it held."""
+        session, state = self._session, None
+        tx, header = session.tx, snapshots.remembered(session)
+        current = fields.load(tx, header, self._fields, self._fields_revision)
 
         def result() -> State:
             nonlocal state
-            if state is None:
-                transcript = self.base.transcript
-                if merged:
-                    transcript = self.transcript.result(kept.head, kept.last_position)
-                elif not transcript.loaded:
-                    transcript = snapshots.unloaded(kept)
-                elif not transcript.head:
-                    transcript = transcript._replace(head=kept.born)
-                state = State(kept, current, transcript)
+            state = state or State(header, current, self._transcript_at(header))
             return state
 
         seen = self.seen
         if not self._messages and self._pending is not None:
             seen = self._pending.seen._replace(scalars=seen.scalars, metadata=seen.metadata)
-        for session, held in [(self._session, seen), *self.followers]:
-            _publish_on_commit(tx, session, Pending(held, result))
+        for snapshot, held in ((self._snapshot, seen), *followers):
+            _publish_on_commit(tx, snapshot, Pending(held, result))
+        return SaveResult(header.revision, header.head, self._lost)
+
+    def write(self, tx: Tx) -> SaveResult:
+        """A save with nothing added."""
+        self.begin(tx)
+        self.apply()
+        return self.publish()
+
+    def _open(self, tx: Tx) -> SessionTx:
+        known = self.base.header if self.base.header.revision else self._origin
+        if known.revision:
+            session = SessionTx.get(self._access, tx, known)
+            if known.void or self.base.transcript.head > session.header.head or known.control > session.header.control:
+                raise Conflict(
+                    f"this snapshot of {known.id!r} holds changes that were rolled back or that this store never "
+                    "had; load it again"
+                )
+            return session
+        if (found := SessionTx.find(self._access, tx, known.id)) is not None:
+            if found.header.uuid != known.uuid:
+                raise Conflict(f"session {known.id!r} already exists; load it and change that snapshot")
+            return found
+        if sessions.was_deleted(tx, known):
+            raise SessionDeleted(f"session {known.id!r} was saved from a copy and deleted; create it again")
+        return SessionTx.create(self._access, tx, known.id, uuid=known.uuid)
+
+    def _merge_scalars(self) -> dict[str, Any]:
+        """The header's columns that change."""
+        old, ours = scalars_of(self.base.header), self._content.scalars
+        if ours == old:
+            return {}
+        stored = scalars_of(self._session.header)
+        ours = tuple(self._access.filtered_text(value) if isinstance(value, str) else value for value in ours)
+        merged = merge_scalars(old, ours, stored, self._lost)
+        columns = {name: new for name, new, was in zip(SCALARS, merged, stored, strict=True) if new != was}
+        if "title" in columns:
+            columns["title_by_person"] = columns["title"] is not None
+        return columns
+
+    def _merge_fields(self, columns: dict[str, Any]) -> Fields:
+        """Write the columns and the merged metadata, and return the fields as the snapshot should hold them."""
+        base, ours, access, session = self.base, self._content.metadata, self._access, self._session
+        current = fields.load(session.tx, session.header, base.fields, base.header.control)
+        old, stored = base.fields.get(METADATA, {}), current.get(METADATA, {})
+        merged = stored
+        if ours is not old:
+            merged, conflicts = merge(old, ours, stored)
+            self._lost += lost_metadata(conflicts)
+        if columns or merged is not stored:
+            session.update(**columns)
+        if merged is stored:
+            return current
+        for key in stored.keys() - merged.keys():
+            fields.remove(session.tx, session.header, METADATA, access.filtered_key(key))
+        changed = {}
+        for key, value in merged.items():
+            if key not in stored or value is not stored[key]:
+                raw = self._encoded[key] if value is ours[key] else access.encode_under(key, value, "metadata")
+                changed[access.filtered_key(key)] = raw
+        session.put_metadata(changed)
+        return current | {METADATA: merged}
+
+    def _store_staged_tasks(self) -> None:
+        """Store tasks that the port's default set in memory, for a persister that hands snapshots to a repository."""
+        staged, session = self.base.fields[GUARDED], self._session
+        if staged["task_version"] > session.field(GUARDED, "task_version", 0):
+            session.set_field(GUARDED, "tasks", self._access.filtered(staged["tasks"]))
+            session.set_field(GUARDED, "task_version", staged["task_version"])
+
+    def _transcript_at(self, header: Header) -> Transcript:
+        """The snapshot's new base. This may copy a list of every message, so it runs after the lock is released."""
+        if self._merges:
+            return self._merge.result(header.head, header.last_position)
+        transcript = self.base.transcript
+        if not transcript.loaded:
+            return snapshots.unloaded(header)
+        return transcript if transcript.head else transcript._replace(head=header.born)
 
 
-def _publish_on_commit(tx: Tx, session: Session, pending: Pending) -> None:
+def _publish_on_commit(tx: Tx, snapshot: Session, pending: Pending) -> None:
     def publish() -> None:
         # A later save in the same transaction has taken this one's result in.
-        if session._pending is pending:
-            session._publish(pending.seen, pending.result())
-            session._pending = None
+        if snapshot._pending is pending:
+            snapshot._publish(pending.seen, pending.result())
+            snapshot._pending = None
 
-    earlier, session._pending = session._pending, pending
-    tx.on_rollback.append(lambda: setattr(session, "_pending", earlier))
+    earlier, snapshot._pending = snapshot._pending, pending
+    tx.on_rollback.append(lambda: setattr(snapshot, "_pending", earlier))
     tx.on_commit.append(publish)
 
 
-def save(access: Access, session: Session, strict: bool) -> SaveResult:
-    job = Save(access, session, keep=False)
+def save(access: Access, snapshot: Session, strict: bool) -> SaveResult:
+    job = Save(access, snapshot, keep=False)
 
-    def require_unchanged(tx: Tx, header: Header) -> None:
-        base = job.base
-        if base.header.revision and (header.head, header.control) != (
-            base.transcript.head,
-            base.header.control,
+    def body(tx: Tx) -> SaveResult:
+        header, base = job.begin(tx).header, job.base
+        if (
+            strict
+            and base.header.revision
+            and (header.head, header.control) != (base.transcript.head, base.header.control)
         ):
             raise Conflict(f"session {header.id!r} has changed since this snapshot; load it again, or drop `strict`")
+        job.apply()
+        return job.publish()
 
-    return job.run(before=require_unchanged if strict else None)
+    return access.write(body)
 
 
-def finalize(access: Access, session: Session) -> SaveResult:
-    def settle(tx: Tx, header: Header) -> None:
-        job.transcript.finish()
-        queue.settle_status(tx, header, access.fence_on(header))
+def checkpoint(access: Access, snapshot: Session, *, messages: bool = True) -> SaveResult:
+    return access.write(Save(access, snapshot, messages=messages).write)
 
-    job = Save(access, session, keep=True)
-    return job.run(after=settle)
+
+def finalize(access: Access, snapshot: Session) -> SaveResult:
+    job = Save(access, snapshot)
+
+    def body(tx: Tx) -> SaveResult:
+        session = job.begin(tx)
+        job.apply()
+        holds.settle_status(tx, session.header, None if session.lease is None else session.lease.work)
+        return job.publish()
+
+    return access.write(body)
 
 
 def update(access: Access, id: str, mutate: Callable[[Session], object]) -> Session | None:
     def body(tx: Tx) -> Session | None:
-        header = sessions.find(tx, id)
-        if header is None:
+        if (session := SessionTx.find(access, tx, id)) is None:
             return None
-        session = snapshots.snapshot(access, tx, header)
-        run_callback(lambda: mutate(session), "mutate")
-        Save(access, session, keep=False).run()
-        return session
+        snapshot = snapshots.snapshot(session)
+        run_callback(lambda: mutate(snapshot), "mutate")
+        save(access, snapshot, strict=False)
+        return snapshot
 
     if not callable(mutate):
         raise InvalidInput(f"mutate must be a function of the session, not {type(mutate).__name__}")

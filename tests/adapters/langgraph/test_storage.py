@@ -7,11 +7,13 @@ from typing import Any
 
 import pytest
 from langchain_core.messages import AIMessage, ChatMessage, HumanMessage, RemoveMessage, ToolMessage
+from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import MessagesState
 
 import tlstore
 from tests.adapters.langgraph.graphs import STATES, chat, encrypting, file_bytes, on, say, shown, texts
+from tests.aio.test_encoding import lock_is_free
 from tlstore.adapters.langgraph import TLStoreSaver
 from tlstore.transfer import export, import_paths
 
@@ -305,3 +307,34 @@ def test_scrub_masks_a_channel_that_is_named_as_a_credential(repo, path, passwor
     repo.scrub()
     assert b"hunter22" not in file_bytes(path)
     assert graph.get_state(on()).values["password"] == "*" * len(password)
+
+
+@pytest.mark.parametrize("serde", [None, encrypting()], ids=["plain", "encrypted"])
+@pytest.mark.parametrize("state", STATES)
+def test_a_copied_thread_is_filtered_by_the_policy_and_resumes(path, state, serde):
+    with tlstore.open(path) as repo:
+        graph = chat(TLStoreSaver(repo, serde=serde), STATES[state])
+        graph.invoke({"messages": [HumanMessage(f"use {KEY}", id="1")]}, on())
+    with tlstore.open(path, policy=tlstore.PersistencePolicy(redact_secrets=True)) as repo:
+        saver = TLStoreSaver(repo, serde=serde)
+        saver.copy_thread("t", "copy")
+        saver.delete_thread("t")
+        assert KEY not in repr(list(saver.list(on("copy"))))
+        assert say(chat(saver, STATES[state]), "more", on("copy"))[0].content == "use [REDACTED]"
+    assert KEY.encode() not in path.read_bytes()
+
+
+def test_the_serializer_runs_while_the_write_lock_is_free(path):
+    seen = []
+
+    class Watching(JsonPlusSerializer):
+        def dumps_typed(self, value):
+            seen.append(lock_is_free(path))
+            return super().dumps_typed(value)
+
+    with tlstore.open(path) as repo:
+        saver, checkpoint = TLStoreSaver(repo, serde=Watching()), empty_checkpoint()
+        checkpoint["channel_values"] = {"messages": [HumanMessage("hi", id="1")], "notes": "long " * 200}
+        saver.put_writes(saver.put(on(), checkpoint, {}, {}), [("messages", [AIMessage("yes", id="2")])], "task")
+    assert seen
+    assert all(seen)

@@ -1,6 +1,6 @@
 """A LangGraph checkpointer that stores each message once. It needs the `langgraph` extra."""
 
-from tlstore.adapters.stores import missing_extra
+from tlstore.adapters.interface import missing_extra
 
 try:
     from tlstore.adapters.langgraph.saver import TLStoreSaver

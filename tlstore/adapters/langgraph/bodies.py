@@ -4,10 +4,12 @@ from typing import Any
 
 from langchain_core import messages as lc
 
-from tlstore._fastmerge import checked, copy_tree
-from tlstore.errors import InvalidInput
-from tlstore.model.limits import MESSAGE_BYTES
-from tlstore.model.message import Body
+from tlstore.adapters.interface import (
+    MESSAGE_BYTES,
+    Body,
+    copy_tree,
+    exact_copy,
+)
 
 _CLASSES: dict[str, type[lc.BaseMessage]] = {
     cls.model_fields["type"].default: cls
@@ -42,27 +44,18 @@ def fields_of(message: Any) -> Body:
     return {**fields, **extra} if extra else fields
 
 
-def _exact_copy(value: object) -> Any:
-    """A copy of a value that JSON holds exactly, or else None."""
-    try:
-        tree, needs_stdlib_json = checked(value, "message", MESSAGE_BYTES)
-    except InvalidInput:
-        return None
-    return copy_tree(tree) if tree is value and not needs_stdlib_json else None
-
-
 def body_of(value: object) -> Body | None:
     """A private body from which `revive` rebuilds the value exactly, if there is one."""
     if not is_message(value):
         return None
-    body: Body | None = _exact_copy(fields_of(value))
+    body: Body | None = exact_copy(fields_of(value), MESSAGE_BYTES)
     return body if body is not None and class_of(body) is type(value) else None
 
 
 def view_of(message: object) -> Body:
     """What a person reads of a message that has no exact body."""
     fields = fields_of(message)
-    view = {name: copy for name in _SHOWN_FIELDS if (copy := _exact_copy(fields.get(name))) is not None}
+    view = {name: copy for name in _SHOWN_FIELDS if (copy := exact_copy(fields.get(name), MESSAGE_BYTES)) is not None}
     view.setdefault("content", str(fields.get("content", "")))
     return view
 

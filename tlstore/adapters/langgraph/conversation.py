@@ -2,16 +2,18 @@
 
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 
+from tlstore.adapters.interface import (
+    Encoded,
+    Message,
+    encode_message,
+    shared_body,
+)
 from tlstore.adapters.langgraph import bodies
 from tlstore.adapters.langgraph.frames import POOL
-from tlstore.adapters.langgraph.pool import Pool
-from tlstore.model.message import Encoded, Message, encode_message
-from tlstore.scheduling import leases
-from tlstore.storage.tables import messages
-from tlstore.transaction.access import Access
+from tlstore.adapters.langgraph.pool import InternPool
 
 
-def show(access: Access, pool: Pool, numbers: list[int]) -> None:
+def show(pool: InternPool, numbers: list[int]) -> None:
     """Make these entries the transcript, moving bodies between rows and records. Others' rows are left alone."""
     old = pool.unfold(pool.state["shown"])
     if old == numbers:
@@ -23,43 +25,44 @@ def show(access: Access, pool: Pool, numbers: list[int]) -> None:
         if places.get(number, -1) > last:
             kept.add(number)
             last = places[number]
-    editor = leases.edit(access, pool.frames.tx, pool.frames.header)
-    for number in old:
-        if number not in kept and (row := _row(pool, number)) is not None:
-            if row.id == pool.row_id(number):
-                pool.entries([number])
-                pool.shelve(number, row._body)
-            editor.remove(row)
-    arrivals: list[Encoded] = []
-    for number in numbers:
-        if number not in kept:
-            arrivals += _take(pool, number)
-        elif arrivals and (row := _row(pool, number)) is not None:
-            editor.insert(row.position, arrivals)
-            arrivals = []
-    editor.append(arrivals)
-    leases.finish_edit(editor)
+    with pool.frames.session.edit() as editor:
+        for number in old:
+            if number not in kept and (row := _row(pool, number)) is not None:
+                if row.id == pool.row_id(number):
+                    pool.entries([number])
+                    pool.shelve(number, shared_body(row))
+                editor.remove(row)
+        arrivals: list[Encoded] = []
+        for number in numbers:
+            if number not in kept:
+                arrivals += _take(pool, number)
+            elif arrivals and (row := _row(pool, number)) is not None:
+                editor.insert(row.position, arrivals)
+                arrivals = []
+        editor.append(arrivals)
 
 
-def _row(pool: Pool, number: int) -> Message | None:
-    tx, header = pool.frames.tx, pool.frames.header
-    return messages.find(tx, header, pool.row_id(number)) or messages.find(tx, header, pool.row_id(number, True))
+def _row(pool: InternPool, number: int) -> Message | None:
+    find = pool.frames.session.message
+    return find(pool.row_id(number)) or find(pool.row_id(number, view=True))
 
 
-def _take(pool: Pool, number: int) -> list[Encoded]:
+def _take(pool: InternPool, number: int) -> list[Encoded]:
     """The row for an entry, if it may have one. A body leaves its record."""
     ((_, body, blob),) = pool.entries([number])
     if blob is None and body is not None:
         pool.unwritten.pop(number, None)
         pool.frames.remove(POOL, [str(number)])
-    elif blob is not None and pool.readable and bodies.is_message(value := pool.serde.loads_typed(blob)):
+    elif (
+        blob is not None and pool.encoder.readable and bodies.is_message(value := pool.encoder.serde.loads_typed(blob))
+    ):
         body = bodies.view_of(value)
     else:
         return []
     return [encode_message(Message(body, id=pool.row_id(number, blob is not None)), "message", None)]
 
 
-def merged(pool: Pool, numbers: list[int], written: list[int]) -> list[int]:
+def merged(pool: InternPool, numbers: list[int], written: list[int]) -> list[int]:
     """A conversation after some writes, as `add_messages` would have it.
 
     A DeltaChannel's own reducer is out of a saver's reach, so this decides what people see, never what a graph loads.

@@ -3,13 +3,18 @@
 from typing import Any
 
 import ormsgpack
+from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
+from tlstore.adapters.interface import (
+    PersistencePolicy,
+    filter_message,
+    redact,
+    redact_text,
+)
 from tlstore.adapters.langgraph.bodies import class_of, is_message
 from tlstore.adapters.langgraph.frames import Blob, Frame, pack, unpack
 from tlstore.errors import InvalidInput, Unsupported
-from tlstore.model.policy import PersistencePolicy, filter_message
-from tlstore.model.redaction import redact, redact_text
 
 # It loads only what it has just dumped, so every type is allowed.
 _SERIALIZER = JsonPlusSerializer(allowed_msgpack_modules=True)
@@ -43,14 +48,14 @@ def filtered(value: Any, policy: PersistencePolicy | None) -> Any:
     return value if kept == packed else _SERIALIZER.loads_typed((kind, kept))
 
 
-def filtered_record(raw: bytes, policy: PersistencePolicy) -> bytes:
-    """An exported record as the saver would have written it under the policy. Raises `InvalidInput`.
+def filtered_record(raw: bytes, policy: PersistencePolicy, serde: SerializerProtocol | None = None) -> bytes:
+    """A record as the saver would have written it under the policy. Raises `InvalidInput`.
 
-    It builds none of the stored objects, which could run code that the file names.
+    Without `serde` it builds none of the stored objects, which could run code that an imported file names.
     """
     try:
         outline, blobs = unpack(raw)
-        kept = [_filtered_blob(blob, policy) for blob in blobs]
+        kept = [_filtered_blob(blob, policy, serde) for blob in blobs]
     except InvalidInput:
         raise
     except (ValueError, TypeError, RecursionError):
@@ -60,10 +65,13 @@ def filtered_record(raw: bytes, policy: PersistencePolicy) -> bytes:
     return pack(Frame(outline, kept))
 
 
-def _filtered_blob(blob: Blob, policy: PersistencePolicy) -> Blob:
+def _filtered_blob(blob: Blob, policy: PersistencePolicy, serde: SerializerProtocol | None) -> Blob:
     kind, data = blob
     if kind in ("null", "bytes", "bytearray"):
         return kind, _walk(data, policy)
+    if kind != "msgpack" and serde is not None:
+        kept = _filtered_blob(_SERIALIZER.dumps_typed(serde.loads_typed(blob)), policy, None)
+        return serde.dumps_typed(_SERIALIZER.loads_typed(kept))
     if kind != "msgpack":
         raise InvalidInput(f"this store's policy cannot look inside a value stored as {kind!r:.40}; import without one")
     tree = _opened(data, policy)

@@ -5,15 +5,17 @@ only ids, names and numbers. `scrub` masks text in place, so it finds the values
 """
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from tlstore.adapters.interface import (
+    MESSAGE_BYTES,
+    StoredSession,
+    check_key,
+    decode_json,
+    encode_json,
+)
 from tlstore.errors import InvalidInput, StorageError
-from tlstore.model import codec
-from tlstore.model.header import Header
-from tlstore.model.limits import MESSAGE_BYTES, check_key
-from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables import records
 
 THREAD, CHECKPOINTS, WRITES, POOL, TRANSCRIPTS = "lg.h", "lg.c", "lg.w", "lg.p", "lg.t"
 # Deleted checkpoints that a DeltaChannel still replays.
@@ -51,7 +53,7 @@ def split_key(key: str) -> tuple[str, str]:
 def pack(frame: Frame) -> bytes:
     packer = zlib.compressobj(wbits=-12, memLevel=4, zdict=_WORDS)
     sizes = [[kind, len(data)] for kind, data in frame.blobs]
-    outline = packer.compress(codec.encode([frame.outline, sizes], "checkpoint", MESSAGE_BYTES)) + packer.flush()
+    outline = packer.compress(encode_json([frame.outline, sizes], "checkpoint", MESSAGE_BYTES)) + packer.flush()
     # The NUL keeps a credential at the edge of one value from running into the next.
     raw = b"\0".join([len(outline).to_bytes(4) + outline, *(data for _, data in frame.blobs)])
     if len(raw) > MESSAGE_BYTES:
@@ -63,7 +65,7 @@ def unpack(raw: bytes) -> Frame:
     """Raises `ValueError` if the bytes are not a record."""
     end = 4 + int.from_bytes(raw[:4])
     try:
-        outline, sizes = codec.decode(zlib.decompressobj(-12, _WORDS).decompress(raw[4:end], MESSAGE_BYTES))
+        outline, sizes = decode_json(zlib.decompressobj(-12, _WORDS).decompress(raw[4:end], MESSAGE_BYTES))
     except zlib.error as error:
         raise ValueError(error) from None
     blobs = []
@@ -76,36 +78,36 @@ def unpack(raw: bytes) -> Frame:
 class Frames:
     """One session's records, inside one transaction."""
 
-    def __init__(self, tx: Tx, header: Header) -> None:
-        self.tx, self.header = tx, header
+    def __init__(self, session: StoredSession) -> None:
+        self.session, self._records = session, session.records
 
     def get(self, space: str, key: str) -> Frame | None:
-        raw = records.get(self.tx, self.header, space, key)
+        raw = self._records.get(space, key)
         return None if raw is None else self._unpack(raw)
 
     def scan(self, space: str, prefix: str = "") -> dict[str, Frame]:
-        rows = records.scan(self.tx, self.header, space, prefix, None, -1, False)
+        rows = self._records.scan(space, prefix)
         return {key: self._unpack(raw) for key, raw in rows}
 
     def keys(self, space: str, prefix: str = "", before: str | None = None, limit: int = -1) -> list[str]:
         """Keys in falling order."""
-        return records.keys(self.tx, self.header, space, prefix, before, limit)
+        return self._records.last_keys(space, prefix, before, limit)
 
     def put(self, space: str, key: str, frame: Frame) -> None:
-        records.put(self.tx, self.header, space, [(key, pack(frame))], True)
+        self._records.put(space, [(key, pack(frame))])
 
     def remove(self, space: str, keys: Iterable[str]) -> None:
-        records.remove(self.tx, self.header, space, keys)
+        self._records.remove(space, keys)
 
-    def copy_to(self, target: Header) -> None:
+    def copy_to(self, target: StoredSession, convert: Callable[[bytes], bytes]) -> None:
         for space in SPACES:
             cursor = None
-            while page := records.scan(self.tx, self.header, space, "", cursor, 256, False):
-                records.put(self.tx, target, space, page, True)
+            while page := self._records.scan(space, cursor=cursor, limit=256):
+                target.records.put(space, [(key, convert(raw)) for key, raw in page])
                 cursor = page[-1][0]
 
     def damaged(self, cause: str) -> StorageError:
-        return StorageError(f"thread {self.header.id!r} is damaged ({cause}); restore a backup, or delete it")
+        return StorageError(f"thread {self.session.id!r} is damaged ({cause}); restore a backup, or delete it")
 
     def _unpack(self, raw: bytes) -> Frame:
         try:

@@ -20,19 +20,24 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import _Transcript, _TranscriptRef
 
-from tlstore.adapters import stores
+from tlstore.adapters.interface import (
+    Backend,
+    Message,
+    Store,
+    StoredSession,
+    StoreTx,
+    check_id,
+    encode_message,
+    shared_body,
+)
 from tlstore.adapters.langgraph import pruning, transcripts
+from tlstore.adapters.langgraph.encoding import Encoder, Memory
+from tlstore.adapters.langgraph.filtering import filtered, filtered_record
 from tlstore.adapters.langgraph.frames import CHECKPOINTS, THREAD, Frames, key_of, split_key
-from tlstore.adapters.langgraph.pool import Pool
-from tlstore.adapters.langgraph.thread import Thread, config_of
+from tlstore.adapters.langgraph.pool import InternPool, memory_key
+from tlstore.adapters.langgraph.thread import NewCheckpoint, Thread, config_of
+from tlstore.adapters.langgraph.values import encode
 from tlstore.errors import Conflict, InvalidInput
-from tlstore.model.header import Header
-from tlstore.model.limits import check_id
-from tlstore.model.message import encode_messages
-from tlstore.model.session import new_header
-from tlstore.scheduling import leases
-from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables import messages, records, sessions
 
 T = TypeVar("T")
 
@@ -64,10 +69,9 @@ class TLStoreSaver(BaseCheckpointSaver[str]):
     `SessionBusy` while another run holds the thread's lease, and a call that fails stores nothing.
     """
 
-    def __init__(self, store: stores.Store, *, serde: SerializerProtocol | None = None) -> None:
+    def __init__(self, store: Store, *, serde: SerializerProtocol | None = None) -> None:
         super().__init__(serde=serde)
-        self._sessions = stores.resolve(store)
-        self._access = self._sessions._access
+        self._backend = Backend(store)
 
     def __enter__(self) -> Self:
         return self
@@ -81,38 +85,32 @@ class TLStoreSaver(BaseCheckpointSaver[str]):
     async def __aexit__(self, *error: object) -> None:
         """The store stays open, since others may share it."""
 
-    def _thread(self, tx: Tx, header: Header) -> Thread:
-        return Thread(self._access, Pool(self._access, Frames(tx, header), self.serde))
+    def _thread(self, session: StoredSession) -> Thread:
+        # Compiling a graph may copy the saver with another serializer, so the encoder is not kept.
+        return Thread(InternPool(self._backend, Frames(session), Encoder(self.serde, self._backend.policy)))
+
+    def _encoder(self, thread_id: str) -> tuple[Encoder, Memory]:
+        """What a write needs to serialize its values, and to skip those that the thread is known to have."""
+        encoder = Encoder(self.serde, self._backend.policy)
+        return encoder, self._backend.recall(memory_key(encoder, thread_id)) or Memory(self.serde)
 
     def _read(self, thread_id: str, read: Callable[[Thread], T]) -> T | None:
-        def body(tx: Tx) -> T | None:
-            if (header := sessions.find(tx, thread_id)) is None:
+        def body(store: StoreTx) -> T | None:
+            if (session := store.find(thread_id)) is None:
                 return None
-            thread = self._thread(tx, header)
-            result = read(thread)
+            result = read(thread := self._thread(session))
             thread.pool.remember()
             return result
 
-        return self._access.read(body)
+        return self._backend.read(body)
 
-    def _writable(self, tx: Tx, thread_id: str) -> Header:
-        header = sessions.find(tx, thread_id) or sessions.insert(tx, new_header(thread_id))
-        leases.guard_transcript(self._access, tx, header)
-        return header
-
-    def _write(self, thread_id: str, change: Callable[[Thread], None]) -> None:
-        def body(tx: Tx) -> None:
-            header = self._writable(tx, thread_id)
-            thread, revision = self._thread(tx, header), header.revision
-            change(thread)
-            if header.revision == revision:
-                sessions.touch(tx, header)
-            thread.pool.flush()
-
-        self._access.write(body)
+    def _change(self, thread_id: str, change: Callable[[Thread], T], store: StoreTx) -> T:
+        result = change(thread := self._thread(store.open(thread_id)))
+        thread.pool.flush()
+        return result
 
     def _thread_ids(self) -> builtins.list[str]:
-        return self._access.read(lambda tx: records.holders(tx, THREAD))
+        return self._backend.read(lambda store: store.ids_with_records(THREAD))
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         """A private copy of the checkpoint that the config names, or else of the thread's latest."""
@@ -160,18 +158,36 @@ class TLStoreSaver(BaseCheckpointSaver[str]):
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         """Store a checkpoint. Of its messages and large values, only those that are new take space."""
+        return self._backend.write(self._prepare_put(config, checkpoint, metadata, new_versions))
+
+    def _prepare_put(
+        self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata, versions: ChannelVersions
+    ) -> Callable[[StoreTx], RunnableConfig]:
         thread_id, ns, parent = _address(config)
-        metadata = get_checkpoint_metadata(config, metadata)
-        self._write(thread_id, lambda thread: thread.put(ns, parent, checkpoint, metadata, set(new_versions)))
-        return config_of(thread_id, ns, checkpoint["id"])
+        encoder, memory = self._encoder(thread_id)
+        new = NewCheckpoint(encoder, memory, checkpoint, get_checkpoint_metadata(config, metadata))
+
+        def put(thread: Thread) -> RunnableConfig:
+            thread.put(ns, parent, new, set(versions))
+            return config_of(thread_id, ns, new.id)
+
+        return partial(self._change, thread_id, put)
 
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
         """Store a task's writes, which may come before their checkpoint. A repeated write keeps its first value."""
+        self._backend.write(self._prepare_put_writes(config, writes, task_id, task_path))
+
+    def _prepare_put_writes(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str
+    ) -> Callable[[StoreTx], None]:
         thread_id, ns, id = _address(config)
-        checkpoint_id = check_id(id, "checkpoint id")
-        self._write(thread_id, lambda thread: thread.put_writes(ns, checkpoint_id, task_id, task_path, writes))
+        checkpoint_id, (encoder, memory) = check_id(id, "checkpoint id"), self._encoder(thread_id)
+        drafts = [(channel, encode(encoder, memory, value, channel)) for channel, value in writes]
+        return partial(
+            self._change, thread_id, lambda thread: thread.put_writes(ns, checkpoint_id, task_id, task_path, drafts)
+        )
 
     def get_transcript(self, *, config: RunnableConfig, ref: _TranscriptRef) -> _Transcript:
         """A `TranscriptChannel`'s entries. Raises `ValueError` if they are not all stored."""
@@ -189,7 +205,7 @@ class TLStoreSaver(BaseCheckpointSaver[str]):
 
     def delete_thread(self, thread_id: str) -> None:
         """Delete the thread's session, as `delete` on the repository does."""
-        self._sessions.delete(_session_id(thread_id))
+        self._backend.delete(_session_id(thread_id))
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
         """Delete the checkpoints of these runs from every thread. The remaining ones keep their values."""
@@ -208,28 +224,34 @@ class TLStoreSaver(BaseCheckpointSaver[str]):
                 self._remove(thread_id, pruning.superseded)
 
     def _remove(self, thread_id: str, choose: Callable[[Thread], set[str]]) -> None:
+        def body(store: StoreTx) -> None:
+            if doomed := self._read(thread_id, choose):
+                self._change(thread_id, partial(pruning.remove, doomed=doomed), store)
+
         if self._read(thread_id, choose):
-            with self._sessions.transaction():
-                if doomed := self._read(thread_id, choose):
-                    self._write(thread_id, lambda thread: pruning.remove(thread, doomed))
+            self._backend.write(body)
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         """Copy a thread with its whole history. Raises `Conflict` if the target already is a thread."""
         source_id, target_id = _session_id(source_thread_id), _session_id(target_thread_id)
 
-        def body(tx: Tx) -> None:
-            source = sessions.find(tx, source_id)
-            if source is None or not Frames(tx, source).keys(THREAD):
-                return
-            target = self._writable(tx, target_id)
-            if Frames(tx, target).keys(THREAD) or target.message_count:
-                raise Conflict(f"thread {target_id!r} already has a history; delete it first, or copy to a new id")
-            Frames(tx, source).copy_to(target)
-            editor = leases.edit(self._access, tx, target)
-            editor.append(encode_messages(messages.between(tx, source), None))
-            leases.finish_edit(editor)
+        policy = self._backend.policy
 
-        self._access.write(body)
+        def body(store: StoreTx) -> None:
+            source = store.find(source_id)
+            if source is None or not Frames(source).keys(THREAD):
+                return
+            target = store.open(target_id)
+            if Frames(target).keys(THREAD) or target.messages():
+                raise Conflict(f"thread {target_id!r} already has a history; delete it first, or copy to a new id")
+            Frames(source).copy_to(target, lambda raw: filtered_record(raw, policy, self.serde) if policy else raw)
+            # The saver's own filter keeps every message that a checkpoint counts on.
+            rows = [
+                Message(filtered(shared_body(row), policy), id=row.id) if policy else row for row in source.messages()
+            ]
+            target.append([encode_message(row, "message", None) for row in rows])
+
+        self._backend.write(body)
 
     def get_next_version(self, current: str | int | float | None, channel: None) -> str:
         """A greater version, with a random end so that forks differ. It keeps the width of another saver's."""
@@ -237,7 +259,7 @@ class TLStoreSaver(BaseCheckpointSaver[str]):
         return f"{int(count) + 1:0{max(len(count), 9)}}.{os.urandom(4).hex()}"
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        return await stores.dispatcher(self._sessions).read(lambda: self.get_tuple(config))
+        return await self._backend.run_reads(lambda: self.get_tuple(config))
 
     async def alist(
         self,
@@ -248,7 +270,7 @@ class TLStoreSaver(BaseCheckpointSaver[str]):
         limit: int | None = None,
     ) -> AsyncIterator[CheckpointTuple]:
         found = self.list(config, filter=filter, before=before, limit=limit)
-        while (checkpoint := await stores.dispatcher(self._sessions).read(lambda: next(found, None))) is not None:
+        while (checkpoint := await self._backend.run_reads(lambda: next(found, None))) is not None:
             yield checkpoint
 
     async def aput(
@@ -258,33 +280,37 @@ class TLStoreSaver(BaseCheckpointSaver[str]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        return await stores.dispatcher(self._sessions).write(
-            lambda: self.put(config, checkpoint, metadata, new_versions)
+        if type(self).put is not TLStoreSaver.put:
+            return await self._backend.run_writes(partial(self.put, config, checkpoint, metadata, new_versions))
+        return await self._backend.awrite_prepared(
+            partial(self._prepare_put, config, checkpoint, metadata, new_versions)
         )
 
     async def aput_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
-        await stores.dispatcher(self._sessions).write(lambda: self.put_writes(config, writes, task_id, task_path))
+        if type(self).put_writes is not TLStoreSaver.put_writes:
+            return await self._backend.run_writes(partial(self.put_writes, config, writes, task_id, task_path))
+        return await self._backend.awrite_prepared(
+            partial(self._prepare_put_writes, config, writes, task_id, task_path)
+        )
 
     async def aget_transcript(self, *, config: RunnableConfig, ref: _TranscriptRef) -> _Transcript:
-        return await stores.dispatcher(self._sessions).read(lambda: self.get_transcript(config=config, ref=ref))
+        return await self._backend.run_reads(lambda: self.get_transcript(config=config, ref=ref))
 
     async def aget_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        return await stores.dispatcher(self._sessions).read(
-            lambda: self.get_delta_channel_history(config=config, channels=channels)
-        )
+        return await self._backend.run_reads(lambda: self.get_delta_channel_history(config=config, channels=channels))
 
     async def adelete_thread(self, thread_id: str) -> None:
-        await stores.dispatcher(self._sessions).long(lambda: self.delete_thread(thread_id))
+        await self._backend.run_writes(lambda: self.delete_thread(thread_id))
 
     async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
-        await stores.dispatcher(self._sessions).long(lambda: self.delete_for_runs(run_ids))
+        await self._backend.run_writes(lambda: self.delete_for_runs(run_ids))
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        await stores.dispatcher(self._sessions).long(lambda: self.prune(thread_ids, strategy=strategy))
+        await self._backend.run_writes(lambda: self.prune(thread_ids, strategy=strategy))
 
     async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
-        await stores.dispatcher(self._sessions).write(lambda: self.copy_thread(source_thread_id, target_thread_id))
+        await self._backend.awrite(lambda _: self.copy_thread(source_thread_id, target_thread_id))

@@ -20,10 +20,10 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.types import _TranscriptRef
 
 from tlstore.adapters.langgraph import conversation, transcripts
+from tlstore.adapters.langgraph.encoding import Encoder, Memory
 from tlstore.adapters.langgraph.frames import ANCESTORS, CHECKPOINTS, WRITES, Blob, Frame, key_of
-from tlstore.adapters.langgraph.pool import Pool
-from tlstore.adapters.langgraph.values import Node, decode, encode, references
-from tlstore.transaction.access import Access
+from tlstore.adapters.langgraph.pool import InternPool
+from tlstore.adapters.langgraph.values import Draft, Node, decode, encode, references
 
 # The fields of a checkpoint that hold nothing of the user's.
 _BOOKKEEPING = {"v", "ts", "channel_versions", "versions_seen", "updated_channels"}
@@ -56,9 +56,39 @@ def nodes_of(checkpoint: Frame) -> list[Node]:
     return [*outline["values"].values(), outline["metadata"], *fields]
 
 
+class NewCheckpoint:
+    """A checkpoint, serialized before the lock is taken."""
+
+    def __init__(self, encoder: Encoder, memory: Memory, checkpoint: Checkpoint, metadata: CheckpointMetadata) -> None:
+        fields: dict[str, Any] = dict(checkpoint)
+        self.id, values = fields.pop("id"), dict(fields.pop("channel_values"))
+        self.transcripts = transcripts.writes_in(values)
+        self.entries = {
+            name: encoder.match(Memory(encoder.serde), [entry.value for entry in write.entries])
+            for name, write in self.transcripts.items()
+        }
+        values.update(
+            {name: _TranscriptRef(write.transcript_id, write.head) for name, write in self.transcripts.items()}
+        )
+        self._values = {name: encode(encoder, memory, value, name) for name, value in values.items()}
+        self._metadata = encode(encoder, memory, metadata)
+        plain = encoder.readable and not any(fields[name] for name in fields.keys() - _BOOKKEEPING)
+        self._fields = fields if plain else encode(encoder, memory, fields)
+
+    def frame(self, pool: InternPool, parent: str | None) -> Frame:
+        blobs: list[Blob] = []
+        outline = {
+            "parent": parent,
+            "values": {name: draft(pool, blobs) for name, draft in self._values.items()},
+            "metadata": self._metadata(pool, blobs),
+            "fields": self._fields(pool, blobs) if callable(self._fields) else self._fields,
+        }
+        return Frame(outline, blobs)
+
+
 class Thread:
-    def __init__(self, access: Access, pool: Pool) -> None:
-        self._access, self.pool, self.frames = access, pool, pool.frames
+    def __init__(self, pool: InternPool) -> None:
+        self.pool, self.frames = pool, pool.frames
 
     def latest(self, ns: str) -> str | None:
         prefix = key_of(ns, "")
@@ -95,7 +125,7 @@ class Thread:
         if wanted and any(metadata.get(key) != value for key, value in wanted.items()):
             return None
         values = {name: decode(self.pool, frame.blobs, node) for name, node in frame.outline["values"].items()}
-        thread_id, parent = self.frames.header.id, frame.outline["parent"]
+        thread_id, parent = self.frames.session.id, frame.outline["parent"]
         return CheckpointTuple(
             config_of(thread_id, ns, id),
             cast(Checkpoint, {**self.fields(frame), "id": id, "channel_values": values}),
@@ -113,43 +143,30 @@ class Thread:
                 nodes += nodes_of(frame)
             pool.entries(pool.unfold({*pool.state["shown"], *(n for node in nodes for n in references(node))}))
 
-    def put(
-        self, ns: str, parent: str | None, checkpoint: Checkpoint, metadata: CheckpointMetadata, changed: set[str]
-    ) -> None:
-        pool, id = self.pool, checkpoint["id"]
+    def put(self, ns: str, parent: str | None, checkpoint: NewCheckpoint, changed: set[str]) -> None:
+        pool, id = self.pool, checkpoint.id
         self._catch_up(ns, parent)
-        fields: dict[str, Any] = dict(checkpoint)
-        values = dict(fields.pop("channel_values"))
-        del fields["id"]
-        if writes := transcripts.writes_in(values):
+        if writes := checkpoint.transcripts:
             if (stored := self._find(ns, id)) is not None:
                 transcripts.check_replay(pool, ns, writes, stored.outline["values"])
             else:
                 before = self._find(ns, parent)
-                transcripts.apply(pool, ns, writes, before.outline["values"] if before else {}, changed)
-            values.update({name: _TranscriptRef(write.transcript_id, write.head) for name, write in writes.items()})
-        blobs: list[Blob] = []
-        plain = pool.readable and not any(fields[name] for name in fields.keys() - _BOOKKEEPING)
-        outline = {
-            "parent": parent,
-            "values": {name: encode(pool, blobs, value, name) for name, value in values.items()},
-            "metadata": encode(pool, blobs, metadata),
-            "fields": fields if plain else encode(pool, blobs, fields),
-        }
-        frame = Frame(outline, blobs)
-        self.frames.put(CHECKPOINTS, key_of(ns, id), frame)
+                entries = {channel: checkpoint.entries[channel] for channel in changed & writes.keys()}
+                transcripts.apply(pool, ns, writes, before.outline["values"] if before else {}, entries)
+        frame = checkpoint.frame(pool, parent)
         if not ns and id >= pool.state["latest"]:
             self.show(id, frame)
+        self.frames.put(CHECKPOINTS, key_of(ns, id), frame)
 
-    def put_writes(self, ns: str, id: str, task: str, path: str, writes: Sequence[tuple[str, Any]]) -> None:
+    def put_writes(self, ns: str, id: str, task: str, path: str, writes: list[tuple[str, Draft]]) -> None:
         self._catch_up(ns, id)
         key = key_of(ns, id, task)
         places = {write.place: write for write in _writes_in(self.frames.get(WRITES, key) or Frame([], []), task)}
-        for index, (channel, value) in enumerate(writes):
+        for index, (channel, draft) in enumerate(writes):
             place = WRITES_IDX_MAP.get(channel, index)
             if place < 0 or place not in places:
                 blobs: list[Blob] = []
-                places[place] = Write(path, task, place, channel, encode(self.pool, blobs, value, channel), blobs)
+                places[place] = Write(path, task, place, channel, draft(self.pool, blobs), blobs)
         outline = [[w.path, w.place, w.channel, w.node, len(w.blobs)] for w in places.values()]
         self.frames.put(WRITES, key, Frame(outline, [blob for write in places.values() for blob in write.blobs]))
 
@@ -180,14 +197,14 @@ class Thread:
     def show(self, id: str, checkpoint: Frame | None) -> None:
         """Make the conversation at a checkpoint of the root graph the session's transcript."""
         numbers = [] if checkpoint is None else self._conversation(checkpoint)
-        conversation.show(self._access, self.pool, numbers)
+        conversation.show(self.pool, numbers)
         self.pool.state["latest"] = id
 
     def _conversation(self, checkpoint: Frame) -> list[int]:
         values = checkpoint.outline["values"]
         if "messages" in values:
             return self._numbers(values["messages"])
-        if self.pool.readable and "messages" in self.fields(checkpoint)["channel_versions"]:
+        if self.pool.encoder.readable and "messages" in self.fields(checkpoint)["channel_versions"]:
             return self._replayed(checkpoint)
         lists = (self._numbers(node) for name, node in values.items() if name != "__start__" and node[0] != "entry")
         return next(filter(None, lists), [])

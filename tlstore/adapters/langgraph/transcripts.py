@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from langgraph.checkpoint.base import TranscriptConflictError
 from langgraph.checkpoint.serde.types import _Transcript, _TranscriptEntry, _TranscriptRef, _TranscriptWrite
 
+from tlstore.adapters.langgraph.encoding import Matched
 from tlstore.adapters.langgraph.frames import TRANSCRIPTS, Frame, key_of
-from tlstore.adapters.langgraph.pool import Pool
+from tlstore.adapters.langgraph.pool import InternPool
 from tlstore.errors import InvalidInput
 
 
@@ -28,19 +29,19 @@ class Stored(NamedTuple):
         return Stored(self.fork, self.numbers[:head], {seq: id for seq, id in self.ids.items() if int(seq) <= head})
 
 
-def load(pool: Pool, ns: str, id: str) -> Stored | None:
+def load(pool: InternPool, ns: str, id: str) -> Stored | None:
     frame = pool.frames.get(TRANSCRIPTS, key_of(ns, id))
     return None if frame is None else Stored(frame.outline[0], pool.unfold(frame.outline[1]), frame.outline[2])
 
 
-def save(pool: Pool, ns: str, id: str, stored: Stored) -> list[int]:
+def save(pool: InternPool, ns: str, id: str, stored: Stored) -> list[int]:
     """Store a transcript, and return its folded numbers."""
     folded = pool.fold(stored.numbers)
     pool.frames.put(TRANSCRIPTS, key_of(ns, id), Frame([stored.fork, folded, stored.ids], []))
     return folded
 
 
-def read(pool: Pool | None, ns: str, ref: _TranscriptRef) -> _Transcript:
+def read(pool: InternPool | None, ns: str, ref: _TranscriptRef) -> _Transcript:
     stored = (pool and load(pool, ns, ref.transcript_id)) or Stored(None, [], {})
     values = [] if pool is None else pool.values(stored.numbers[: ref.head])
     if len(values) != ref.head:
@@ -70,7 +71,7 @@ def _broken(write: _TranscriptWrite, rule: str) -> TranscriptError:
     return TranscriptError(f"transcript {write.transcript_id}: {rule}")
 
 
-def check_replay(pool: Pool, ns: str, writes: dict[str, _TranscriptWrite], nodes: dict[str, Any]) -> None:
+def check_replay(pool: InternPool, ns: str, writes: dict[str, _TranscriptWrite], nodes: dict[str, Any]) -> None:
     """Check that a repeated put agrees with the stored checkpoint, whose values are `nodes`."""
     for channel, write in writes.items():
         if nodes.get(channel) != ["transcript", write.transcript_id, write.head]:
@@ -83,8 +84,10 @@ def check_replay(pool: Pool, ns: str, writes: dict[str, _TranscriptWrite], nodes
             raise TranscriptConflictError(f"transcript {write.transcript_id}: a repeated checkpoint has other entries")
 
 
-def apply(pool: Pool, ns: str, writes: dict[str, _TranscriptWrite], parent: dict[str, Any], changed: set[str]) -> None:
-    """Check and store a new checkpoint's writes, given its parent's values and the channels with new versions."""
+def apply(
+    pool: InternPool, ns: str, writes: dict[str, _TranscriptWrite], parent: dict[str, Any], changed: dict[str, Matched]
+) -> None:
+    """Check and store a new checkpoint's writes, given its parent's values and the entries of each changed channel."""
     heads = {node[1]: node[2] for name in writes if (node := parent.get(name)) and node[0] == "transcript"}
     starts: dict[str, Stored] = {}
     for channel, write in writes.items():
@@ -94,14 +97,14 @@ def apply(pool: Pool, ns: str, writes: dict[str, _TranscriptWrite], parent: dict
     for channel, write in writes.items():
         fork, numbers, ids = starts[write.transcript_id]
         if channel in changed:
-            added = pool.number_all([entry.value for entry in write.entries], numbers)
+            added = pool.number_all(changed[channel], numbers)
             for entry, value in zip(write.entries, pool.values(added), strict=True):
                 if getattr(value, "id", None) != entry.message_id:
                     ids[str(entry.seq)] = entry.message_id
             save(pool, ns, write.transcript_id, Stored(fork, numbers + added, ids))
 
 
-def _start(pool: Pool, ns: str, write: _TranscriptWrite, heads: dict[str, int], changed: bool) -> Stored:
+def _start(pool: InternPool, ns: str, write: _TranscriptWrite, heads: dict[str, int], changed: bool) -> Stored:
     """The transcript that a valid write adds to."""
     if (write.parent_transcript_id is None) != (write.fork_seq is None):
         raise _broken(write, "give both parent_transcript_id and fork_seq, or neither")

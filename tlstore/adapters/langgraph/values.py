@@ -13,20 +13,25 @@ A node is one of:
     ["transcript", id, head]
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
 from langgraph.checkpoint.serde.types import _DeltaSnapshot, _TranscriptRef
 from langgraph.types import Send
 
+from tlstore.adapters.interface import (
+    marks_credential,
+)
 from tlstore.adapters.langgraph.bodies import is_message
+from tlstore.adapters.langgraph.encoding import Encoder, Memory
 from tlstore.adapters.langgraph.filtering import filtered
 from tlstore.adapters.langgraph.frames import Blob
-from tlstore.adapters.langgraph.pool import Pool
-from tlstore.model.redaction import marks_credential
+from tlstore.adapters.langgraph.pool import InternPool
 
 Node = list[Any]
+# A serialized value. Called under the lock, it adds to the pool and to a record's blobs, and returns its node.
+Draft = Callable[[InternPool, list[Blob]], Node]
 
 # A larger value is pooled, so that it is not stored again while it stays the same.
 _INLINE_BYTES = 256
@@ -52,47 +57,64 @@ def _holds_messages(value: Any, depth: int = _SEARCH_DEPTH) -> bool:
 _names_a_credential = lru_cache(1024)(marks_credential)
 
 
-def encode(pool: Pool, blobs: list[Blob], value: Any, name: str = "", depth: int = _SEARCH_DEPTH) -> Node:
-    """The node for a value, adding to the record's blobs. A `name` can mark a string as a credential."""
+def encode(encoder: Encoder, memory: Memory, value: Any, name: str = "", depth: int = _SEARCH_DEPTH) -> Draft:
+    """Serialize a value, outside any transaction. A `name` can mark a string as a credential."""
+
+    def part(item: Any) -> Draft:
+        return encode(encoder, memory, item, "", depth - 1)
+
     if type(value) is _TranscriptRef:
-        return ["transcript", *value]
+        return lambda pool, blobs: ["transcript", *value]
     if not _holds_messages(value, depth):
         if type(value) is str and _names_a_credential(name):
-            return ["named", _leaf(pool, blobs, filtered({name: value}, pool.policy))]
-        return _leaf(pool, blobs, filtered(value, pool.policy))
+            return _node("named", _leaf(encoder, memory, filtered({name: value}, encoder.policy)))
+        return _leaf(encoder, memory, filtered(value, encoder.policy))
     if is_message(value):
-        return ["entry", pool.number_all([value])]
-    depth -= 1
+        single = encoder.match(memory, [value])
+        return lambda pool, blobs: ["entry", pool.number_all(single)]
+    if type(value) is list and is_message(value[0]):
+        matched = encoder.match(memory, value[:])
+        return lambda pool, blobs: ["messages", pool.fold(pool.number_all(matched))]
     if type(value) is list:
-        if is_message(value[0]):
-            return ["messages", pool.fold(pool.number_all(value[:]))]
-        return ["list", [encode(pool, blobs, item, "", depth) for item in value]]
+        items = [part(item) for item in value]
+        return lambda pool, blobs: ["list", [item(pool, blobs) for item in items]]
     if type(value) is Send:
-        return ["send", _leaf(pool, blobs, value.node), encode(pool, blobs, value.arg, "", depth)]
+        return _node("send", _leaf(encoder, memory, value.node), part(value.arg))
     if type(value) is _DeltaSnapshot:
-        return ["snapshot", encode(pool, blobs, value.value, "", depth)]
+        return _node("snapshot", part(value.value))
     rest, parts = dict(value), {}
     if not all(type(key) is str for key in rest):
-        return _leaf(pool, blobs, filtered(rest, pool.policy))
+        return _leaf(encoder, memory, filtered(rest, encoder.policy))
     for index, (key, item) in enumerate(rest.items()):
-        if _holds_messages(item, depth):
-            parts[str(index)], rest[key] = encode(pool, blobs, item, "", depth), None
-    return ["dict", _leaf(pool, blobs, [list(pair) for pair in filtered(rest, pool.policy).items()]), parts]
+        if _holds_messages(item, depth - 1):
+            parts[str(index)], rest[key] = part(item), None
+    pairs = _leaf(encoder, memory, [list(pair) for pair in filtered(rest, encoder.policy).items()])
+    return lambda pool, blobs: ["dict", pairs(pool, blobs), {key: each(pool, blobs) for key, each in parts.items()}]
 
 
-def _leaf(pool: Pool, blobs: list[Blob], value: Any) -> Node:
-    compared = pool.comparer.dumps_typed(value)
+def _node(kind: str, *parts: Draft) -> Draft:
+    return lambda pool, blobs: [kind, *(part(pool, blobs) for part in parts)]
+
+
+def _leaf(encoder: Encoder, memory: Memory, value: Any) -> Draft:
+    compared = encoder.comparer.dumps_typed(value)
     if len(compared[1]) > _INLINE_BYTES:
-        return ["entry", [pool.number_blob(value, compared, set())]]
-    blobs.append(pool.sealed(value, compared))
-    return ["blob", len(blobs) - 1]
+        serialized = encoder.as_blob(memory, value, compared)
+        return lambda pool, blobs: ["entry", [pool.number(serialized, set())]]
+    sealed = encoder.sealed(value, compared)
+
+    def inline(pool: InternPool, blobs: list[Blob]) -> Node:
+        blobs.append(sealed)
+        return ["blob", len(blobs) - 1]
+
+    return inline
 
 
-def decode(pool: Pool, blobs: list[Blob], node: Node) -> Any:
+def decode(pool: InternPool, blobs: list[Blob], node: Node) -> Any:
     """A private copy of the value that a node stands for."""
     kind, first = node[:2]
     if kind == "blob":
-        return pool.serde.loads_typed(blobs[first])
+        return pool.encoder.serde.loads_typed(blobs[first])
     if kind == "messages":
         return pool.values(pool.unfold(first))
     if kind == "entry":

@@ -130,11 +130,10 @@ class Editor:
         if blob is not None:
             blobs.release(self.tx, blob)
 
-    def finish(self, **columns: Any) -> None:
+    def finish(self) -> None:
         """Write the header. Another session, or this one's control plane, may have a later revision."""
         header = self.header
-        if header.archived_count != self._archived_before:
-            columns["archived_count"] = header.archived_count
+        columns = {} if header.archived_count == self._archived_before else {"archived_count": header.archived_count}
         sessions.update(
             self.tx,
             header,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tlstore.model.codec import encode
-from tlstore.model.control import SNAPSHOT_SPACES, Fields
+from tlstore.model.control import GUARDED, QUESTIONS, SNAPSHOT_SPACES, Fields
 from tlstore.model.header import Header
 from tlstore.storage.engine.connection import Tx, decoded
 
@@ -41,6 +41,14 @@ def get(tx: Tx, header: Header, space: str, key: str, default: Any = None) -> An
 def items(tx: Tx, header: Header, space: str) -> dict[str, Any]:
     rows = tx.rows("SELECT rowid, key, value FROM fields WHERE sid = ? AND space = ?", header.sid, space)
     return {key: _decode(header, space, key, raw) for _, key, raw in sorted(rows)}
+
+
+def holds(tx: Tx, header: Header) -> Fields:
+    """The session's questions and child wait, without the rest of its fields."""
+    if not header.holds:
+        return {}
+    wait = get(tx, header, GUARDED, "child_wait")
+    return {QUESTIONS: items(tx, header, QUESTIONS), GUARDED: {"child_wait": wait}}
 
 
 def put(tx: Tx, header: Header, space: str, key: str, value: object) -> None:

@@ -1,6 +1,7 @@
 """Reading message rows."""
 
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
 from tlstore._fastmerge import decode_rows
@@ -166,6 +167,11 @@ def edited_positions(tx: Tx, header: Header, head: int, last_position: int = MAX
         *(header.sid, head),
     )
     return [position for (position,) in rows if position <= last_position]
+
+
+def added_since(tx: Tx, header: Header, head: int) -> Iterator[Message]:
+    """The messages at the end of the transcript that were stored after a revision, newest first."""
+    return takewhile(lambda message: message._born > head, scan(tx, header, page=4, reverse=True))
 
 
 def delta(

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-from tlstore.errors import NotFound, StorageError
+from tlstore.errors import NotFound, SessionDeleted, StorageError
 from tlstore.model.header import COLUMNS, Header
 from tlstore.storage import schema
 from tlstore.storage.engine.connection import LATEST_REVISION, Tx
@@ -35,6 +35,14 @@ def get(tx: Tx, id: str) -> Header:
     header = find(tx, id)
     if header is None:
         raise NotFound(f"there is no session {id!r}")
+    return header
+
+
+def get_lifetime(tx: Tx, known: Header) -> Header:
+    """The present header of the lifetime that `known` came from."""
+    header = find(tx, known.id)
+    if header is None or header.born != known.born or header.uuid != known.uuid:
+        raise SessionDeleted(f"session {known.id!r} was deleted, or is from another store; load or create it again")
     return header
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from tlstore.model.codec import digest, encode
 from tlstore.model.header import Header
 from tlstore.model.limits import LARGEST_INTEGER
-from tlstore.model.message import Message
+from tlstore.model.message import Message, shared_body
 from tlstore.storage.engine.connection import Tx, decoded
 from tlstore.storage.tables import messages
 from tlstore.storage.tables.keys import span
@@ -60,7 +60,7 @@ def messages_of(tx: Tx, header: Header, turn: StoredTurn) -> list[Message]:
 
 def digest_of(tx: Tx, header: Header, turn: StoredTurn) -> bytes:
     """The digest of the bodies that a turn was committed with."""
-    return turn.digest or digest([message._body for message in messages_of(tx, header, turn)])
+    return turn.digest or digest([shared_body(message) for message in messages_of(tx, header, turn)])
 
 
 def seal(tx: Tx, header: Header, turn_id: str) -> None:

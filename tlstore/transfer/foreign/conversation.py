@@ -8,7 +8,7 @@ from typing import Any
 from tlstore.errors import Conflict, InvalidInput
 from tlstore.model import codec, dialects
 from tlstore.model.limits import ID_BYTES, TITLE_CHARACTERS, check_id, check_key
-from tlstore.model.message import Encoded, Message, encode_message
+from tlstore.model.message import Encoded, encode_dated
 from tlstore.model.redaction import redact_text
 from tlstore.transfer.foreign import ingest
 from tlstore.transfer.job import Job
@@ -83,24 +83,21 @@ class Conversation:
         """Raises `InvalidInput` if the message cannot be stored."""
         if self.refused:
             return
-        _, kept, raw = encode_message(body, "message", self._job.access.policy)
-        if kept is None:
+        entry = encode_dated(body, id, at or self.started_at or self._now, self._job.access.policy)
+        if entry.body is None:
             return
-        message = Message.__new__(Message)
-        message._fill(check_id(id, "message id"), at or self.started_at or self._now, kept, False)
-        self._entries.append((message, kept, raw))
+        self._entries.append(entry)
         self.started_at = self.started_at or at
         if self._opening is None and may_title:
-            self._opening = _opening(kept)
-        self.pending_bytes += len(raw) + ITEM_OVERHEAD
+            self._opening = _opening(entry.body)
+        self.pending_bytes += len(entry.raw) + ITEM_OVERHEAD
         if self.pending_bytes > BATCH_BYTES:
             self.flush()
 
     def note(self, key: str, value: object) -> None:
         """Keep a value in the session's metadata, unless it has that key already."""
-        access = self._job.access
         if value is not None and key not in self._metadata:
-            self._metadata[access.filtered_key(check_key(key))] = access.encode_under(key, value, key)
+            self._metadata |= self._job.access.encode_values({check_key(key): value}, "metadata")
 
     def count(self, key: str, model: str | None, record: dict[str, Any]) -> None:
         """Record usage. A later record under the same key replaces one that is not stored yet."""
@@ -116,20 +113,26 @@ class Conversation:
         # The newest record may still be replaced, so it waits.
         self._usage = {} if last or not usage else dict([self._usage.popitem()])
         del usage[len(usage) - len(self._usage) :]
-        batch = ingest.Batch(
-            *(self.id, self._origin, self._parent_id, self._numbered),
-            self._text(self.title, TITLE_CHARACTERS) or self._opening,
-            self._text(self.model, ID_BYTES),
-            *(self._metadata, self.started_at, self._entries, usage),
+        batch = ingest.Part(
+            id=self.id,
+            origin=self._origin,
+            parent_id=self._parent_id,
+            numbered=self._numbered,
+            title=self._text(self.title, TITLE_CHARACTERS) or self._opening,
+            model=self._text(self.model, ID_BYTES),
+            metadata=self._metadata,
+            started_at=self.started_at,
+            entries=self._entries,
+            usage=usage,
         )
         self._entries, self.pending_bytes = [], 0
         if not self.refused:
             self._store(batch)
 
-    def _store(self, batch: ingest.Batch) -> None:
+    def _store(self, batch: ingest.Part) -> None:
         spare_id, self._spare_id = self._spare_id, None
         try:
-            created, count = ingest.absorb(self._job.access, batch)
+            created, count = ingest.ingest(self._job.access, batch)
         except (Conflict, InvalidInput) as error:
             if spare_id is not None and type(error) is Conflict:
                 self.id = spare_id

@@ -14,7 +14,7 @@ from tlstore.storage.dump import Row
 from tlstore.storage.engine.connection import Tx, decoded
 from tlstore.storage.tables import fields, sessions, state
 from tlstore.transaction.access import Access
-from tlstore.transcript import snapshots
+from tlstore.transaction.session import SessionTx
 from tlstore.transfer.native.dump import CARRIED, SCHEDULE
 
 
@@ -50,12 +50,14 @@ def restore(access: Access, session: dict[str, Any], rows: Iterable[Row]) -> Res
         # Revisions of the old store live on in receipts and in callers' hands, so none may be used again.
         tx.revision = max(tx.revision, session["revision"])
         if stored is None:
-            return Restored("created", _load(tx, sessions.insert(tx, header), rows), orphaned)
+            return Restored("created", _load(SessionTx.create(access, tx, **vars(header)), rows), orphaned)
         revision, columns = tx.next_revision(), {name: getattr(header, name) for name in (*CARRIED, *SCHEDULE)}
         columns["epoch"] = max(stored.epoch, header.epoch)
         sessions.update(tx, stored, revision=revision, head=revision, control=revision, **columns)
         dump.clear_all_but_messages(tx, stored)
-        return Restored("extended", _load(tx, stored, islice(rows, stored.message_count, None)), False)
+        return Restored(
+            "extended", _load(SessionTx(access, tx, stored), islice(rows, stored.message_count, None)), False
+        )
 
     return access.write(body)
 
@@ -80,8 +82,9 @@ def _require_earlier_copy(tx: Tx, stored: Header, header: Header, rows: Iterable
         raise Conflict("the store's copy of it differs, and was kept; delete that copy to import this one")
 
 
-def _load(tx: Tx, header: Header, rows: Iterable[Row]) -> int:
+def _load(session: SessionTx, rows: Iterable[Row]) -> int:
     """Add the rows, bring the header in line with them, and return how many were messages."""
+    tx, header = session.tx, session.header
     before = header.message_count
     loader, drafting, has_metadata = dump.Loader(tx, header), False, False
     for kind, values in rows:
@@ -89,9 +92,9 @@ def _load(tx: Tx, header: Header, rows: Iterable[Row]) -> int:
         drafting |= kind == "draft"
         has_metadata |= kind == "field" and values["space"] == METADATA
     if has_metadata:
-        snapshots.check_metadata_size(tx, header)
+        session.check_metadata_size()
     header.holds = 1
-    waits = wait_in(queue.holds_of(tx, header)) is not None
+    waits = wait_in(fields.holds(tx, header)) is not None
     sessions.update(
         tx,
         header,

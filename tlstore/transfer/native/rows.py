@@ -14,6 +14,7 @@ from tlstore.model.header import STATUSES
 from tlstore.model.limits import MESSAGE_BYTES, check_id, check_key, check_text
 from tlstore.model.message import encode_message
 from tlstore.results import TurnOutcome
+from tlstore.scheduling.leases import RUN_ENDED
 from tlstore.storage.dump import Row
 from tlstore.storage.engine.connection import decoded
 from tlstore.storage.tables import inbox, turns
@@ -246,7 +247,7 @@ def _inbox_body(access: Access, values: dict[str, Any]) -> bytes | None:
     body, pending = values["body"], values["state"] == "pending"
     if values["kind"] == inbox.LOOP:
         if pending:  # A command is bound to one run, which has not come along.
-            values["state"], body = "rejected", {"reason": "its run has ended", "loop": None}
+            values["state"], body = "rejected", RUN_ENDED
         if type(body) is not dict or not _fits(body.get("loop"), control.Loop | None):
             raise InvalidInput("body is not the outcome of a loop command")
         return codec.encode(access.storable(body, "body"), "body")

@@ -1,0 +1,157 @@
+"""`Backend`: an adapter's way into a store, blocking and awaited."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from tlstore._fastmerge import copy_tree
+from tlstore.adapters.interface.session import StoredSession
+from tlstore.adapters.interface.sharing import Store, resolve
+from tlstore.aio.dispatch import Dispatcher, dispatcher_for
+from tlstore.model.codec import digest
+from tlstore.model.limits import ID_BYTES, LARGEST_INTEGER, check_id, check_key
+from tlstore.model.message import Body, Encoded, Message, encode_message, encode_messages
+from tlstore.results import Deletion
+from tlstore.storage.engine.connection import Tx
+from tlstore.storage.tables import records, sessions, state
+from tlstore.transaction.access import Access
+from tlstore.transcript.reading import try_read_messages_nowait
+
+T = TypeVar("T")
+
+
+class StoreTx:
+    """The store inside one transaction. Find a session in each anew, so that one deleted meanwhile is just absent."""
+
+    __slots__ = ("_access", "_tx")
+
+    def __init__(self, access: Access, tx: Tx) -> None:
+        self._access, self._tx = access, tx
+
+    def find(self, id: str) -> StoredSession | None:
+        return StoredSession.find(self._access, self._tx, check_id(id))
+
+    def open(self, id: str, *, created_at: float | None = None) -> StoredSession:
+        """The session, created if it is absent."""
+        columns: dict[str, Any] = {} if created_at is None else {"created_at": created_at}
+        return StoredSession.open(self._access, self._tx, check_id(id), **columns)
+
+    def roots(self, prefix: str) -> list[StoredSession]:
+        """The sessions whose ids have a prefix and that have no parent, oldest change first."""
+        headers = sessions.listing(self._tx, prefix, None, None, LARGEST_INTEGER, LARGEST_INTEGER)
+        return [StoredSession(self._access, self._tx, header) for header in reversed(headers)]
+
+    def ids_with_records(self, space: str) -> list[str]:
+        return records.holders(self._tx, space)
+
+    def state(self, namespace: str) -> dict[str, Any]:
+        """A fresh copy of a namespace of `repo.state`."""
+        return state.items(self._tx, check_id(namespace, "namespace"))
+
+    def set_state(self, namespace: str, values: Mapping[str, bytes]) -> None:
+        """Store the result of `encode_values` in a namespace of `repo.state`."""
+        for key, raw in values.items():
+            state.put(self._tx, check_id(namespace, "namespace"), key, raw)
+
+
+class Uncancellable(Generic[T]):
+    """Awaits `future` to its end, and only then lets a cancellation of the task through.
+
+    It is a future as far as a task can tell, but refuses `cancel`, so the task holds the cancellation until it
+    wakes. A shield would cost every write another turn of the event loop.
+    """
+
+    __slots__ = ("_asyncio_future_blocking", "add_done_callback", "future", "get_loop")
+
+    def __init__(self, future: "asyncio.Future[T]") -> None:
+        self.future, self.add_done_callback, self.get_loop = future, future.add_done_callback, future.get_loop
+
+    def cancel(self, msg: object = None) -> bool:
+        return False
+
+    def done(self) -> bool:
+        return self.future.done()
+
+    def __await__(self) -> Generator[Any, None, T]:
+        self._asyncio_future_blocking = True
+        yield self
+        return self.future.result()
+
+
+class Backend:
+    """A store, given as a path, a repository of either kind or a run. All paths to one file share one repository.
+
+    The awaited calls run in threads, and writes that wait together share a commit. One rule covers cancellation:
+    a write that has been called lands or fails first, and only then is the cancellation raised.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._sessions = resolve(store)
+        self._access = self._sessions._access
+        self.policy = self._access.policy
+
+    @property
+    def _dispatcher(self) -> Dispatcher:
+        return dispatcher_for(self._access.database)
+
+    def encode(self, body: Mapping[str, Any], id: object = None, path: str = "message") -> Encoded:
+        """Check, filter and encode a message, under a framework's own id if that is a non-empty string."""
+        if isinstance(id, str) and id:
+            usable = id.isascii() and len(id) <= ID_BYTES
+            return encode_message(Message(body, id=id if usable else digest(id).hex()), path, self.policy)
+        return encode_message(body, path, self.policy)
+
+    def encode_all(self, bodies: Iterable[object]) -> list[Encoded]:
+        """`encode` for a list of messages that have no ids."""
+        return encode_messages(bodies, self.policy)
+
+    def encode_values(self, values: Mapping[str, Any]) -> dict[str, bytes]:
+        """Check, filter and encode values for `set_metadata` or `set_state`."""
+        return self._access.encode_values({check_key(key): value for key, value in values.items()}, "state")
+
+    def read(self, body: Callable[[StoreTx], T]) -> T:
+        """Call `body` on one consistent view of the store."""
+        return self._access.read(lambda tx: body(StoreTx(self._access, tx)))
+
+    def write(self, body: Callable[[StoreTx], T]) -> T:
+        """Call `body` under the write lock. Its changes commit together, or if it raises, not at all."""
+        return self._access.write(lambda tx: body(StoreTx(self._access, tx)))
+
+    def bodies(self, id: str, limit: int | None = None) -> list[Body]:
+        """Fresh copies of a session's last active bodies, exactly as stored; none if it is absent."""
+        return copy_tree(self.read(lambda store: session.bodies(limit) if (session := store.find(id)) else []))
+
+    def delete(self, id: str) -> Deletion:
+        """`SessionRepository.delete`."""
+        return self._sessions.delete(id)
+
+    def recall(self, key: str) -> Any:
+        """What `remember` was given, unless the store's cache has dropped it. The caller checks that it is current."""
+        return self._access.database.cache.get((0, key))
+
+    def remember(self, key: str, value: object, size: int) -> None:
+        """Keep a value of about `size` bytes in the store's cache."""
+        self._access.database.cache.put((0, key), value, size)
+
+    def aread(self, body: Callable[[StoreTx], T]) -> Awaitable[T]:
+        return self._dispatcher.read(partial(self.read, body))
+
+    def awrite(self, body: Callable[[StoreTx], T]) -> Uncancellable[T]:
+        return Uncancellable(self._dispatcher.write(partial(self.write, body)))
+
+    def awrite_prepared(self, prepare: Callable[[], Callable[[StoreTx], T]]) -> Uncancellable[T]:
+        """`awrite` the body that `prepare` returns. That runs off the event loop and before the lock is taken."""
+        return Uncancellable(self._dispatcher.encode_then_write(lambda: partial(self.write, prepare())))
+
+    def abodies(self, id: str, limit: int | None = None) -> Awaitable[list[Body]]:
+        from_cache = partial(try_read_messages_nowait, self._access, id, limit, False)
+        return self._dispatcher.read_soon(from_cache, partial(self.bodies, id, limit))
+
+    def run_reads(self, call: Callable[[], T]) -> Awaitable[T]:
+        """Await a blocking function that only reads."""
+        return self._dispatcher.read(call)
+
+    def run_writes(self, call: Callable[[], T]) -> Uncancellable[T]:
+        """Await a blocking function that deletes, or makes transactions of its own."""
+        return Uncancellable(self._dispatcher.long(call))

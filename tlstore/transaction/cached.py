@@ -1,0 +1,116 @@
+"""A session's transcript and fields through the cache, which is checked against the stored revision each time."""
+
+from itertools import count
+from typing import NamedTuple
+
+from tlstore._fastmerge import bodies, footprint
+from tlstore.model import history
+from tlstore.model.control import Fields
+from tlstore.model.header import Header
+from tlstore.model.message import Body, Encoded, Message
+from tlstore.model.transcript import STRIDE, Transcript
+from tlstore.storage.engine.cache import Cache
+from tlstore.storage.engine.connection import Tx
+from tlstore.storage.tables import fields, messages
+
+# The cache's views of a session: every message, the bodies of the active ones, and its fields.
+WHOLE, BODY_ONLY, FIELDS = "whole", "body_only", "fields"
+
+
+class _Entry(NamedTuple):
+    """A cached transcript, with the lists of bodies that have been worked out from it."""
+
+    transcript: Transcript
+    views: dict[frozenset[str] | None, list[Body]]
+
+
+def _entry(cache: Cache | None, tx: Tx, header: Header, view: str) -> _Entry:
+    """A session's transcript, fetching only what has changed since it was cached."""
+    key, body_only = (header.born, view), view == BODY_ONLY
+    entry: _Entry | None = None if cache is None else cache.get(key)
+    if entry is not None and entry.transcript.head == header.head:
+        return entry
+    if entry is not None and entry.transcript.head < header.head:
+        old = entry.transcript
+        delta = messages.delta(tx, header, old.head, old.last_position, body_only=body_only)
+        transcript = old.apply(delta, header.head, header.last_position)
+    else:
+        found = messages.all_body_only(tx, header) if body_only else messages.between(tx, header)
+        transcript = Transcript.of(found, header.head, header.last_position)
+    fresh = _Entry(transcript, {})
+    if cache is not None and tx.is_committed(header.head) and (entry is None or entry.transcript.head < header.head):
+        cache.put(key, fresh, transcript.size)
+    return fresh
+
+
+def whole_transcript(cache: Cache | None, tx: Tx, header: Header) -> Transcript:
+    return _entry(cache, tx, header, WHOLE).transcript
+
+
+def current_fields(cache: Cache | None, tx: Tx, header: Header) -> Fields:
+    key = header.born, FIELDS
+    known, revision = (None if cache is None else cache.get(key)) or ({}, 0)
+    if revision > header.control:
+        return fields.load(tx, header, {}, 0)
+    current = fields.load(tx, header, known, revision)
+    if cache is not None and revision != header.control and tx.is_committed(header.control):
+        cache.put(key, (current, header.control), footprint(current))
+    return current
+
+
+def evict(cache: Cache, header: Header) -> None:
+    for view in (WHOLE, BODY_ONLY, FIELDS):
+        cache.discard((header.born, view))
+
+
+def extend(cache: Cache, tx: Tx, header: Header, before: int, entries: list[Encoded]) -> None:
+    """When an append onto the head `before` commits, extend the cached history, so the next read fetches nothing."""
+    key, head, last = (header.born, BODY_ONLY), header.head, header.last_position
+
+    def grow() -> None:
+        cached = cache.get(key)
+        if cached is not None and cached.transcript.head == before:
+            placed = zip(entries, count(last - STRIDE * (len(entries) - 1), STRIDE))
+            added = messages.from_encoded([(at, raw) for (_, body, raw), at in placed if body is not None])
+            transcript = cached.transcript.grown(added, head, last)
+            cache.put(key, _Entry(transcript, {}), transcript.size)
+
+    if key in cache:
+        tx.on_commit.append(grow)
+
+
+def has_active_bodies(cache: Cache, header: Header) -> bool:
+    """Whether the active bodies can be had without reading any."""
+    entry = cache.get((header.born, BODY_ONLY))
+    return entry is not None and entry.transcript.head == header.head
+
+
+def active_bodies(
+    cache: Cache, tx: Tx, header: Header, limit: int | None, held: frozenset[str] | None = None
+) -> list[Body]:
+    """The last `limit` active bodies, repaired if the `held` calls are given. Copy them for a caller."""
+    if limit is not None and limit < header.message_count - header.archived_count:
+        return _view(_tail(cache, tx, header, limit, widen=held is not None), held)
+    transcript, views = _entry(cache, tx, header, BODY_ONLY)
+    view = views.get(held)
+    if view is None:
+        view = _view(transcript.messages(), held)
+        views.clear()
+        views[held] = view
+    return view
+
+
+def _view(found: list[Message], held: frozenset[str] | None) -> list[Body]:
+    return bodies(found) if held is None else history.repaired(found, held)
+
+
+def _tail(cache: Cache, tx: Tx, header: Header, limit: int, widen: bool) -> list[Message]:
+    if (header.born, BODY_ONLY) in cache:
+        log, length = _entry(cache, tx, header, BODY_ONLY).transcript[:2]
+        if not widen:
+            return log[length - limit : length]
+        return history.window((log[i] for i in range(length - 1, -1, -1)), (log[i] for i in range(length)), limit)
+    if not widen:
+        return messages.between(tx, header, limit=limit, reverse=True, body_only=True)[::-1]
+    newest_first = messages.scan(tx, header, page=limit + 4, reverse=True, body_only=True)
+    return history.window(newest_first, messages.scan(tx, header, page=2, body_only=True), limit)
