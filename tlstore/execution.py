@@ -12,15 +12,15 @@ from tlstore.control.startup import BootstrapProof
 from tlstore.errors import Conflict, Error
 from tlstore.model.control import ChildWait, wait_in
 from tlstore.model.session import Session
+from tlstore.operations import Operations
 from tlstore.results import Receipt, SaveResult
 from tlstore.scheduling.leases import Lease
-from tlstore.sessions import Sessions
 from tlstore.transaction.access import Access
 
 T = TypeVar("T")
 
 
-class Execution(Sessions):
+class Execution(Operations):
     """The session operations under a lease. Each one, loads included, raises `Fenced` once the lease is lost.
 
     `id` is the session's. `attempt` counts the runs since one last ended cleanly, this one included. The lease

@@ -11,9 +11,9 @@ from tlstore.errors import InvalidInput, SessionBusy
 from tlstore.execution import Execution
 from tlstore.model.limits import check_count, check_seconds
 from tlstore.model.policy import PersistencePolicy, tighten
+from tlstore.operations import Operations
 from tlstore.results import Deletion, Problem, Progress, Scrubbed, Stats
 from tlstore.scheduling import leases
-from tlstore.sessions import Sessions
 from tlstore.storage.engine.database import Database
 from tlstore.storage.engine.opening import Options, resolve
 from tlstore.transaction.access import Access
@@ -25,7 +25,7 @@ def _checked(progress: Progress | None) -> Progress | None:
     return progress
 
 
-class SessionRepository(Sessions):
+class SessionRepository(Operations):
     """An open store. Share it between threads; it may also cross `os.fork()`."""
 
     @property

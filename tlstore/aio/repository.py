@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import Any, Generic, ParamSpec, Self, TypeVar
 
 from tlstore import execution, repository
-from tlstore.aio.sessions import Sessions
+from tlstore.aio.operations import Operations
 from tlstore.aio.wrapper import awaited
 from tlstore.errors import SessionBusy
 from tlstore.model.control import ChildWait
@@ -47,7 +47,7 @@ class _Entered(Generic[C], Coroutine[Any, Any, C]):
         await self._opened.__aexit__(*outcome)
 
 
-class Execution(Sessions[_Run]):
+class Execution(Operations[_Run]):
     """`tlstore.Execution`, awaited. Use it in `async with`."""
 
     def __init__(self, sync: _Run) -> None:
@@ -80,7 +80,7 @@ class Execution(Sessions[_Run]):
         await asyncio.shield(self._dispatcher.write(partial(self._sync.__exit__, kind, error, trace)))
 
 
-class SessionRepository(Sessions[_Repository]):
+class SessionRepository(Operations[_Repository]):
     """`tlstore.SessionRepository`, awaited. Writes that are waiting together share one commit."""
 
     @property

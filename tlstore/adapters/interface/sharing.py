@@ -10,8 +10,8 @@ from weakref import WeakValueDictionary
 from tlstore import aio
 from tlstore.errors import Error, InvalidInput
 from tlstore.execution import Execution
+from tlstore.operations import Operations
 from tlstore.repository import SessionRepository, open
-from tlstore.sessions import Sessions
 
 Store = str | os.PathLike[str] | SessionRepository | Execution | aio.SessionRepository | aio.Execution
 
@@ -25,9 +25,9 @@ _shared: WeakValueDictionary[_Identity, SessionRepository] = WeakValueDictionary
 _recent: OrderedDict[str, SessionRepository] = OrderedDict()
 
 
-def resolve(store: Store) -> Sessions:
+def resolve(store: Store) -> Operations:
     """The sync interface behind a store. Every path to one file gives the same repository."""
-    if isinstance(store, Sessions):
+    if isinstance(store, Operations):
         return store
     if isinstance(store, str | os.PathLike):
         return open(store) if os.fspath(store) == ":memory:" else _share(os.fspath(store))

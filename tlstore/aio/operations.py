@@ -11,9 +11,9 @@ from tlstore.aio.wrapper import AsyncWrapper, awaited
 from tlstore.errors import NotFound
 from tlstore.model.message import Body
 from tlstore.model.session import Session
+from tlstore.operations import Operations as _Sync
 from tlstore.results import Change
 from tlstore.scheduling.leases import POLL_SECONDS
-from tlstore.sessions import Sessions as _Sync
 from tlstore.transaction.access import run_callback
 from tlstore.transcript.listing import Feed
 from tlstore.transcript.reading import try_read_messages_nowait
@@ -68,7 +68,7 @@ class DurableSession(AsyncWrapper[_Durable]):
     delete = awaited(_Durable.delete, "long")
 
 
-class Sessions(AsyncWrapper[S]):
+class Operations(AsyncWrapper[S]):
     """The operations that a repository and a run share. A cancelled write lands whole or not at all."""
 
     def __init__(self, sync: S) -> None:

@@ -1,4 +1,4 @@
-"""`Sessions`: the operations that a repository and a run share."""
+"""`Operations`: the operations that a repository and a run share."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from tlstore.transcript.listing import Feed
 from tlstore.transcript.reading import position_of
 
 
-class Sessions:
+class Operations:
     """Each call is one transaction, and may be made from any thread.
 
     A write raises `Timeout` if the lock stays taken, and `StorageError` if the disk fails. A change to a
@@ -197,7 +197,7 @@ class Sessions:
         cursor: int | SessionSummary | None = None,
         limit: int = 50,
     ) -> builtins.list[SessionSummary]:
-        """Sessions, newest change first, without reading any message.
+        """Operations, newest change first, without reading any message.
 
         `parent_id=None` lists only roots. For the next page, pass the last summary or its `cursor`.
         """
