@@ -14,8 +14,9 @@ from tlstore.model.policy import PersistencePolicy, tighten
 from tlstore.operations import Operations
 from tlstore.results import Deletion, Problem, Progress, Scrubbed, Stats
 from tlstore.scheduling import leases
+from tlstore.storage.engine.connection import Options
 from tlstore.storage.engine.database import Database
-from tlstore.storage.engine.opening import Options, resolve
+from tlstore.storage.engine.opening import resolve
 from tlstore.transaction.access import Access
 
 

@@ -173,7 +173,7 @@ def test_when_one_write_of_a_shared_commit_fails_the_others_land(disk, repo, awa
 
 
 def test_without_its_savepoint_the_failed_write_lands_too(awaited, monkeypatch):
-    monkeypatch.setattr(database._Savepoint, "end", lambda _: None)
+    monkeypatch.setattr(database.Savepoint, "end", lambda _: None)
     assert "undone" in asyncio.run(one_of_a_group_fails(awaited))
 
 

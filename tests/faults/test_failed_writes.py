@@ -11,7 +11,7 @@ import pytest
 import tlstore
 from tests.faults.operations import EXAMPLES, contents_of, view
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.engine.database import Database
+from tlstore.storage.engine.writer import Writer
 
 # Each page is two writes, so a cycle of three reaches both with every kind of failure.
 FAILURES = [(apsw.IOError, False), (apsw.FullError, True), (apsw.IOError, True)]
@@ -108,14 +108,14 @@ def test_without_the_committed_check_the_cache_keeps_rolled_back_rows(prepared, 
 
 
 def test_without_waiting_for_the_commit_a_failed_save_is_published(prepared, disk, monkeypatch):
-    commit = Database._commit
+    commit = Writer.commit
 
-    def publish_first(database):
-        for hook in database._current().on_commit:
+    def publish_first(writer):
+        for hook in writer.current().on_commit:
             hook()
-        commit(database)
+        commit(writer)
 
-    monkeypatch.setattr(Database, "_commit", publish_first)
+    monkeypatch.setattr(Writer, "commit", publish_first)
     with pytest.raises(AssertionError):
         fail_at_each_step(EXAMPLES["save"], prepared, disk)
 

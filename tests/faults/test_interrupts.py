@@ -83,7 +83,7 @@ def interrupt_everywhere(path, example):
             call, session = example(repo, id)
             # Keeping the error keeps its frames, as an `except` block or a prompt does.
             error = interrupted(call, point)
-            assert not repo._access.database._pool.is_reading()
+            assert not repo._access.database._readers.lent
             assert thread.submit(repo.rename, id, "from a thread").result()
             assert other.rename(id, "from elsewhere")
             assert contents(other.durable(id).read_messages()) in ([], ["one", "two"])

@@ -14,8 +14,8 @@ import tlstore
 from tests.faults.children import Child, wait_until
 from tests.messages import contents, user
 from tests.storage.processes import descriptors_under
-from tlstore.storage.engine import forking
-from tlstore.storage.engine.pool import Pool
+from tlstore.storage.engine import lifecycle
+from tlstore.storage.engine.lifecycle import Connections
 from tlstore.storage.locks import guard
 
 
@@ -83,8 +83,10 @@ def test_a_child_keeps_its_commits_when_the_parent_closes_first(path):
 
 
 def test_without_closing_connections_at_a_fork_a_commit_is_lost(path, monkeypatch):
-    disconnect = Pool._disconnect
-    monkeypatch.setattr(Pool, "_disconnect", lambda pool, checkpoint: pool.closed and disconnect(pool, checkpoint))
+    disconnect = Connections._disconnect
+    monkeypatch.setattr(
+        Connections, "_disconnect", lambda self, checkpoint: self.closed and disconnect(self, checkpoint)
+    )
     # The guard is a second line of defence: it would make the child's writes fail.
     monkeypatch.setattr(guard, "protect", lambda _: None)
     assert parent_closes_first(path) == ["early"]
@@ -137,7 +139,7 @@ def test_a_child_that_leaves_its_parents_transaction_neither_commits_nor_undoes_
 
 
 def test_a_fork_gives_up_on_another_threads_long_transaction(repo, path, monkeypatch):
-    monkeypatch.setattr(forking, "_WAIT", 0.05)
+    monkeypatch.setattr(lifecycle, "_CALLS_WAIT", 0.05)
     inside, forked = threading.Event(), threading.Event()
 
     def hold():

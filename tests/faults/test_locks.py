@@ -13,7 +13,8 @@ import pytest
 import tlstore
 from tests.faults.children import Child, children, wait_until
 from tests.messages import contents, user
-from tlstore.storage.engine import pool
+from tlstore.storage.engine import writer
+from tlstore.storage.engine.readers import ReaderPool
 from tlstore.storage.locks import guard
 from tlstore.storage.locks.writer_queue import WriterQueue
 
@@ -50,7 +51,7 @@ def holder(path, *, with_child=False):
 def waiting_in(request, monkeypatch):
     """Without the queue, as on other systems, writers wait in SQLite's busy handler."""
     if request.param == "sqlite":
-        monkeypatch.setattr(pool, "WriterQueue", pool._NoQueue)
+        monkeypatch.setattr(writer, "WriterQueue", lambda path, enabled: WriterQueue(path, enabled=False))
 
 
 def test_behind_a_stopped_writer_others_time_out_on_time_and_readers_carry_on(path, waiting_in):
@@ -184,6 +185,6 @@ def test_abandoned_readers_leave_the_wal_bounded(path):
 
 
 def test_without_ending_each_read_the_wal_grows(path, monkeypatch):
-    monkeypatch.setattr(pool.Pool, "take_back", lambda *_: None)
-    monkeypatch.setattr(pool.Pool, "_await_reads", lambda *_: True)
+    monkeypatch.setattr(ReaderPool, "take_back", lambda *_: None)
+    monkeypatch.setattr(ReaderPool, "wait_for_reads", lambda *_: True)
     assert Child(largest_wal, path, 20).result() > 16 << 20

@@ -66,7 +66,7 @@ def test_a_nowait_read_gives_way_to_a_waiting_close(repo, chat):
     database, finish = repo._access.database, threading.Event()
     with ThreadPoolExecutor(2) as threads:
         reading = threads.submit(database.read, lambda _: finish.wait(60))
-        wait_until(database._pool.is_reading)
+        wait_until(lambda: database._readers.lent)
         repo.list()
         assert try_read_nowait(repo) == 1
         threads.submit(repo.close)
@@ -91,7 +91,7 @@ def test_an_interrupt_at_any_point_leaves_other_threads_able_to_read(repo, chat)
         with ThreadPoolExecutor(1) as thread:
             for point in itertools.count():
                 error = interrupted(lambda: try_read_nowait(repo), point)
-                assert not repo._access.database._pool.is_reading()
+                assert not repo._access.database._readers.lent
                 assert thread.submit(try_read_nowait, repo).result() == 1
                 if error is None:
                     break

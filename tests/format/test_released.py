@@ -51,6 +51,8 @@ def test_a_released_file_recognises_retries_and_takes_new_work(version, path):
 
 def test_the_latest_sample_uses_every_table_and_has_the_present_schema(path, tmp_path):
     copy_of(len(schema.LADDER), path)
+    with tlstore.open(path) as repo:
+        repo.search("word")  # The index is outside the ladder, and a search brings it to the present version.
     with tlstore.open(tmp_path / "new.db") as repo:
         repo.durable("chat").append([user("word")])
         repo.search("word")

@@ -9,8 +9,8 @@ import pytest
 import tlstore
 from tests.maintenance.files import churn, found, mark, sql, stored_bytes
 from tests.messages import assistant, user
+from tlstore.search import erasing
 from tlstore.search import index as indexing
-from tlstore.storage import search as index
 
 
 def test_a_deleted_family_leaves_no_byte_and_its_space_is_returned(repo, path):
@@ -68,8 +68,12 @@ def test_no_term_in_the_index_outlives_a_delete(repo, path, seed):
             assert message.id in [hit.entry_id for hit in repo.search(message.text.split()[0], limit=1000)]
 
 
-def test_no_page_of_a_half_merged_index_stays_filed_under_a_deleted_term(repo, path):
+@pytest.mark.parametrize("known_format", [True, False])
+def test_no_page_of_a_half_merged_index_stays_filed_under_a_deleted_term(repo, path, known_format, monkeypatch):
     """Neighbouring terms that differ only at the end make a page's key a whole term."""
+    if not known_format:
+        monkeypatch.setattr(erasing, "_KNOWN_FORMATS", ())
+        monkeypatch.delattr(erasing, "_first_term")
     repo.durable("kept").append([user(f"w{n}kept") for n in range(1500)])
     for part in range(2):
         repo.durable("gone").append(
@@ -235,7 +239,7 @@ def test_a_readonly_store_only_previews(repo, path):
 @pytest.mark.parametrize("seed", range(2))
 def test_a_large_prune_merges_its_words_out_of_the_index(repo, path, seed, stop_after, monkeypatch):
     """Searches go on meanwhile, and if the prune is cut short, the next delete finishes its work."""
-    chance, compact, steps = random.Random(seed), index.compact, []
+    chance, compact, steps = random.Random(seed), erasing.compact, []
     for _ in range(6):
         for id in ("kept", "old1", "old2"):
             words = (" ".join(f"zq{id}{chance.randrange(10**5)}" for _ in range(20)) for _ in range(40))
@@ -253,9 +257,9 @@ def test_a_large_prune_merges_its_words_out_of_the_index(repo, path, seed, stop_
         return compact(tx)
 
     with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
-        patch.setattr(index, "_MERGE_PAGES", 2)
-        patch.setattr(index, "compact", meddle)
-        patch.setattr(index, "_rename_pages", lambda _, text: "zqold" in text and pytest.fail("erased in place"))
+        patch.setattr(erasing, "_MERGE_PAGES", 2)
+        patch.setattr(erasing, "compact", meddle)
+        patch.setattr(erasing, "_rekey_pages", lambda _, text: "zqold" in text and pytest.fail("erased in place"))
         assert repo.prune(prefix="old").residue is None
     if stop_after is not None:
         assert b"zqold" in stored_bytes(path)

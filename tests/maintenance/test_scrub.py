@@ -213,16 +213,16 @@ def test_scrub_refuses_text_that_is_not_a_string(repo, text):
 
 def test_a_catch_up_that_read_before_a_scrub_does_not_bring_the_text_back(repo, path, monkeypatch):
     repo.durable("a").append([user("zqcanary")])
-    texts = index.Batch.texts
+    texts = index.IndexBatch.texts
 
     def meddle(batch):
-        monkeypatch.setattr(index.Batch, "texts", texts)
+        monkeypatch.setattr(index.IndexBatch, "texts", texts)
         # The scrub commits, and the search goes on before the scrub's purge has reached the index.
         with monkeypatch.context() as patch:
-            patch.setattr("tlstore.maintenance.purge._clean_index", lambda *_: None)
+            patch.setattr("tlstore.search.index.remove_deleted_text", lambda *_: None)
             assert repo.scrub("zqcanary").values == 1
         return texts(batch)
 
-    monkeypatch.setattr(index.Batch, "texts", meddle)
+    monkeypatch.setattr(index.IndexBatch, "texts", meddle)
     repo.search("anything")
     assert b"zqcanary" not in stored_bytes(path)

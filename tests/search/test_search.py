@@ -10,7 +10,6 @@ import tlstore
 from tests.maintenance.files import KEY, churn, found, mark, sql, stored_bytes
 from tests.messages import assistant, call, result, user
 from tlstore.search import index as indexing
-from tlstore.storage import search as index
 from tlstore.storage.engine.connection import Tx
 
 HOLD_THE_LOCK = """
@@ -181,7 +180,7 @@ def test_a_new_session_inherits_nothing_from_the_one_whose_number_it_takes(repo,
 
 @pytest.mark.parametrize("seed", range(3))
 def test_small_batches_and_readers_that_cannot_write_agree_with_the_transcripts(repo, path, seed, monkeypatch):
-    monkeypatch.setattr(index, "BATCH_BYTES", 2000)
+    monkeypatch.setattr("tlstore.storage.tables.messages.BATCH_BYTES", 2000)
     monkeypatch.setattr("tlstore.storage.tables.messages.BATCH_BYTES", 2000)
     monkeypatch.setattr("tlstore.search.index.BATCH_BYTES", 2000)
     churn(repo, seed, sessions=3, steps=60)
@@ -230,7 +229,7 @@ def test_search_in_a_transaction_sees_its_writes_and_keeps_none_of_them(repo):
 def test_others_write_between_the_batches_of_a_catch_up(repo, path, monkeypatch):
     repo.durable("a").append([user(f"word {n}") for n in range(1500)])
     repo.durable("doomed").append([user("zqcanary")])
-    texts, sizes = indexing.Batch.texts, []
+    texts, sizes = indexing.IndexBatch.texts, []
 
     def meddle(batch):
         sizes.append(len(prepared := texts(batch)))
@@ -241,9 +240,9 @@ def test_others_write_between_the_batches_of_a_catch_up(repo, path, monkeypatch)
         return prepared
 
     with tlstore.open(path, timeout=0) as other:
-        monkeypatch.setattr(indexing.Batch, "texts", meddle)
+        monkeypatch.setattr(indexing.IndexBatch, "texts", meddle)
         assert found(repo, "latecomer") == ["b", "b"]
-    assert max(sizes) <= 2 * index.BATCH_ROWS
+    assert max(sizes) <= 2 * indexing.BATCH_ROWS
     assert b"zqcanary" not in stored_bytes(path)
 
 
@@ -281,7 +280,9 @@ def test_an_indexed_search_runs_the_same_statements_in_a_store_of_any_size(repo,
         "UPDATE search_content SET c0 = 'other'",
         "DELETE FROM search WHERE rowid >> 32 = 1",
         "INSERT INTO search (rowid, text) VALUES ((1 << 32) + 1, 'ghost')",
-        "UPDATE search_marks SET head = 1000 WHERE sid = 0",
+        "UPDATE search_state SET revision = 1000",
+        "DELETE FROM search_state",
+        "DROP TABLE search_state",
     ],
 )
 @pytest.mark.parametrize("mend", ["rebuild", "delete"])

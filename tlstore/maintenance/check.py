@@ -5,15 +5,16 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from tlstore.errors import StorageError
 from tlstore.model import control
 from tlstore.model.codec import decode
 from tlstore.model.header import Header
 from tlstore.model.transcript import position_in
 from tlstore.results import Problem, Progress
+from tlstore.search import audit as search_audit
 from tlstore.search import index
-from tlstore.storage import audit, inventory, search, values
-from tlstore.storage.engine.connection import Tx
+from tlstore.search import table as search_table
+from tlstore.storage import audit, inventory, values
+from tlstore.storage.engine.connection import DamageError, Tx
 from tlstore.storage.tables import blobs, fields, inbox, messages, sessions
 from tlstore.storage.tables.keys import MAX_POSITION, span
 from tlstore.transaction.access import Access
@@ -38,22 +39,21 @@ _GUARDED_SHAPES: dict[str, Any] = {
 
 def check(access: Access, rebuild_index: bool, progress: Progress | None) -> list[Problem]:
     if rebuild_index:
-        access.write(search.drop)
+        access.write(search_table.drop)
         index.catch_up(access.database)
     problems: list[Problem] = []
 
     def run(kind: str, id: str | None, body: Callable[[Tx], list[Problem]]) -> None:
         try:
             problems.extend(access.read(body))
-        except StorageError as error:
-            if not search.is_damage(error):
-                raise
-            problems.append(Problem(kind, id, f"it cannot be read: {error.__cause__}"))
+        except DamageError as error:
+            problems.append(Problem(kind, id, f"it cannot be read: {error.__cause__ or error}"))
 
-    run("schema", None, partial(_whole_file, "schema", audit.schema_differences))
-    run("integrity", None, partial(_whole_file, "integrity", audit.integrity))
-    for rule in audit.RULES + audit.SEARCH_RULES:
+    run("schema", None, lambda tx: [Problem("schema", None, text) for text in audit.schema_differences(tx)])
+    run("integrity", None, search_audit.file_integrity)
+    for rule in audit.RULES:
         run(rule.kind, None, partial(_breaches, rule))
+    run("search", None, search_audit.problems)
     indexed = not any(problem.kind == "search" for problem in problems)
     unsound = {problem.session_id for problem in problems if problem.kind == "header"}
     try:
@@ -64,28 +64,20 @@ def check(access: Access, rebuild_index: bool, progress: Progress | None) -> lis
             done, sid = done + 1, header.sid
             if progress is not None:
                 progress(done, max(done, total))
-    except StorageError as error:
-        if not search.is_damage(error):
-            raise
+    except DamageError as error:
         problems.append(Problem("integrity", None, f"the sessions cannot be listed: {error.__cause__}"))
     run("json", None, lambda tx: [Problem(kind, None, text) for kind, text in _values(tx, values.STATE, 0)])
     return list(dict.fromkeys(problems))
 
 
-def _whole_file(kind: str, look: Callable[[Tx], list[tuple[bool, str]]], tx: Tx) -> list[Problem]:
-    return [Problem("search" if in_index else kind, None, text) for in_index, text in look(tx)]
-
-
 def _breaches(rule: audit.Rule, tx: Tx) -> list[Problem]:
-    if rule.kind == "search" and not search.exists(tx):
-        return []
     return [Problem(rule.kind, id, text) for id, text in audit.breaches(tx, rule)]
 
 
 def _session(sid: int, indexed: bool, tx: Tx) -> list[Problem]:
     if (header := sessions.by_sid(tx, sid)) is None:
         return []
-    parts = [_messages(tx, header, indexed and search.exists(tx)), _turns(tx, header)]
+    parts = [_messages(tx, header, indexed and search_table.revision(tx) is not None), _turns(tx, header)]
     parts += [_values(tx, table, sid) for table in (values.FIELDS, values.INBOX, values.USAGE)]
     found = [finding for part in parts for finding in islice(part, audit.MOST)]
     if not found:
@@ -106,7 +98,7 @@ def _decoded(raw: bytes | None) -> Any:
 
 def _messages(tx: Tx, header: Header, indexed: bool) -> _Findings:
     after, end = span(header.sid)
-    mark = search.mark_of(tx, header.sid) if indexed else None
+    mark = search_table.mark_of(tx, header.sid) if indexed else None
     while rows := messages.bodies(tx, after, end):
         envelopes = audit.envelopes(tx, after, rows[-1][0])
         for at, raw in rows:
@@ -119,13 +111,9 @@ def _messages(tx: Tx, header: Header, indexed: bool) -> _Findings:
                 yield "json", f"message {id!r} is not a JSON object"
             elif blob is not None and blobs.hash_of(raw) != blob:
                 yield "blob", f"the body of message {id!r} does not match its checksum"
-            elif mark is not None and position <= mark.position and _is_misindexed(tx, at, raw):
+            elif mark is not None and position <= mark.position and search_audit.is_misindexed(tx, at, raw):
                 yield "search", f"the index has the wrong text for message {id!r}"
         after = rows[-1][0]
-
-
-def _is_misindexed(tx: Tx, at: int, raw: bytes) -> bool:
-    return search.text_at(tx, at) != index.indexed_text(raw) and search.is_current(tx, at)
 
 
 def _turns(tx: Tx, header: Header) -> _Findings:

@@ -3,13 +3,12 @@
 import time
 from functools import partial
 
-from tlstore.errors import Error, StorageError
+from tlstore.errors import Error
 from tlstore.search import index
-from tlstore.storage import search
 from tlstore.storage.engine import pages
 from tlstore.storage.engine.database import Database
 
-# Writers get their turn in each of these pauses, while a reader keeps the WAL.
+# Between attempts to empty a WAL that a reader is using, other writers get the lock.
 _PAUSES = (0, 0.002, 0.01, 0.03, 0.06, 0.1)
 _RETRY = "any later delete, prune or scrub removes it"
 
@@ -33,7 +32,7 @@ def purge(database: Database, *, edits: bool = False) -> str | None:
 
 def _purge(database: Database, *, edits: bool) -> str | None:
     try:
-        _clean_index(database, edits)
+        index.remove_deleted_text(database, edits)
         while database.read(pages.free_pages) and database.write(pages.return_space):
             pass
         if not _empty_wal(database):
@@ -41,24 +40,6 @@ def _purge(database: Database, *, edits: bool) -> str | None:
     except Error as error:
         return f"the old text may still be in {database.path} and its WAL ({error}); {_RETRY}"
     return None
-
-
-def _clean_index(database: Database, edits: bool) -> None:
-    if not database.read(search.exists):
-        return
-    try:
-        orphans = database.read(search.orphans)
-        by_merge = database.read(lambda tx: search.is_quicker_to_merge(tx, orphans))
-        index.erase_orphans(database, orphans, by_merge=by_merge)
-        if edits:
-            index.catch_up(database)
-        if database.read(search.needs_compacting):
-            while database.write(search.compact):
-                pass
-    except StorageError as error:
-        if not search.is_damage(error):
-            raise
-        database.write(search.drop)  # The next search builds another.
 
 
 def _empty_wal(database: Database) -> bool:

@@ -1,7 +1,8 @@
 """Measuring a store."""
 
 from tlstore.results import Stats
-from tlstore.storage import inventory, schema, search
+from tlstore.search import table
+from tlstore.storage import inventory, schema
 from tlstore.transaction.access import Access
 
 
@@ -9,6 +10,6 @@ def measure(access: Access) -> Stats:
     cache = access.database.cache
     return access.read(
         lambda tx: Stats._make(
-            (*inventory.counts(tx), cache.size, cache.capacity, search.exists(tx), schema.version_of(tx, tx.path))
+            (*inventory.counts(tx), cache.size, cache.capacity, table.exists(tx), schema.version_of(tx, tx.path))
         )
     )

@@ -8,39 +8,36 @@ from tlstore.model.limits import LARGEST_INTEGER, check_count, check_id, check_t
 from tlstore.model.message import shared_body
 from tlstore.model.redaction import redact_text
 from tlstore.results import SearchHit
-from tlstore.search import index, text
+from tlstore.search import index, table, text
 from tlstore.search.punctuation import Literals
-from tlstore.storage import search
-from tlstore.storage.engine.connection import Tx
-from tlstore.storage.search import Mark
+from tlstore.search.table import Mark
+from tlstore.storage.engine.connection import DamageError, Tx, scratch
 from tlstore.storage.tables import messages, sessions
-from tlstore.storage.tables.keys import MAX_POSITION
+from tlstore.storage.tables.keys import position_at, sid_of
 from tlstore.transaction.access import Access
 
 # How long a search waits for the write lock before it does without.
-_PATIENCE = 0.5
+_LOCK_TIMEOUT = 0.5
 _QUERY_CHARACTERS = 4096
 
 
 def find(access: Access, query: str, id: str | None, limit: int) -> list[SearchHit]:
     phrases = text.phrases(check_text(query, "the query", _QUERY_CHARACTERS))
     job = _Search(access, phrases, None if id is None else check_id(id), check_count(limit, "limit"))
-    access.read(job.only)
+    access.read(job.session)
     if not phrases or not limit:
         return []
     database = access.database
     if not database.options.readonly and not database.in_transaction():
         try:
-            index.catch_up(database, min(_PATIENCE, database.options.timeout))
+            index.catch_up(database, min(_LOCK_TIMEOUT, database.options.timeout))
             return access.read(lambda tx: job.hits(tx, job.indexed(tx)))
         except (Timeout, StorageError):
             pass  # A busy lock, a full disk or a damaged index costs time, never a result.
     try:
-        return job.without_writing(access.read(search.exists))
-    except StorageError as error:
-        if not search.is_damage(error):
-            raise
-    return job.without_writing(indexed=False)
+        return job.without_writing(access.read(table.revision))
+    except DamageError:
+        return job.without_writing(None)
 
 
 class _Search:
@@ -48,45 +45,46 @@ class _Search:
         self.access, self.phrases, self.id, self.limit = access, phrases, id, limit
         self.literals = Literals(phrases)
 
-    def only(self, tx: Tx) -> Header | None:
+    def session(self, tx: Tx) -> Header | None:
         return None if self.id is None else sessions.get(tx, self.id)
 
     def matches(self, tx: Tx, sid: int | None, count: int) -> list[int]:
         if not self.literals:
-            return search.matches(tx, self.phrases, sid, count)
-        ranked = search.matches(tx, self.phrases, sid, LARGEST_INTEGER)
-        return self.literals.best(ranked, partial(search.text_at, tx), count)
+            return table.matches(tx, self.phrases, sid, count)
+        ranked = table.matches(tx, self.phrases, sid, LARGEST_INTEGER)
+        return self.literals.best(ranked, partial(table.text_at, tx), count)
 
     def best_of(self, texts: dict[int, str]) -> list[int]:
-        with search.scratch(texts) as tx:
+        with scratch(table.CREATE_FTS) as tx:
+            table.add(tx, list(texts.items()))
             return self.matches(tx, None, self.limit)
 
     def indexed(self, tx: Tx) -> list[int]:
         """The index's best matches, leaving out what has changed since it was written."""
-        only, count = self.only(tx), self.limit
+        header, count = self.session(tx), self.limit
         while True:
-            found = self.matches(tx, None if only is None else only.sid, count)
-            current = [at for at in found if search.is_current(tx, at)]
+            found = self.matches(tx, None if header is None else header.sid, count)
+            current = [at for at in found if table.is_current(tx, at)]
             if len(current) >= self.limit or len(found) < count:
                 return current[: self.limit]
             count = min(count * 4, LARGEST_INTEGER)
 
-    def without_writing(self, indexed: bool) -> list[SearchHit]:
-        """Read what the index lacks a batch at a time, keeping only the best matches."""
+    def without_writing(self, revision: int | None) -> list[SearchHit]:
+        """Read what an index at `revision` lacks, or everything, a batch at a time, keeping the best matches."""
         # The index is asked last, so whatever another process moves into it meanwhile is still found.
         marks: dict[int, Mark] = {}
         best: dict[int, str] = {}
 
         def mark_of(tx: Tx, sid: int) -> Mark | None:
-            return marks.get(sid) or (search.mark_of(tx, sid) if indexed else None)
+            return marks.get(sid) or (table.mark_of(tx, sid) if revision else None)
 
-        def read(after: int, tx: Tx) -> index.Batch:
-            if (only := self.only(tx)) is None:
+        def read(after: int, tx: Tx) -> index.IndexBatch:
+            if (header := self.session(tx)) is None:
                 return index.next_batch(tx, after, mark_of)
-            step = index.next_step(tx, only, mark_of(tx, only.sid))
-            return index.Batch([step], after, step.is_last())
+            step = index.next_step(tx, header, mark_of(tx, header.sid))
+            return index.IndexBatch([step], after, step.is_last())
 
-        batch = index.Batch([], self.access.read(search.revision) if indexed else 0, False)
+        batch = index.IndexBatch([], revision or 0, False)
         while not batch.last:
             batch = self.access.read(partial(read, batch.revision))
             marks.update((step.header.sid, step.new) for step in batch.steps)
@@ -95,7 +93,9 @@ class _Search:
                 best = {at: best[at] for at in self.best_of(best)}
 
         def finish(tx: Tx) -> list[SearchHit]:
-            found = self.indexed(tx) if indexed else []
+            if revision and not table.has_reached(tx, revision):
+                raise DamageError("the search index was replaced during the search")
+            found = self.indexed(tx) if revision else []
             if best:
                 now = (row for at in {*found, *best} for row in messages.bodies(tx, at - 1, at))
                 found = self.best_of({at: index.indexed_text(raw) for at, raw in now})
@@ -106,11 +106,11 @@ class _Search:
     def hits(self, tx: Tx, found: list[int]) -> list[SearchHit]:
         hits = []
         for at in found:
-            header = sessions.by_sid(tx, at >> 32)
+            header = sessions.by_sid(tx, sid_of(at))
             if header is None or self.id not in (None, header.id):
                 continue
             try:
-                message = messages.at(tx, header, at & MAX_POSITION)
+                message = messages.at(tx, header, position_at(at))
             except StorageError:
                 continue  # One damaged message must not hide the others. `check` reports it.
             if message is not None:

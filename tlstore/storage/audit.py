@@ -1,14 +1,11 @@
 """The invariants that SQL can state. Each is one statement, so each sees one consistent store."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-import apsw
-
 from tlstore.model.header import STATUSES
-from tlstore.storage import schema, search
-from tlstore.storage.engine.connection import LATEST_REVISION, MEMORY, Tx
+from tlstore.storage import schema
+from tlstore.storage.engine.connection import DAMAGE, Tx, scratch
 from tlstore.storage.tables.keys import MAX_POSITION
 
 # Damage tends to come in runs, and the first of them tell enough.
@@ -197,41 +194,32 @@ def _definitions(tx: Tx) -> dict[str, str]:
     return {name: "".join(sql.split()) for name, sql in rows}
 
 
-def schema_differences(tx: Tx) -> list[tuple[bool, str]]:
-    """How the file differs from a new one, and whether each difference is in the search index."""
-    model = Tx(MEMORY, readonly=False, timeout=0)
-    try:
-        schema.upgrade(model, MEMORY)
-        core = _definitions(model)
-        if search.exists(tx):
-            search.create(model)
+def schema_differences(tx: Tx, create: str = ";".join(schema.LADDER)) -> list[str]:
+    """How the file differs from what the statements in `create` make."""
+    with scratch(create) as model:
         expected, found = _definitions(model), _definitions(tx)
-    finally:
-        model.close(checkpoint=False)
-    return [
-        (name not in core, f"{name} {'has been altered' if name in found else 'is missing'}")
-        for name, sql in expected.items()
-        if found.get(name) != sql
-    ]
+    changed = [name for name, sql in expected.items() if found.get(name) != sql]
+    return [f"{name} {'has been altered' if name in found else 'is missing'}" for name in changed]
 
 
-def integrity(tx: Tx) -> list[tuple[bool, str]]:
-    """SQLite's own findings, and whether each is in the search index."""
-    with suppress(apsw.CorruptError, apsw.SQLError):
-        # FTS5 would check against the segments that this connection saw last. A query makes it look again.
-        search.matches(tx, ["tlstore"], 0, 1)
+def integrity(tx: Tx) -> list[str]:
+    """SQLite's own findings."""
     try:
-        found = [text for (text,) in tx.rows(f"PRAGMA integrity_check({MOST})")]
-    except (apsw.CorruptError, apsw.SQLError):
+        return [text for (text,) in tx.rows(f"PRAGMA integrity_check({MOST})") if text != "ok"]
+    except DAMAGE:
         # An index that cannot be opened stops the whole check, so go through the tables one by one.
-        found = []
-        for (name,) in tx.rows("SELECT name FROM sqlite_schema WHERE type = 'table'"):
-            try:
-                quoted = name.replace("'", "''")
-                found += [text for (text,) in tx.rows(f"PRAGMA integrity_check('{quoted}')")]
-            except (apsw.CorruptError, apsw.SQLError) as error:
-                found.append(f"table {name} cannot be read: {error}")
-    return [("search" in text or "fts5" in text.lower(), text) for text in found if text != "ok"]
+        return table_integrity(tx, [name for (name,) in tx.rows("SELECT name FROM sqlite_schema WHERE type = 'table'")])
+
+
+def table_integrity(tx: Tx, names: Iterable[str]) -> list[str]:
+    found = []
+    for name in names:
+        try:
+            quoted = name.replace("'", "''")
+            found += [text for (text,) in tx.rows(f"PRAGMA integrity_check('{quoted}')") if text != "ok"]
+        except DAMAGE as error:
+            found.append(f"table {name} cannot be read: {error}")
+    return found
 
 
 def envelopes(tx: Tx, after: int, through: int) -> dict[int, tuple[Any, ...]]:
@@ -251,32 +239,3 @@ def turn_rows(tx: Tx, sid: int) -> Iterator[tuple[Any, ...]]:
     while page := tx.rows(sql, sid, after):
         yield from page
         after = page[-1][0]
-
-
-SEARCH_RULES = (
-    Rule("search", "the index has lost its place", "SELECT NULL WHERE 0 NOT IN (SELECT sid FROM search_marks)"),
-    Rule(
-        "search",
-        "the index is ahead of the store",
-        "SELECT sid FROM search_marks m JOIN sessions s USING (sid, born) "
-        "WHERE m.head > s.head OR position > last_position UNION ALL SELECT NULL FROM search_marks WHERE sid = 0 AND "
-        f"head > {LATEST_REVISION}",
-    ),
-    Rule(
-        "search",
-        "the index has passed over it",
-        "SELECT sid FROM sessions s LEFT JOIN search_marks m USING (sid, born) "
-        "WHERE revision <= (SELECT head FROM search_marks WHERE sid = 0) "
-        "AND (m.head IS NOT s.head OR position IS NOT last_position)",
-    ),
-    Rule(
-        "search",
-        "the index has text for position {}, where no message is",
-        f"SELECT c.id >> 32, c.id & {MAX_POSITION} FROM search_content c "
-        "LEFT JOIN search_marks m ON m.sid = c.id >> 32 "
-        f"WHERE m.sid IS NULL OR c.id & {MAX_POSITION} > position "
-        "OR (m.born = (SELECT born FROM sessions WHERE sid = m.sid) "
-        "AND NOT EXISTS (SELECT 1 FROM history WHERE at = c.id) AND NOT EXISTS (SELECT 1 "
-        f"FROM edits WHERE at = c.id AND (revision, {_POSITION}) > (m.head, m.edit)))",
-    ),
-)

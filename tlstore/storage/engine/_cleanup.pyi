@@ -8,6 +8,7 @@ _U = TypeVar("_U")
 _Plan: TypeAlias = Callable[[], tuple[Callable[[], _T], Callable[[], None], Callable[[], None]]]
 
 def complete(step: Callable[[], object]) -> None: ...
+def combined(errors: list[BaseException]) -> BaseException: ...
 
 @disjoint_base
 class Block(Generic[_T]):

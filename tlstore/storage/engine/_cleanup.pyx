@@ -5,21 +5,34 @@ first line, with the write lock still held. Native code has no such moment.
 """
 
 cdef enum:
-    RETRIES = 8
+    ATTEMPTS = 9
 
 
 cpdef complete(step):
-    """Call a repeatable function until it returns. If a call was interrupted, raise that afterwards."""
-    try:
-        step()
-    except BaseException:
-        for _ in range(RETRIES):
-            try:
-                step()
-            except BaseException:
-                continue
+    """Call a repeatable function until it returns, then raise what the earlier calls raised.
+
+    A signal handler can raise anything, so any error earns another call. One that repeats is the step's own.
+    """
+    cdef list errors = []
+    while len(errors) < ATTEMPTS:
+        try:
+            step()
             break
-        raise
+        except BaseException as error:
+            errors.append(error)
+            if len(errors) > 1 and isinstance(error, Exception) and type(error) is type(errors[-2]):
+                break
+    if errors:
+        raise combined(errors)
+
+
+cpdef combined(list errors):
+    """The first interrupt, or else the first error, with a note for each of the others."""
+    first = ([error for error in errors if not isinstance(error, Exception)] or errors)[0]
+    for error in errors:
+        if error is not first:
+            first.add_note(f"Cleaning up also raised {error!r}")
+    return first
 
 
 cdef class Block:

@@ -1,10 +1,11 @@
 """One SQLite connection, the state of its transaction, and the translation of its errors."""
 
+import contextlib
 import errno
 import os
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, cast
 
 import apsw
 
@@ -17,6 +18,19 @@ from tlstore.storage.locks import guard
 
 MEMORY = ":memory:"
 FAILURES = (apsw.Error, OSError)
+# What a sound statement raises when the file's contents are at fault, and not the disk or a lock.
+DAMAGE = (apsw.CorruptError, apsw.SQLError, apsw.ConstraintError)
+
+
+class DamageError(StorageError):
+    """The file does not hold what tlstore wrote."""
+
+
+class Options(NamedTuple):
+    path: str
+    durability: str
+    timeout: float
+    readonly: bool
 
 
 class Tx(Cursor):
@@ -24,7 +38,7 @@ class Tx(Cursor):
 
     def __init__(self, path: str, *, readonly: bool, timeout: float, uri: str | None = None) -> None:
         self.path = path
-        self.timeout = self.patience = timeout
+        self.timeout = self.busy_timeout = timeout
         self._busy_since = 0.0
         flags = apsw.SQLITE_OPEN_READONLY if readonly else apsw.SQLITE_OPEN_READWRITE
         self._protected = path != MEMORY
@@ -59,7 +73,7 @@ class Tx(Cursor):
         now = time.monotonic()
         if not attempts:
             self._busy_since = now
-        left = self._busy_since + self.patience - now
+        left = self._busy_since + self.busy_timeout - now
         if left > 0:
             time.sleep(min(left, 0.0001 * (attempts + 1), 0.01))
         return left > 0
@@ -82,6 +96,12 @@ class Tx(Cursor):
             f"SELECT {LATEST_REVISION}, EXISTS (SELECT 1 FROM settings WHERE name = 'require_lease')"
         )
 
+    def tokenize(self, text: str, tokenizer: str, *arguments: str) -> list[str]:
+        """The terms that an FTS5 tokenizer finds in a text."""
+        split = self.connection.fts5_tokenizer(tokenizer, list(arguments))
+        found = split(text.encode(), apsw.FTS5_TOKENIZE_DOCUMENT, None, include_offsets=False, include_colocated=False)
+        return cast("list[str]", found)
+
     def close(self, *, checkpoint: bool) -> None:
         """Close. With `checkpoint`, the file's last connection folds the WAL into the database."""
         try:
@@ -92,10 +112,36 @@ class Tx(Cursor):
             self.connection.close(force=True)
             self._unprotect()
 
+    def discard(self) -> None:
+        with contextlib.suppress(apsw.Error):
+            self.close(checkpoint=False)
+
+    def roll_back(self) -> bool:
+        """Return whether the connection is free of any transaction now. A full disk has already rolled it back."""
+        try:
+            if self.connection.in_transaction:
+                self.run("ROLLBACK")
+        except apsw.ConnectionClosedError:
+            return False
+        except apsw.Error:
+            return not self.connection.in_transaction
+        return True
+
     def _unprotect(self) -> None:
         if self._protected:
             self._protected = False
             guard.unprotect(self.path)
+
+
+@contextlib.contextmanager
+def scratch(sql: str) -> Iterator[Tx]:
+    """A temporary database in memory, inside a transaction that has run `sql`."""
+    tx = Tx(MEMORY, readonly=False, timeout=0)
+    try:
+        tx.rows(f"BEGIN; {sql}")
+        yield tx
+    finally:
+        tx.close(checkpoint=False)
 
 
 LATEST_REVISION = (
@@ -113,17 +159,18 @@ def not_a_database(path: str) -> Unsupported:
 
 def failed_commit(error: apsw.Error, tx: Tx) -> Error:
     """The tlstore error for a `COMMIT` that raised. Recovery may still find what a failed write or sync left."""
-    if isinstance(error, apsw.BusyError | apsw.FullError):
-        return translate(error, tx.path, tx.timeout)
+    if isinstance(error, (apsw.BusyError, apsw.FullError, *DAMAGE)):
+        return translate(error, tx)
     number = tx.connection.system_errno if isinstance(error, apsw.IOError) else 0
     cause = f"{error}: {os.strerror(number)}" if number else error
     return OutcomeUnknown(f"{tx.path}: the commit failed ({cause}) but may have landed; retrying it is safe")
 
 
-def translate(error: BaseException, path: str, timeout: float) -> Error:
+def translate(error: BaseException, source: Options | Tx) -> Error:
     """The tlstore error for one of `FAILURES`."""
+    path = source.path
     if isinstance(error, apsw.BusyError):
-        return timed_out(path, timeout)
+        return timed_out(path, source.timeout)
     if isinstance(error, apsw.FullError) or (isinstance(error, OSError) and error.errno == errno.ENOSPC):
         return StorageError(f"{path}: the disk is full, and nothing was written; free some space and retry")
     if isinstance(error, apsw.NotADBError):
@@ -131,8 +178,8 @@ def translate(error: BaseException, path: str, timeout: float) -> Error:
     if isinstance(error, apsw.TooBigError):
         return InvalidInput(f"{path}: a value is too large for SQLite")
     if isinstance(error, apsw.CorruptError):
-        return StorageError(f"{path} is damaged ({error}); run `tlstore check`, and restore a backup")
-    return StorageError(f"{path}: {error}")
+        return DamageError(f"{path} is damaged ({error}); run `tlstore check`, and restore a backup")
+    return (DamageError if isinstance(error, DAMAGE) else StorageError)(f"{path}: {error}")
 
 
 def decoded(raw: bytes, what: str) -> Any:

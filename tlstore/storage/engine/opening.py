@@ -3,13 +3,12 @@
 import contextlib
 import os
 import time
-from typing import NamedTuple
 
 import apsw
 
 from tlstore.errors import InvalidInput, NotFound, Unsupported
 from tlstore.storage import schema
-from tlstore.storage.engine.connection import MEMORY, Tx, not_a_database, timed_out
+from tlstore.storage.engine.connection import MEMORY, Options, Tx, not_a_database, timed_out
 from tlstore.storage.locks.mounts import network_filesystem
 from tlstore.storage.locks.writer_queue import WriterQueue
 
@@ -17,13 +16,6 @@ from tlstore.storage.locks.writer_queue import WriterQueue
 _WAL_PAGES = 500
 _WAL_KEPT_BYTES = 16 << 20
 _SMALLEST_DATABASE = 512
-
-
-class Options(NamedTuple):
-    path: str
-    durability: str
-    timeout: float
-    readonly: bool
 
 
 def file_name(path: object, what: str) -> str:
@@ -89,7 +81,7 @@ def sync_recovered(tx: Tx, options: Options) -> None:
 
 
 def _refuse_foreign(path: str) -> None:
-    """Look at the file without locking it, which for another program's database would leave files beside it."""
+    """Check the file without locking it, which for another program's database would leave files beside it."""
     uri = "file:" + "".join(f"%{byte:02x}" for byte in os.fsencode(path.replace(os.sep, "/"))) + "?immutable=1"
     tx = Tx(path, readonly=True, timeout=0, uri=uri)
     try:
@@ -97,7 +89,7 @@ def _refuse_foreign(path: str) -> None:
         if not is_ours or tx.value("PRAGMA user_version") > len(schema.LADDER):
             schema.version_of(tx, path)
     except (apsw.CorruptError, apsw.IOError):
-        pass  # Caught halfway through a write. The locked look that follows decides.
+        pass  # Caught halfway through a write. The check under a lock that follows decides.
     except apsw.NotADBError:
         # Power may have failed while the file was being created. Its journal then undoes that.
         if not os.path.exists(path + "-journal"):

@@ -21,5 +21,5 @@ def return_space(tx: Tx) -> bool:
 
 def empty_wal(tx: Tx) -> bool:
     """Fold the WAL into the file and cut it to nothing, unless a reader needs it. Call it outside a transaction."""
-    tx.patience = _READER_WAIT
+    tx.busy_timeout = _READER_WAIT
     return not tx.value("PRAGMA wal_checkpoint(TRUNCATE)")

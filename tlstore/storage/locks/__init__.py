@@ -1,1 +1,1 @@
-"""What keeps processes apart: the writer queue, the guard on SQLite's locks, and the check for network mounts."""
+"""Locking: between threads, the writer queue, the guard on SQLite's locks, and the check for network mounts."""

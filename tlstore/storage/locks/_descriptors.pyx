@@ -21,13 +21,13 @@ cdef extern from * nogil:
     #include <unistd.h>
     typedef struct flock tl_flock;
     static pthread_mutex_t tl_mutex = PTHREAD_MUTEX_INITIALIZER;
-    #define tl_enter() pthread_mutex_lock(&tl_mutex)
-    #define tl_leave() pthread_mutex_unlock(&tl_mutex)
+    #define tl_lock_mutex() pthread_mutex_lock(&tl_mutex)
+    #define tl_unlock_mutex() pthread_mutex_unlock(&tl_mutex)
     #define TL(linux_only) (linux_only)
     #else  /* Compiled, never called. */
     typedef struct { int l_type, l_whence, l_start, l_len, l_pid; } tl_flock;
-    #define tl_enter() ((void)0)
-    #define tl_leave() ((void)0)
+    #define tl_lock_mutex() ((void)0)
+    #define tl_unlock_mutex() ((void)0)
     #define TL(linux_only) 0
     #endif
     #define tl_atfork(before, parent, child) TL(pthread_atfork(before, parent, child))
@@ -58,8 +58,8 @@ cdef extern from * nogil:
     const int F_OFD_GETLK "TL(F_OFD_GETLK)", F_OFD_SETLK "TL(F_OFD_SETLK)", F_OFD_SETLKW "TL(F_OFD_SETLKW)"
 
     int fstat(int fd, Stat *status)
-    void enter "tl_enter"()
-    void leave "tl_leave"()
+    void lock_mutex "tl_lock_mutex"()
+    void unlock_mutex "tl_unlock_mutex"()
     int atfork "tl_atfork"(void (*)() noexcept nogil, void (*)() noexcept nogil, void (*)() noexcept nogil)
     int open_private "tl_open"(const char *path, int flags)
     void close_private "tl_close"(int fd)
@@ -80,18 +80,18 @@ cdef enum:
 cdef struct Owner:
     unsigned long long device, inode
     int fd  # -1 in a forked child, where every lock call then fails
-    int retired  # a read-only descriptor that `fd` replaced, or -1
+    int replaced_fd  # a read-only descriptor that `fd` replaced, or -1
     int users
     bint writable
-    bint reading  # holds the shared bytes
+    bint holds_shared  # has the readers' bytes locked
 
 cdef struct Path:
     Path *next
     char *text
 
-cdef Open next_open = NULL
-cdef Close next_close = NULL
-cdef Fcntl next_fcntl = NULL
+cdef Open real_open = NULL
+cdef Close real_close = NULL
+cdef Fcntl real_fcntl = NULL
 
 # The mutex covers these and every Owner.
 cdef Path *paths = NULL  # one node for each registration
@@ -124,7 +124,7 @@ cdef Owner *find_owner(Stat *file) noexcept nogil:
     return NULL
 
 
-cdef int make_room(int fd) noexcept nogil:
+cdef int grow_owners(int fd) noexcept nogil:
     global owners, capacity
     cdef int size = 2 * fd + 1
     if fd < capacity:
@@ -159,7 +159,7 @@ cdef int reopen(Owner *owner, const char *path, bint writable) noexcept nogil:
         error = errno
     elif file.st_ino != owner.inode or file.st_dev != owner.device:
         error = EINTR  # The file has just been replaced. This makes SQLite open it again.
-    elif owner.reading:
+    elif owner.holds_shared:
         error = lock_range(fd, F_OFD_SETLK, F_RDLCK, SHARED_FIRST, SHARED_SIZE)
     if error:
         close_private(fd)
@@ -167,7 +167,7 @@ cdef int reopen(Owner *owner, const char *path, bint writable) noexcept nogil:
     if owner.fd >= 0:
         # Not closed yet, since that would drop the POSIX locks of any unguarded connection.
         lock_range(owner.fd, F_OFD_SETLK, F_UNLCK, 0, 0)
-    owner.retired = owner.fd
+    owner.replaced_fd = owner.fd
     owner.fd = fd
     owner.writable = writable
     return 0
@@ -183,7 +183,7 @@ cdef int attach(int fd, const char *path, bint writable) noexcept nogil:
     if not owner:
         if not is_registered(path) or lock_range(fd, F_OFD_GETLK, F_RDLCK, 0, 1) == EINVAL:
             return 0  # Somebody else's file, or a kernel without OFD locks.
-    error = make_room(fd)
+    error = grow_owners(fd)
     if error:
         return error
     if not owner:
@@ -201,9 +201,9 @@ cdef int attach(int fd, const char *path, bint writable) noexcept nogil:
 cdef void close_descriptors(Owner *owner) noexcept nogil:
     if owner.fd >= 0:
         close_private(owner.fd)
-    if owner.retired >= 0:
-        close_private(owner.retired)
-    owner.fd = owner.retired = -1
+    if owner.replaced_fd >= 0:
+        close_private(owner.replaced_fd)
+    owner.fd = owner.replaced_fd = -1
 
 
 cdef void detach(int fd) noexcept nogil:
@@ -223,13 +223,13 @@ cdef void detach(int fd) noexcept nogil:
 cdef int guarded_open(const char *path, int flags, int mode) noexcept nogil:
     global errno
     cdef int error = 0
-    cdef int fd = next_open(path, flags, mode)
+    cdef int fd = real_open(path, flags, mode)
     if fd < 0:
         return fd
-    enter()
+    lock_mutex()
     detach(fd)  # The number may have been closed behind SQLite's back, as a daemon does.
     error = attach(fd, path, flags & O_RDWR)
-    leave()
+    unlock_mutex()
     if error:
         guarded_close(fd)
         errno = error
@@ -238,10 +238,10 @@ cdef int guarded_open(const char *path, int flags, int mode) noexcept nogil:
 
 
 cdef int guarded_close(int fd) noexcept nogil:
-    enter()
+    lock_mutex()
     detach(fd)
-    leave()
-    return next_close(fd)
+    unlock_mutex()
+    return real_close(fd)
 
 
 cdef int guarded_fcntl(int fd, int command, void *argument) noexcept nogil:
@@ -249,32 +249,32 @@ cdef int guarded_fcntl(int fd, int command, void *argument) noexcept nogil:
     cdef Lock *lock = <Lock *>argument
     cdef int result, error
     if command != F_SETLK and command != F_GETLK and command != F_SETLKW:
-        return next_fcntl(fd, command, argument)
-    enter()
+        return real_fcntl(fd, command, argument)
+    lock_mutex()
     cdef Owner *owner = owner_of(fd)
     if not owner:
-        leave()
-        return next_fcntl(fd, command, argument)
-    lock.l_pid = 0  # OFD calls insist, and SQLite leaves it unset.
+        unlock_mutex()
+        return real_fcntl(fd, command, argument)
+    lock.l_pid = 0  # OFD calls require it, and SQLite leaves it unset.
     fd = owner.fd
     if command == F_SETLKW:
-        leave()
-        return next_fcntl(fd, F_OFD_SETLKW, lock)
-    result = next_fcntl(fd, F_OFD_SETLK if command == F_SETLK else F_OFD_GETLK, lock)
+        unlock_mutex()
+        return real_fcntl(fd, F_OFD_SETLKW, lock)
+    result = real_fcntl(fd, F_OFD_SETLK if command == F_SETLK else F_OFD_GETLK, lock)
     error = errno
     if result == 0 and command == F_SETLK and (lock.l_start == SHARED_FIRST or lock.l_len == 0):
-        owner.reading = lock.l_type != F_UNLCK
-    leave()
+        owner.holds_shared = lock.l_type != F_UNLCK
+    unlock_mutex()
     errno = error
     return result
 
 
 cdef void before_fork() noexcept nogil:
-    enter()
+    lock_mutex()
 
 
 cdef void in_parent() noexcept nogil:
-    leave()
+    unlock_mutex()
 
 
 cdef void in_child() noexcept nogil:
@@ -283,26 +283,26 @@ cdef void in_child() noexcept nogil:
     for fd in range(capacity):
         if owners[fd]:
             close_descriptors(owners[fd])
-    leave()
+    unlock_mutex()
 
 
 def wrap(str name, uintptr_t original):
     """The address of the replacement for a system call, which goes on to `original`. Repeatable."""
-    global next_open, next_close, next_fcntl, fcntl_target
+    global real_open, real_close, real_fcntl, fcntl_target
     if name == "open":
-        if not next_open:
+        if not real_open:
             if atfork(before_fork, in_parent, in_child):
                 raise MemoryError
-            next_open = <Open>original
+            real_open = <Open>original
         return <uintptr_t>guarded_open
     if name == "close":
-        if not next_close:
-            next_close = <Close>original
+        if not real_close:
+            real_close = <Close>original
         return <uintptr_t>guarded_close
     if name == "fcntl":
-        if not next_fcntl:
+        if not real_fcntl:
             fcntl_target = guarded_fcntl
-            next_fcntl = <Fcntl>original
+            real_fcntl = <Fcntl>original
         return <uintptr_t>fcntl_variadic
     raise ValueError(f"no replacement for {name}")
 
@@ -317,10 +317,10 @@ def register(bytes path not None):
         raise MemoryError
     node.text = <char *>(node + 1)
     memcpy(node.text, text, size)
-    enter()
+    lock_mutex()
     node.next = paths
     paths = node
-    leave()
+    unlock_mutex()
 
 
 def unregister(bytes path not None):
@@ -328,11 +328,11 @@ def unregister(bytes path not None):
     cdef const char *text = path
     cdef Path **link = &paths
     cdef Path *node
-    enter()
+    lock_mutex()
     while link[0] and strcmp(link[0].text, text) != 0:
         link = &link[0].next
     node = link[0]
     if node:
         link[0] = node.next
-    leave()
+    unlock_mutex()
     free(node)

@@ -1,8 +1,8 @@
 """A fair lock between processes, made of byte locks on a file and a few shared words in it.
 
-The holder locks byte 0. A waiter draws a ticket and locks the byte of that number, so the kernel
-takes the dead out of the line. The shared words only say who goes next and when: whatever they
-hold, there is never more than one holder.
+The holder locks byte 0. A waiter takes a ticket and locks the byte of that number, so the kernel
+removes dead processes from the queue. The shared state only says who goes next and when: whatever it
+holds, there is never more than one holder.
 """
 
 from cpython.exc cimport PyErr_CheckSignals
@@ -57,7 +57,7 @@ cdef extern from * nogil:
     void unmap "tl_unmap"(void *address, size_t size)
     int fcntl "tl_lock"(int fd, int command, Lock *lock)
     void read_clock "tl_clock"(timespec *time)
-    int64_t draw "tl_increment"(int64_t *word)
+    int64_t next_ticket "tl_increment"(int64_t *word)
     void increment "tl_increment"(uint32_t *word)
     void futex "tl_futex"(uint32_t *word, int op, uint32_t value, timespec *until, uint32_t bits)
 
@@ -67,22 +67,22 @@ cdef enum:  # The kernel's numbers, so that a build needs no kernel headers.
     FUTEX_WAKE_BITSET = 10
 
 cdef enum:  # microseconds
-    # A handoff costs a wake-up and the newcomer's page cache. So a writer that comes back within
-    # PAUSE of each release may go ahead of the line, until its turn has lasted QUANTUM.
-    PAUSE = 250
+    # A handoff costs a wake-up and the next writer's page cache. So a writer that comes back within
+    # REACQUIRE_WINDOW of each release may go ahead of the queue, until its turn has lasted QUANTUM.
+    REACQUIRE_WINDOW = 250
     QUANTUM = 2000
-    # A waiter that leaves the lock free for this long is taken to be stopped, and is passed over.
-    GRACE = 10000
+    # A waiter that leaves the lock free for this long is taken to be stopped, and is skipped.
+    STALL_LIMIT = 10000
     # The longest sleep. No wake-up comes when a holder dies, or when another thread catches a signal.
-    NAP = 20000
+    MAX_SLEEP = 20000
 
 cdef int64_t TICKET_MASK = (<int64_t>1 << 62) - 1  # keeps a damaged counter a valid offset
 
-cdef struct Board:
-    int64_t drawn  # the last ticket given out
-    int64_t served  # tickets up to this one have had their turn, or were passed over
+cdef struct SharedState:
+    int64_t last_ticket  # the last ticket given out
+    int64_t served  # tickets up to this one have had their turn, or were skipped
     int64_t free_at  # when the first waiter may take the lock
-    uint32_t bell  # the futex; it changes whenever a waiter should look again
+    uint32_t futex_word  # changes whenever a waiter should check the lock again
 
 
 cdef int64_t clock() noexcept:
@@ -91,7 +91,7 @@ cdef int64_t clock() noexcept:
     return <int64_t>time.tv_sec * 1000000 + time.tv_nsec // 1000
 
 
-cdef inline uint32_t tone(int64_t ticket) noexcept nogil:
+cdef inline uint32_t wake_bit(int64_t ticket) noexcept nogil:
     """The futex bit that wakes this ticket's waiter and leaves the rest asleep."""
     return <uint32_t>1 << (ticket & 31)
 
@@ -114,38 +114,38 @@ cdef int64_t first_locked(int fd, int64_t start, int64_t stop) noexcept:
     return first
 
 
-cdef class Line:
+cdef class TicketLock:
     cdef bytes path
     cdef int fd
-    cdef Board *board  # NULL while closed
+    cdef SharedState *shared  # NULL while closed
     cdef bint usable, held
-    cdef bint hurried  # the last acquire came right after a release
-    cdef bint watched  # the first waiter has been woken during this turn
+    cdef bint reacquiring  # the last acquire came right after a release
+    cdef bint waiter_woken  # the first waiter has been woken during this turn
     cdef int64_t turn_ends, released_at
 
-    def __init__(self, bytes path not None):
+    def __init__(self, bytes path not None, bint enabled):
         self.path = path
-        self.usable = SUPPORTED
+        self.usable = SUPPORTED and enabled
 
     def __dealloc__(self):
-        self.drop()
+        self.unmap_and_close()
 
     def acquire(self, double timeout):
-        """Waits up to `timeout` seconds for the lock and says whether it came. Raises OSError."""
-        if self.usable and not self.board:
+        """Waits up to `timeout` seconds for the lock and returns whether it was taken. Raises OSError."""
+        if self.usable and not self.shared:
             self.open()
         if self.held or not self.usable:
             return True
         cdef int64_t now = clock()
-        self.hurried = now - self.released_at < PAUSE
-        if self.hurried and now < self.turn_ends and self.take():
+        self.reacquiring = now - self.released_at < REACQUIRE_WINDOW
+        if self.reacquiring and now < self.turn_ends and self.try_lock():
             return True
-        if not (self.board.served == self.board.drawn and self.take()):
+        if not (self.shared.served == self.shared.last_ticket and self.try_lock()):
             if not self.wait(now + <int64_t>(min(timeout, 1e9) * 1e6) if timeout > 0 else now):
                 return False
             now = clock()
         self.turn_ends = now + QUANTUM
-        self.watched = False
+        self.waiter_woken = False
         return True
 
     def release(self):
@@ -153,95 +153,95 @@ cdef class Line:
         if not self.held:
             return
         self.released_at = clock()
-        cdef bint returning = self.hurried and self.released_at < self.turn_ends
+        cdef bint returning = self.reacquiring and self.released_at < self.turn_ends
         if not returning:
             self.turn_ends = 0
-        self.board.free_at = self.released_at + (PAUSE if returning else 0)
+        self.shared.free_at = self.released_at + (REACQUIRE_WINDOW if returning else 0)
         self.held = False
         set_lock(self.fd, F_UNLCK, 0)
-        if not (returning and self.watched):
-            self.watched = self.wake_first()
+        if not (returning and self.waiter_woken):
+            self.waiter_woken = self.wake_first()
 
     def abandon(self):
         """Closes the file without unlocking it, as a forked child must. A later `acquire` reopens it."""
-        self.drop()
+        self.unmap_and_close()
 
-    cdef void drop(self) noexcept:
-        if self.board:
-            unmap(self.board, sizeof(Board))
+    cdef void unmap_and_close(self) noexcept:
+        if self.shared:
+            unmap(self.shared, sizeof(SharedState))
             close_file(self.fd)
-        self.board = NULL
+        self.shared = NULL
         self.held = False
         self.turn_ends = 0
 
-    cdef int fail(self, int error) except -1:
+    cdef int raise_errno(self, int error) except -1:
         raise OSError(error, os.strerror(error), os.fsdecode(self.path))
 
     cdef int open(self) except -1:
         # The GIL is kept throughout, so that no fork copies a descriptor that `abandon` cannot find.
-        cdef Board *board = self.map_board()
+        cdef SharedState *shared = self.map_shared_state()
         # Locks get a descriptor of their own: a mapping would keep them alive in a forked child.
         self.fd = open_file(self.path)
         cdef int error = errno
         if self.fd < 0:
-            unmap(board, sizeof(Board))
-            self.fail(error)
-        self.board = board
+            unmap(shared, sizeof(SharedState))
+            self.raise_errno(error)
+        self.shared = shared
         if set_lock(self.fd, F_UNLCK, 0) == EINVAL:  # a kernel without OFD locks
             self.usable = False
-            self.drop()
+            self.unmap_and_close()
         return 0
 
-    cdef Board *map_board(self) except NULL:
+    cdef SharedState *map_shared_state(self) except NULL:
         cdef int error
         cdef void *address
         cdef int fd = open_file(self.path)
         if fd < 0:
-            self.fail(errno)
+            self.raise_errno(errno)
         try:
             size = file_size(fd)
-            if size != 0 and size != sizeof(Board):
+            if size != 0 and size != sizeof(SharedState):
                 raise OSError(EEXIST, "Another program's file is in the way", os.fsdecode(self.path))
             # With its block allocated, a store to the mapping cannot fault on a full disk.
-            error = allocate(fd, sizeof(Board)) if size == 0 else 0
+            error = allocate(fd, sizeof(SharedState)) if size == 0 else 0
             if error:
-                self.fail(error)
-            address = map_file(fd, sizeof(Board))
+                self.raise_errno(error)
+            address = map_file(fd, sizeof(SharedState))
             if address == <void *>-1:
-                self.fail(errno)
-            return <Board *>address
+                self.raise_errno(errno)
+            return <SharedState *>address
         finally:
             close_file(fd)
 
-    cdef int take(self) except -1:
+    cdef int try_lock(self) except -1:
         cdef int error = set_lock(self.fd, F_WRLCK, 0)
         if error and error != EAGAIN and error != EACCES:
-            self.fail(error)
+            self.raise_errno(error)
         self.held = not error
         return self.held
 
     cdef int64_t first_waiter(self, int64_t before) noexcept:
-        return first_locked(self.fd, (self.board.served & TICKET_MASK) + 1, before)
+        return first_locked(self.fd, (self.shared.served & TICKET_MASK) + 1, before)
 
     cdef bint wake_first(self) noexcept:
-        increment(&self.board.bell)
-        cdef int64_t first = self.first_waiter((self.board.drawn & TICKET_MASK) + 1)
+        increment(&self.shared.futex_word)
+        cdef int64_t first = self.first_waiter((self.shared.last_ticket & TICKET_MASK) + 1)
         if first >= 0:
-            futex(&self.board.bell, FUTEX_WAKE_BITSET, 0x7FFFFFFF, NULL, tone(first))
+            futex(&self.shared.futex_word, FUTEX_WAKE_BITSET, 0x7FFFFFFF, NULL, wake_bit(first))
         return first >= 0
 
     cdef int wait(self, int64_t deadline) except -1:
-        cdef Board *board = self.board
-        cdef int64_t ticket = (draw(&board.drawn) & TICKET_MASK) + 1
+        cdef SharedState *shared = self.shared
+        cdef int64_t ticket = (next_ticket(&shared.last_ticket) & TICKET_MASK) + 1
         cdef int64_t now, until
-        cdef uint32_t bell
+        cdef uint32_t futex_word
         cdef timespec time
         # If this fails, the waiter only goes unseen by the others.
         set_lock(self.fd, F_WRLCK, ticket)
         try:
             while True:
-                bell = board.bell
-                until = self.advance(ticket)
+                futex_word = shared.futex_word
+                until = self.try_turn(ticket)
                 if self.held:
                     return True
                 now = clock()
@@ -250,39 +250,39 @@ cdef class Line:
                 until = min(until, deadline)
                 time.tv_sec, time.tv_nsec = until // 1000000, until % 1000000 * 1000
                 with nogil:
-                    futex(&board.bell, FUTEX_WAIT_BITSET, bell, &time, tone(ticket))
+                    futex(&shared.futex_word, FUTEX_WAIT_BITSET, futex_word, &time, wake_bit(ticket))
                 PyErr_CheckSignals()
-                if self.board != board:  # closed meanwhile, as by a signal handler
+                if self.shared != shared:  # closed meanwhile, as by a signal handler
                     return False
         finally:
-            if self.board == board:
+            if self.shared == shared:
                 set_lock(self.fd, F_UNLCK, ticket)
 
-    cdef int64_t advance(self, int64_t ticket) except -1:
-        """Takes the lock if it is this ticket's turn. Otherwise returns when to look again."""
-        cdef Board *board = self.board
+    cdef int64_t try_turn(self, int64_t ticket) except -1:
+        """Takes the lock if it is this ticket's turn. Otherwise returns when to check again."""
+        cdef SharedState *shared = self.shared
         cdef int64_t first, free_at, now
         cdef bint recent
         while True:
-            if board.served & TICKET_MASK >= ticket:  # passed over, but running again
-                board.served = ticket - 1
+            if shared.served & TICKET_MASK >= ticket:  # skipped, but running again
+                shared.served = ticket - 1
             first = self.first_waiter(ticket)
-            free_at = board.free_at
+            free_at = shared.free_at
             now = clock()
-            # A time further ahead than PAUSE dates from before a reboot.
-            recent = now - GRACE < free_at <= now + PAUSE
+            # A time further ahead than REACQUIRE_WINDOW dates from before a reboot.
+            recent = now - STALL_LIMIT < free_at <= now + REACQUIRE_WINDOW
             if first < 0:
                 if recent and now < free_at:
                     return free_at
-                if self.take():
-                    board.served = ticket
-                # A holder that may come back wakes the line only once, so watch for it going idle.
-                return now + (PAUSE if recent and now < free_at + QUANTUM else NAP)
+                if self.try_lock():
+                    shared.served = ticket
+                # A holder that may come back wakes the first waiter only once, so watch for it going idle.
+                return now + (REACQUIRE_WINDOW if recent and now < free_at + QUANTUM else MAX_SLEEP)
             if recent:
-                return free_at + GRACE
+                return free_at + STALL_LIMIT
             if first_locked(self.fd, 0, 1) == 0:
-                return now + NAP
-            board.served = first
-            board.free_at = now
+                return now + MAX_SLEEP
+            shared.served = first
+            shared.free_at = now
             if self.first_waiter(ticket) >= 0:
                 self.wake_first()

@@ -1,0 +1,50 @@
+"""Finding damage in the search index. One of another version is never read, so it has none to report."""
+
+from contextlib import suppress
+
+from tlstore.results import Problem
+from tlstore.search import index, table
+from tlstore.storage import audit
+from tlstore.storage.engine.connection import DAMAGE, LATEST_REVISION, Tx
+from tlstore.storage.tables.keys import sql_position, sql_sid
+
+_RULES = {
+    "the index is ahead of the store": (
+        "SELECT sid FROM search_marks m JOIN sessions s USING (sid, born) WHERE m.head > s.head "
+        f"OR position > last_position UNION ALL SELECT NULL FROM search_state WHERE revision > {LATEST_REVISION}"
+    ),
+    "the index has skipped it": (
+        "SELECT sid FROM sessions s LEFT JOIN search_marks m USING (sid, born) WHERE s.revision <= "
+        "(SELECT revision FROM search_state) AND (m.head IS NOT s.head OR position IS NOT last_position)"
+    ),
+    "the index has text for position {}, where no message is": (
+        f"SELECT {sql_sid('c.id')}, {sql_position('c.id')} FROM search_content c "
+        f"LEFT JOIN search_marks m ON m.sid = {sql_sid('c.id')} "
+        f"WHERE m.sid IS NULL OR {sql_position('c.id')} > position "
+        "OR (m.born = (SELECT born FROM sessions WHERE sid = m.sid) "
+        f"AND NOT EXISTS (SELECT 1 FROM history WHERE at = c.id) AND NOT {table.sql_unseen_edit('c.id')})"
+    ),
+}
+
+
+def problems(tx: Tx) -> list[Problem]:
+    if table.revision(tx) is None:
+        return []
+    found = [Problem("search", None, text) for text in audit.schema_differences(tx, table.CREATE)]
+    for detail, query in _RULES.items():
+        found += [Problem("search", id, text) for id, text in audit.breaches(tx, audit.Rule("search", detail, query))]
+    return found
+
+
+def file_integrity(tx: Tx) -> list[Problem]:
+    """SQLite's findings for the whole file. Those that the index's tables give alone are of the kind `search`."""
+    with suppress(*DAMAGE):
+        # FTS5 would check against the segments that this connection saw last. A query makes it reload them.
+        table.matches(tx, ["tlstore"], 0, 1)
+    found = audit.integrity(tx)
+    in_index = audit.table_integrity(tx, table.TABLES) if found else []
+    return [Problem("search" if text in in_index else "integrity", None, text) for text in found]
+
+
+def is_misindexed(tx: Tx, at: int, raw: bytes) -> bool:
+    return table.text_at(tx, at) != index.indexed_text(raw) and table.is_current(tx, at)

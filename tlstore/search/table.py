@@ -1,0 +1,140 @@
+"""The index's tables: the FTS5 table of message text, a mark for each session, and the state of the whole."""
+
+from typing import NamedTuple
+
+from tlstore.storage.engine.connection import DamageError, Tx
+from tlstore.storage.tables.keys import at_of, span, sql_position, sql_sid
+from tlstore.storage.tables.messages import BATCH_ROWS
+
+# Raise this when the tables or the indexed text change. An index of another version is rebuilt.
+_VERSION = 2
+_TOKENIZER = "unicode61", "remove_diacritics", "0", "categories", "L* N* M* Co So"
+# The table keeps its own copy of the text, because erasing a row's terms takes the text that they came from.
+CREATE_FTS = f'CREATE VIRTUAL TABLE search USING fts5(text, tokenize = "{" ".join(map(repr, _TOKENIZER))}")'
+CREATE = f"""
+{CREATE_FTS};
+INSERT INTO search (search, rank) VALUES ('secure-delete', 1);
+CREATE TABLE search_marks (sid INTEGER PRIMARY KEY, born INTEGER, head INTEGER, edit INTEGER, position INTEGER);
+CREATE TABLE search_state (version INTEGER, revision INTEGER, erased_rows INTEGER, merge_state TEXT);
+INSERT INTO search_state VALUES ({_VERSION}, 0, 0, 'clean')
+"""
+TABLES = "search", "search_marks", "search_data", "search_idx", "search_content", "search_docsize", "search_config"
+# 0.1.0 leaves `search_state` behind when it drops an index, so that table alone is no sign of one.
+_EXISTS = f"SELECT 1 FROM sqlite_schema WHERE name IN {TABLES!r}"
+_EDITS = "FROM edits INDEXED BY edits_by_revision WHERE sid = ?"
+
+
+class Mark(NamedTuple):
+    """The index has a lifetime's messages up to `position`, with the edits up to (`head`, `edit`) applied."""
+
+    born: int
+    head: int
+    edit: int
+    position: int
+
+
+def exists(tx: Tx) -> bool:
+    """Whether there is an index, of any version and in any state."""
+    return tx.value(_EXISTS) is not None
+
+
+def revision(tx: Tx) -> int | None:
+    """The revision up to which every change is indexed, or None if there is no index of this version."""
+    if not exists(tx) or mark_of(tx, 0) is not None:  # Version 1 kept its state in a mark for sid 0.
+        return None
+    marks_intact = "EXISTS (SELECT 1 FROM search_marks) OR NOT EXISTS (SELECT 1 FROM search_docsize)"
+    version, reached = tx.row(f"SELECT version, revision FROM search_state WHERE {marks_intact}") or (None, None)
+    if not isinstance(reached, int):
+        raise DamageError("the search index has lost its record of what it holds")
+    return reached if version == _VERSION else None
+
+
+def has_reached(tx: Tx, wanted: int) -> bool:
+    return (reached := revision(tx)) is not None and reached >= wanted
+
+
+def advance(tx: Tx, to: int) -> None:
+    tx.run("UPDATE search_state SET revision = ?1 WHERE revision < ?1", to)
+
+
+def create(tx: Tx) -> None:
+    """Make an empty index, unless there is one of this version."""
+    if revision(tx) is None:
+        drop(tx)
+        tx.rows(CREATE)
+
+
+def drop(tx: Tx) -> None:
+    """Remove the index in any state. `DROP TABLE` would refuse an FTS5 table that it cannot open."""
+    try:
+        tx.rows("PRAGMA writable_schema = ON; DELETE FROM sqlite_schema WHERE name = 'search'")
+    finally:
+        tx.rows("PRAGMA writable_schema = RESET")
+    # Creating a table makes every connection reread the schema, even if none is left to drop.
+    tx.rows("CREATE TABLE IF NOT EXISTS search_marks (sid)")
+    for name in (*TABLES, "search_state"):
+        tx.rows(f"DROP TABLE IF EXISTS {name}")
+
+
+def mark_of(tx: Tx, sid: int) -> Mark | None:
+    row = tx.row("SELECT born, head, edit, position FROM search_marks WHERE sid = ?", sid)
+    return None if row is None else Mark(*row)
+
+
+def set_mark(tx: Tx, sid: int, mark: Mark) -> None:
+    tx.run("INSERT OR REPLACE INTO search_marks VALUES (?, ?, ?, ?, ?)", sid, *mark)
+
+
+def edits_after(tx: Tx, sid: int, mark: Mark) -> list[tuple[int, int]]:
+    """The next (revision, position) pairs that a mark has not seen."""
+    select = f"SELECT revision, {sql_position()} {_EDITS} AND"
+    return tx.rows(
+        f"{select} revision = ? AND at > ? ORDER BY at LIMIT ?", sid, mark.head, at_of(sid, mark.edit), BATCH_ROWS
+    ) or tx.rows(f"{select} revision > ? ORDER BY revision, at LIMIT ?", sid, mark.head, BATCH_ROWS)
+
+
+def edited_since(tx: Tx, sid: int, head: int, ats: list[int]) -> bool:
+    sql = f"SELECT 1 {_EDITS} AND revision > ? AND at BETWEEN ? AND ? LIMIT 1"
+    return bool(ats) and tx.value(sql, sid, head, min(ats), max(ats)) is not None
+
+
+def sql_unseen_edit(at: str) -> str:
+    """Whether the message at a key has an edit that the mark `m` has not seen."""
+    return f"EXISTS (SELECT 1 FROM edits e WHERE at = {at} AND (e.revision, {sql_position()}) > (m.head, m.edit))"
+
+
+_IS_CURRENT = (
+    f"SELECT NOT {sql_unseen_edit('?1')} FROM search_marks m JOIN sessions USING (sid, born) "
+    f"WHERE sid = {sql_sid('?1')}"
+)
+
+
+def is_current(tx: Tx, at: int) -> bool:
+    """Whether an indexed row still stands for the message at its key."""
+    return bool(tx.value(_IS_CURRENT, at))
+
+
+def text_at(tx: Tx, at: int) -> str:
+    return str(tx.value("SELECT c0 FROM search_content WHERE id = ?", at) or "")
+
+
+def add(tx: Tx, texts: list[tuple[int, str]]) -> None:
+    tx.run_many("INSERT INTO search (rowid, text) VALUES (?, ?)", [row for row in sorted(texts) if row[1]])
+
+
+def tokens(tx: Tx, text: str) -> list[str]:
+    return tx.tokenize(text, *_TOKENIZER)
+
+
+def matches(tx: Tx, phrases: list[str], sid: int | None, limit: int) -> list[int]:
+    """The best rows that have the words of every phrase, the newest first among equals."""
+    within, bounds = ("", ()) if sid is None else ("AND rowid BETWEEN ? AND ?", span(sid))
+    if tokens(tx, " ".join(phrases)):
+        query = " ".join('"{}"'.format(phrase.replace('"', '""')) for phrase in phrases)
+        sql = f"SELECT rowid FROM search WHERE search MATCH ? {within} ORDER BY bm25(search), rowid DESC LIMIT ?"
+    elif query := max((phrase.strip() for phrase in phrases), key=len):
+        # Punctuation alone, such as `=>`, has no entry in the index.
+        sql = f"SELECT rowid FROM search_content WHERE instr(c0, ?) {within} ORDER BY rowid DESC LIMIT ?"
+    else:
+        return []
+    return [at for (at,) in tx.rows(sql, query, *bounds, limit)]

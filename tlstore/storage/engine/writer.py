@@ -1,0 +1,188 @@
+"""The writer's state machine: its locks, connection, transaction, savepoints and hooks.
+
+    idle --lock--> locked --begin--> writing --commit--> locked --end--> idle
+
+`end` leads to idle from any state. An interrupt can arrive at any call, so `end` is repeatable, and callers run it
+through `complete`. Several writes share one commit by each taking a `Savepoint` between `begin` and `commit`.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable
+
+import apsw
+
+from tlstore.errors import Error, InvalidInput, StorageError, Unsupported
+from tlstore.storage.engine._cleanup import combined, complete
+from tlstore.storage.engine.connection import FAILURES, MEMORY, Options, Tx, failed_commit, timed_out, translate
+from tlstore.storage.engine.opening import connect, sync_recovered
+from tlstore.storage.locks._owned_lock import OwnedLock
+from tlstore.storage.locks.writer_queue import WriterQueue
+
+_Hooks = list[Callable[[], object]]
+_MAX_CACHED_HEADERS = 1024
+
+
+class Writer:
+    def __init__(self, options: Options, check_usable: Callable[[], None]) -> None:
+        self._options, self._check_usable = options, check_usable
+        self.queue = WriterQueue(options.path, enabled=options.path != MEMORY and not options.readonly)
+        self.tx: Tx | None = None
+        self._due: _Hooks = []  # The hooks of the transaction that has just ended, last first.
+        # A commit hook may add work here. The same thread does it once the lock is free, so it may write.
+        self.afterwards: _Hooks = []
+        self.reset_locks()
+
+    def reset_locks(self) -> None:
+        # Threads pass the gate to reach the mutex, so the last holder cannot jump back in ahead of a waiter.
+        self.gate, self.mutex = OwnedLock(), OwnedLock()
+
+    def lock(self, timeout: float) -> Tx:
+        """Exclude other threads, then other processes, and return the connection. Even if this raises, call `end`."""
+        options, deadline = self._options, time.monotonic() + timeout
+        try:
+            locked = self.gate.acquire(timeout) and self.mutex.acquire(deadline - time.monotonic())
+        finally:
+            self.gate.release()
+        self._check_usable()
+        try:
+            if not locked or not self.queue.acquire(deadline - time.monotonic()):
+                raise timed_out(options.path, options.timeout)
+            if (tx := self.tx) is None:
+                tx = self.tx = connect(options, writer=True)
+                sync_recovered(tx, options)
+        except FAILURES as error:
+            raise translate(error, options) from error
+        tx.busy_timeout = deadline - time.monotonic()
+        return tx
+
+    def begin(self, timeout: float) -> Tx:
+        if self._options.readonly:
+            raise Unsupported(f"{self._options.path} was opened with readonly=True")
+        tx = self.lock(timeout)
+        try:
+            tx.run("BEGIN IMMEDIATE")
+            known, tx.known_version = tx.known_version, -1
+            if tx.connection.data_version() != known or len(tx.headers) > _MAX_CACHED_HEADERS:
+                tx.load_store_state()
+        except FAILURES as error:
+            raise translate(error, tx) from error
+        tx.committed_revision, tx.now = tx.revision, time.time()
+        tx.writing = tx.remembers = True
+        return tx
+
+    def current(self) -> Tx:
+        """The calling thread's transaction, if it can still commit."""
+        if (tx := self.tx) is None or not tx.writing or not self.mutex.is_mine():
+            self._check_usable()
+            raise InvalidInput(
+                f"{self._options.path}: this call is neither inside its thread's transaction nor clear of it; "
+                "end a transaction on the thread that began it, and do not write from a signal handler"
+            )
+        _check_alive(tx)
+        return tx
+
+    def commit(self) -> None:
+        tx = self.current()
+        try:
+            tx.run("COMMIT")
+        except apsw.Error as error:
+            raise failed_commit(error, tx) from error
+        self._due, tx.on_commit, tx.on_rollback, tx.writing = tx.on_commit[::-1], [], [], False
+        tx.known_version = tx.connection.data_version()
+
+    def end(self) -> None:
+        """Roll back whatever was not committed, run the hooks, and release whatever was locked."""
+        if not self.mutex.is_mine():
+            return
+        if (tx := self.tx) is not None:
+            tx.remembers = False
+            if tx.writing:
+                self._due, tx.on_commit, tx.on_rollback, tx.writing = tx.on_rollback, [], [], False
+                tx.failure, tx.depth = None, 0
+            if tx.connection.in_transaction and not tx.roll_back() and tx.path != MEMORY:
+                self.tx = None
+                tx.discard()
+        self.queue.release()
+        if self._due:
+            _run_hooks(self._due, 0)
+        later, self.afterwards[:] = self.afterwards[:], ()
+        self.mutex.release()
+        for work in later:
+            work()
+
+
+class Savepoint:
+    """A write inside another. If it cannot be undone alone, nothing of the transaction commits."""
+
+    __slots__ = ("_commit_hooks", "_depth", "_open", "_revision", "_rollback_hooks", "_tx", "cause")
+
+    def __init__(self, tx: Tx) -> None:
+        # Named by depth, so that one left behind by an interrupt is never taken for an outer one.
+        self._tx, self._depth, self._open = tx, tx.depth, False
+        self._commit_hooks, self._rollback_hooks, self._revision = len(tx.on_commit), len(tx.on_rollback), tx.revision
+        self.cause: Error | None = None
+
+    def begin(self) -> Tx:
+        tx = self._tx
+        self._run(f"SAVEPOINT s{self._depth}")
+        self._open, tx.depth = True, self._depth + 1
+        tx.now = time.time()
+        return tx
+
+    def release(self) -> None:
+        _check_alive(self._tx)
+        self._open = False
+        self._run(f"RELEASE s{self._depth}")
+
+    def end(self) -> None:
+        tx = self._tx
+        tx.depth = self._depth
+        if not self._open or not tx.writing:
+            return
+        del tx.on_commit[self._commit_hooks :]
+        _run_hooks(tx.on_rollback, self._rollback_hooks)
+        tx.headers.clear()
+        try:
+            if tx.failure is None:
+                tx.run(f"ROLLBACK TO s{self._depth}")
+                tx.load_store_state()
+                tx.revision, self._open = self._revision, False
+                tx.run(f"RELEASE s{self._depth}")
+        except (apsw.Error, Unsupported) as error:
+            forbid_commit(tx, self.cause or error)
+
+    def _run(self, sql: str) -> None:
+        try:
+            self._tx.run(sql)
+        except apsw.Error as error:
+            failure = translate(error, self._tx)
+            forbid_commit(self._tx, failure)
+            raise failure from error
+
+
+def forbid_commit(tx: Tx, cause: Exception) -> None:
+    """Keep a transaction from committing. A callback may swallow the error, and what follows must not land alone."""
+    tx.failure = tx.failure or str(cause).removeprefix(f"{tx.path}: ")
+    if not tx.connection.in_transaction:
+        with contextlib.suppress(apsw.Error):
+            tx.run("BEGIN")
+
+
+def _check_alive(tx: Tx) -> None:
+    if tx.failure is not None or not tx.writing or not tx.connection.in_transaction:
+        cause = "" if tx.failure is None else f" ({tx.failure})"
+        raise StorageError(f"{tx.path}: an earlier failure{cause} rolled the whole transaction back; retry it")
+
+
+def _run_hooks(hooks: _Hooks, keep: int) -> None:
+    """Run and remove all but the first `keep` hooks, last first. One that fails does not stop the others."""
+    errors = []
+    while len(hooks) > keep:
+        try:
+            complete(hooks[-1])
+        except BaseException as error:
+            errors.append(error)
+        hooks.pop()
+    if errors:
+        raise combined(errors)
