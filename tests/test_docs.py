@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 import tlstore
-from tlstore.operations import Operations
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -49,7 +48,7 @@ def test_the_api_page_has_every_public_name(repo):
     session = repo.create("chat")
     with repo.acquire("chat", "run") as run:
         things = [repo, run, repo.durable("chat"), session, tlstore.Message({})]
-        things += [getattr(repo, name) for name, value in vars(Operations).items() if isinstance(value, property)]
+        things += [value for name, value in vars(repo).items() if name not in ("_access", "persistence")]
         names = {name for thing in things for name in dir(thing) if not name.startswith("_")}
     for name in tlstore.__all__:
         exported = getattr(tlstore, name)

@@ -13,21 +13,19 @@ from tlstore.model.session import Session
 from tlstore.results import Capabilities, Deletion, Turn, TurnCommit, TurnOutcome
 from tlstore.storage.engine.connection import MEMORY
 from tlstore.storage.schema import LADDER
-from tlstore.transaction.access import Access
+from tlstore.transaction.access import Access, Handle
 from tlstore.transcript import drafts, reading, snapshots, turns
 
 if TYPE_CHECKING:
     from pathlib import Path
 
 
-class DurableSession:
+class DurableSession(Handle):
     """A handle on one lifetime of a session. It holds no state, so it is never stale.
 
     Every call raises `SessionDeleted` once that lifetime is over. A change to the transcript raises
     `SessionBusy` while another run holds the lease, and any call through a run that lost it raises `Fenced`.
     """
-
-    __slots__ = ("_access", "_header")
 
     def __init__(self, access: Access, header: Header) -> None:
         self._access, self._header = access, header

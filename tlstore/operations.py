@@ -22,13 +22,13 @@ from tlstore.model.session import Session
 from tlstore.port import StorePersistence
 from tlstore.results import Change, Deletion, SaveResult, SearchHit, SessionSummary
 from tlstore.scheduling import leases
-from tlstore.transaction.access import Access
+from tlstore.transaction.access import Access, Handle
 from tlstore.transcript import branches, listing, rewrites, saving, snapshots
 from tlstore.transcript.listing import Feed
 from tlstore.transcript.reading import position_of
 
 
-class Operations:
+class Operations(Handle):
     """Each call is one transaction, and may be made from any thread.
 
     A write raises `Timeout` if the lock stays taken, and `StorageError` if the disk fails. A change to a
@@ -37,53 +37,17 @@ class Operations:
     """
 
     def __init__(self, access: Access) -> None:
-        self._access = access
+        super().__init__(access)
+        self.children = Children(access)
+        self.inbox = Inbox(access)
+        self.loops = Loops(access)
+        self.permissions = Permissions(access)
+        self.questions = Questions(access)
+        self.records = Records(access)
+        self.state = SharedState(access)
+        self.tasks = Tasks(access)
+        self.usage = Usage(access)
         self.persistence = StorePersistence(access)
-
-    @property
-    def tasks(self) -> Tasks:
-        """Task lists."""
-        return Tasks(self._access)
-
-    @property
-    def permissions(self) -> Permissions:
-        """Permission postures."""
-        return Permissions(self._access)
-
-    @property
-    def questions(self) -> Questions:
-        """Questions and approvals."""
-        return Questions(self._access)
-
-    @property
-    def children(self) -> Children:
-        """Waits for child sessions."""
-        return Children(self._access)
-
-    @property
-    def inbox(self) -> Inbox:
-        """Input for a session."""
-        return Inbox(self._access)
-
-    @property
-    def loops(self) -> Loops:
-        """Commands to a child's loop."""
-        return Loops(self._access)
-
-    @property
-    def usage(self) -> Usage:
-        """Usage records."""
-        return Usage(self._access)
-
-    @property
-    def state(self) -> SharedState:
-        """Values that outlive sessions."""
-        return SharedState(self._access)
-
-    @property
-    def records(self) -> Records:
-        """A framework's own bytes."""
-        return Records(self._access)
 
     def transaction(self) -> contextlib.AbstractContextManager[None]:
         """Commit every call that this thread makes inside the block together, or none of them.

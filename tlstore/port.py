@@ -12,7 +12,7 @@ from tlstore.control.tasks import Tasks
 from tlstore.control.usage import Usage
 from tlstore.errors import NotFound, Unsupported
 from tlstore.model.session import Session
-from tlstore.transaction.access import Access
+from tlstore.transaction.access import Handle
 from tlstore.transcript import saving, snapshots
 
 _LEGACY_QUEUE = "pending_messages"
@@ -96,11 +96,8 @@ class RuntimeSessionPersistence(abc.ABC):
         return
 
 
-class StorePersistence(RuntimeSessionPersistence):
+class StorePersistence(Handle, RuntimeSessionPersistence):
     """The port over a repository or a run. Each method is one transaction."""
-
-    def __init__(self, access: Access) -> None:
-        self._access = access
 
     def save_runtime_session(self, session: Session) -> None:
         saving.save(self._access, session, strict=False)

@@ -4,20 +4,16 @@ from collections.abc import Callable, Coroutine
 from copy import copy
 from functools import cached_property, partial, wraps
 from operator import attrgetter
-from typing import Any, Concatenate, Generic, Literal, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypeVar
 
 from tlstore.aio.dispatch import Dispatcher, dispatcher_for
-from tlstore.transaction.access import Access, DeferredAccess
+from tlstore.transaction.access import DeferredAccess, Handle
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class _Sync(Protocol):
-    _access: Access
-
-
-S = TypeVar("S", bound=_Sync, covariant=True)
+S = TypeVar("S", bound=Handle, covariant=True)
 
 
 class AsyncWrapper(Generic[S]):

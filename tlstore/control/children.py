@@ -13,7 +13,7 @@ from tlstore.model.message import MessageLike
 from tlstore.scheduling import holds, queue
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import fields, inbox, sessions
-from tlstore.transaction.access import Access
+from tlstore.transaction.access import Handle
 from tlstore.transaction.session import SessionTx
 
 # Where in a wait the last search for an unfinished child stopped. It is only a hint, and no snapshot holds it.
@@ -74,11 +74,8 @@ def _end_wait(tx: Tx, parent: Header, wait: ChildWait, report: inbox.Item | None
         sessions.touch_control(tx, parent, status="idle")
 
 
-class Children:
+class Children(Handle):
     """A parent's wait for its child sessions, and their reports back."""
-
-    def __init__(self, access: Access) -> None:
-        self._access = access
 
     def wait(
         self,

@@ -13,7 +13,7 @@ from tlstore.scheduling import holds, queue
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import fields, inbox, messages
 from tlstore.storage.tables.inbox import INPUT
-from tlstore.transaction.access import Access
+from tlstore.transaction.access import Access, Handle
 from tlstore.transaction.session import SessionTx
 from tlstore.transcript.saving import Save
 
@@ -88,11 +88,8 @@ def _admit(session: SessionTx) -> list[Message]:
     return [message for message in edit.delta.values() if message and message.id in ids]
 
 
-class Inbox:
+class Inbox(Handle):
     """Input for a session from any thread or process, whether or not a run holds it."""
-
-    def __init__(self, access: Access) -> None:
-        self._access = access
 
     def deliver(self, id: str, message: MessageLike, *, message_id: str | None = None, wake: bool = True) -> Receipt:
         """Queue a message. With `wake` the session becomes ready for `acquire_next`.

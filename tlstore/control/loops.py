@@ -15,7 +15,7 @@ from tlstore.scheduling.leases import RUN_ENDED
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import inbox, sessions
 from tlstore.storage.tables.inbox import LOOP
-from tlstore.transaction.access import Access
+from tlstore.transaction.access import Handle
 from tlstore.transaction.session import SessionTx
 from tlstore.transcript.saving import Save, check_snapshot
 
@@ -71,16 +71,13 @@ def _decide(loop: Loop | None, command: LoopCommand, epoch: int) -> Loop | str:
     return after._replace(bounds=loop.bounds | command.bounds, goal=loop.goal if command.goal is None else command.goal)
 
 
-class Loops:
+class Loops(Handle):
     """A parent's commands to the bounded loop that its child is running.
 
     `by` is the parent's id. A command is bound to the lease epoch `epoch`, by default the present one, and is
     rejected if that run ends first. Repeating an operation id returns its outcome so far; reusing it for another
     command raises `Conflict`.
     """
-
-    def __init__(self, access: Access) -> None:
-        self._access = access
 
     def start(
         self,

@@ -10,7 +10,7 @@ from tlstore.model.limits import check_count, check_id
 from tlstore.model.session import Session
 from tlstore.results import SaveResult
 from tlstore.storage.engine.connection import Tx
-from tlstore.transaction.access import Access
+from tlstore.transaction.access import Handle
 from tlstore.transaction.session import SessionTx
 from tlstore.transcript.saving import Save
 
@@ -34,11 +34,8 @@ def _record(session: SessionTx, values: list[Any]) -> Posture:
     return posture
 
 
-class Permissions:
+class Permissions(Handle):
     """Each session's permission posture. No ordinary save changes it."""
-
-    def __init__(self, access: Access) -> None:
-        self._access = access
 
     def _checked(self, seed: Seed) -> list[Any]:
         """A seed's four values. A revision or time in it is ignored: only the store allocates those."""

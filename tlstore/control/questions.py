@@ -8,7 +8,7 @@ from tlstore.model.control import CLOSED_QUESTIONS, QUESTIONS, Question, is_over
 from tlstore.model.limits import check_id, check_moment
 from tlstore.scheduling import holds, queue
 from tlstore.storage.tables import fields
-from tlstore.transaction.access import Access
+from tlstore.transaction.access import Handle
 from tlstore.transaction.session import SessionTx
 
 
@@ -32,11 +32,8 @@ def _has_call_after(session: SessionTx, call_id: str | None, position: int) -> b
     return any(call.id == call_id for call in holds.open_calls(session.tx, session.header, position))
 
 
-class Questions:
+class Questions(Handle):
     """Questions that a run asks of a person, or of its parent session. Each is answered once and claimed once."""
-
-    def __init__(self, access: Access) -> None:
-        self._access = access
 
     def ask(
         self,

@@ -4,19 +4,16 @@ from collections.abc import Iterable, Mapping
 
 from tlstore.errors import InvalidInput
 from tlstore.model.limits import MESSAGE_BYTES, check_count, check_id, check_key
-from tlstore.transaction.access import Access
+from tlstore.transaction.access import Handle
 from tlstore.transaction.records import SessionRecords
 from tlstore.transaction.session import SessionTx
 
 
-class Records:
+class Records(Handle):
     """Opaque bytes under ordered keys, which are exported and deleted with their session.
 
     Writing them needs the lease, as the transcript does. Every call raises `NotFound` for an unknown session.
     """
-
-    def __init__(self, access: Access) -> None:
-        self._access = access
 
     def put(self, id: str, space: str, items: Mapping[str, bytes], *, replace: bool = True) -> None:
         """Store values. Without `replace`, a key that exists keeps its first value."""

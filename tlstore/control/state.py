@@ -4,14 +4,11 @@ from typing import Any
 
 from tlstore.model.limits import check_id, check_key
 from tlstore.storage.tables import state
-from tlstore.transaction.access import Access
+from tlstore.transaction.access import Handle
 
 
-class SharedState:
+class SharedState(Handle):
     """Namespaced JSON values that outlive sessions, such as a user's or an app's state."""
-
-    def __init__(self, access: Access) -> None:
-        self._access = access
 
     def _name(self, namespace: str, key: str) -> tuple[str, str]:
         return check_id(namespace, "namespace"), self._access.filtered_key(check_key(key))

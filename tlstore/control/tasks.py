@@ -10,7 +10,7 @@ from tlstore.model.limits import check_count, check_id
 from tlstore.model.session import Session
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import fields
-from tlstore.transaction.access import Access
+from tlstore.transaction.access import Handle
 from tlstore.transaction.session import SessionTx
 
 
@@ -49,11 +49,8 @@ def set_in_memory(session: Session, tasks: list[Any], version: int) -> None:
         raise _does_not_rise(session.id, session.task_version, version)
 
 
-class Tasks:
+class Tasks(Handle):
     """Each session's task list: a JSON list and a version, which start as `[]` and 0."""
-
-    def __init__(self, access: Access) -> None:
-        self._access = access
 
     def _checked(self, tasks: object, what: str) -> list[Any]:
         return self._access.filtered(as_list(tasks, what))

@@ -10,7 +10,7 @@ from tlstore.model.limits import METADATA_BYTES, check_id, check_text, shown
 from tlstore.model.message import SDKObject
 from tlstore.storage.engine.connection import Tx, decoded
 from tlstore.storage.tables import sessions, usage
-from tlstore.transaction.access import Access
+from tlstore.transaction.access import Handle
 from tlstore.transaction.session import SessionTx
 
 _PAGE = 500
@@ -37,11 +37,8 @@ def _add_numbers(totals: dict[str, Any], record: dict[str, Any], prefix: str = "
             totals[prefix + key] = totals.get(prefix + key, 0) + value
 
 
-class Usage:
+class Usage(Handle):
     """Each session's append-only log of token usage and cost."""
-
-    def __init__(self, access: Access) -> None:
-        self._access = access
 
     def append(self, id: str, record: Mapping[str, Any] | SDKObject | str, *, key: str | None = None) -> bool:
         """Add a dict or a line of JSON. Returns False, and adds nothing, if the session already has the `key`.

@@ -87,6 +87,13 @@ class DeferredAccess(Access):
         return partial(super().write, body)
 
 
+class Handle:
+    """An object that users hold, whose calls go through one `Access`."""
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+
 def _fenced(lease: Lease, body: Callable[[Tx], T], tx: Tx) -> T:
     lease.fence.check(tx)
     return body(tx)

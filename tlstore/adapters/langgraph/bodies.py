@@ -4,12 +4,7 @@ from typing import Any
 
 from langchain_core import messages as lc
 
-from tlstore.adapters.interface import (
-    MESSAGE_BYTES,
-    Body,
-    copy_tree,
-    exact_copy,
-)
+from tlstore.adapters.interface import MESSAGE_BYTES, Body, copy_tree, exact_copy
 
 _CLASSES: dict[str, type[lc.BaseMessage]] = {
     cls.model_fields["type"].default: cls

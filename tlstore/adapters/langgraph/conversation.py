@@ -2,12 +2,7 @@
 
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 
-from tlstore.adapters.interface import (
-    Encoded,
-    Message,
-    encode_message,
-    shared_body,
-)
+from tlstore.adapters.interface import Encoded, Message, encode_message, shared_body
 from tlstore.adapters.langgraph import bodies
 from tlstore.adapters.langgraph.frames import POOL
 from tlstore.adapters.langgraph.pool import InternPool

@@ -6,12 +6,7 @@ import ormsgpack
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
-from tlstore.adapters.interface import (
-    PersistencePolicy,
-    filter_message,
-    redact,
-    redact_text,
-)
+from tlstore.adapters.interface import PersistencePolicy, filter_message, redact, redact_text
 from tlstore.adapters.langgraph.bodies import class_of, is_message
 from tlstore.adapters.langgraph.frames import Blob, Frame, pack, unpack
 from tlstore.errors import InvalidInput, Unsupported

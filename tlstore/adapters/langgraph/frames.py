@@ -8,13 +8,7 @@ import zlib
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from tlstore.adapters.interface import (
-    MESSAGE_BYTES,
-    StoredSession,
-    check_key,
-    decode_json,
-    encode_json,
-)
+from tlstore.adapters.interface import MESSAGE_BYTES, StoredSession, check_key, decode_json, encode_json
 from tlstore.errors import InvalidInput, StorageError
 
 THREAD, CHECKPOINTS, WRITES, POOL, TRANSCRIPTS = "lg.h", "lg.c", "lg.w", "lg.p", "lg.t"

@@ -8,22 +8,9 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from tlstore.adapters.interface import (
-    Backend,
-    Body,
-    shared_body,
-)
+from tlstore.adapters.interface import Backend, Body, shared_body
 from tlstore.adapters.langgraph import bodies
-from tlstore.adapters.langgraph.encoding import (
-    MISSING,
-    STOCK,
-    Encoder,
-    Entry,
-    Matched,
-    Memory,
-    Serialized,
-    hint_of,
-)
+from tlstore.adapters.langgraph.encoding import MISSING, STOCK, Encoder, Entry, Matched, Memory, Serialized, hint_of
 from tlstore.adapters.langgraph.frames import POOL, THREAD, Frame, Frames
 
 _GROUP = 16

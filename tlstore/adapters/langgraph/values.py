@@ -20,9 +20,7 @@ from typing import Any
 from langgraph.checkpoint.serde.types import _DeltaSnapshot, _TranscriptRef
 from langgraph.types import Send
 
-from tlstore.adapters.interface import (
-    marks_credential,
-)
+from tlstore.adapters.interface import marks_credential
 from tlstore.adapters.langgraph.bodies import is_message
 from tlstore.adapters.langgraph.encoding import Encoder, Memory
 from tlstore.adapters.langgraph.filtering import filtered
