@@ -11,7 +11,7 @@ import tlstore
 from tests.faults.children import Child
 from tests.faults.operations import view
 from tests.messages import contents, user
-from tlstore.storage.engine import database
+from tlstore.storage.engine import writer
 from tlstore.storage.engine.connection import Tx
 
 HUGE = user("x" * 400_000)
@@ -90,7 +90,7 @@ def test_a_transaction_that_swallows_a_full_disk_commits_nothing(repo):
 
 
 def test_without_the_check_the_rest_of_a_dead_transaction_commits(repo, monkeypatch):
-    monkeypatch.setattr(database, "_check_alive", lambda tx: None)
+    monkeypatch.setattr(writer, "_check_alive", lambda tx: None)
     with pytest.raises(pytest.fail.Exception, match="DID NOT RAISE"):
         swallow_a_full_disk(repo)
     assert repo.load("chat").title == "after"
