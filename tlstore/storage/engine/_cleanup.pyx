@@ -13,17 +13,19 @@ cpdef complete(step):
 
     A signal handler can raise anything, so any error earns another call. One that repeats is the step's own.
     """
-    cdef list errors = []
+    try:
+        return step()
+    except BaseException as error:
+        errors = [error]
     while len(errors) < ATTEMPTS:
         try:
             step()
             break
         except BaseException as error:
             errors.append(error)
-            if len(errors) > 1 and isinstance(error, Exception) and type(error) is type(errors[-2]):
+            if isinstance(error, Exception) and type(error) is type(errors[-2]):
                 break
-    if errors:
-        raise combined(errors)
+    raise combined(errors)
 
 
 cpdef combined(list errors):

@@ -39,11 +39,11 @@ class Writer:
 
     def lock(self, timeout: float) -> Tx:
         """Exclude other threads, then other processes, and return the connection. Even if this raises, call `end`."""
-        options, deadline = self._options, time.monotonic() + timeout
+        options, gate, mutex, deadline = self._options, self.gate, self.mutex, time.monotonic() + timeout
         try:
-            locked = self.gate.acquire(timeout) and self.mutex.acquire(deadline - time.monotonic())
+            locked = gate.acquire(timeout) and (mutex.acquire(0) or mutex.acquire(deadline - time.monotonic()))
         finally:
-            self.gate.release()
+            gate.release()
         self._check_usable()
         try:
             if not locked or not self.queue.acquire(deadline - time.monotonic()):
@@ -106,6 +106,9 @@ class Writer:
         self.queue.release()
         if self._due:
             _run_hooks(self._due, 0)
+        if not self.afterwards:
+            self.mutex.release()
+            return
         later, self.afterwards[:] = self.afterwards[:], ()
         self.mutex.release()
         for work in later:

@@ -7,18 +7,19 @@ from threading import RLock
 
 
 cdef class OwnedLock:
-    cdef object lock
+    cdef object lock_acquire, lock_release
     cdef unsigned long owner, depth
 
     def __init__(self):
-        self.lock = RLock()
+        lock = RLock()
+        self.lock_acquire, self.lock_release = lock.acquire, lock.release
 
     cpdef bint is_mine(self):
         return self.depth > 0 and self.owner == <unsigned long>PyThread_get_thread_ident()
 
     cpdef bint acquire(self, timeout=None) except -1:
         """Wait up to `timeout` seconds, or for ever, and return whether the lock was taken. It is reentrant."""
-        if not (self.lock.acquire(False) or self.lock.acquire(True, -1 if timeout is None else max(timeout, 0))):
+        if not (self.lock_acquire(False) or self.lock_acquire(True, -1 if timeout is None else max(timeout, 0))):
             return False
         self.owner = PyThread_get_thread_ident()
         self.depth += 1
@@ -28,7 +29,7 @@ cdef class OwnedLock:
         """Undo one `acquire`, if the calling thread has made one."""
         if self.is_mine():
             self.depth -= 1
-            self.lock.release()
+            self.lock_release()
 
     def __enter__(self):
         self.acquire()
