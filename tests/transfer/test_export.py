@@ -12,10 +12,14 @@ import tlstore
 from tests.messages import assistant, call, result, user
 from tests.transfer.samples import SECRET, contents, exported, fill, jsonl, lines_of, portable, problems
 from tlstore import PersistencePolicy, transfer
-from tlstore.storage import dump
+from tlstore.storage.tables import registry
+from tlstore.transfer.native import dump
 
 # What each store numbers for itself.
 OWN_COLUMNS = {"sid", "at", "born", "revision", "head", "control", "rewound", "removed"}
+# These describe a file, not its sessions.
+LOCAL = {"deletions", "edits", "settings", "search"}
+DUMPED = {part for table in registry.TABLES if table.name not in LOCAL for part in table.parts}
 
 
 def tables(path):
@@ -28,8 +32,8 @@ def tables(path):
 def test_every_table_of_the_schema_is_exported_or_known_to_be_local(repo, path):
     fill(repo)
     stored = tables(path)
-    assert stored.keys() == dump.DUMPED | dump.LOCAL
-    assert [name for name in dump.DUMPED if not stored[name]] == []
+    assert stored.keys() == DUMPED | LOCAL - {"search"}
+    assert [name for name in DUMPED if not stored[name]] == []
 
 
 def test_every_column_comes_back_the_same(repo, path, target, load):
@@ -41,7 +45,7 @@ def test_every_column_comes_back_the_same(repo, path, target, load):
         return sorted(repr({name: row[name] for name in row if name not in OWN_COLUMNS}) for row in table)
 
     # A draft's chunks are joined.
-    for name in dump.DUMPED - {"drafts"}:
+    for name in DUMPED - {"drafts"}:
         assert rows(after[name]) == rows(before[name]), name
     assert portable(target) == portable(repo)
     assert target.check() == []
@@ -225,9 +229,9 @@ def test_an_import_killed_inside_a_session_leaves_none_of_it(repo, tmp_path):
     fill(repo)
     transfer.export(repo, tmp_path / "all.jsonl")
     dies = (
-        "import os, tlstore, tlstore.transfer, tlstore.storage.dump as dump\n"
-        "add = dump.Loader.add\n"
-        "dump.Loader.add = lambda self, kind, row: os._exit(9) if kind == 'usage' else add(self, kind, row)\n"
+        "import os, tlstore, tlstore.transfer, tlstore.storage.tables.registry as registry\n"
+        "add = registry.Table.insert\n"
+        "registry.Table.insert = lambda self, *row: os._exit(9) if self.kind == 'usage' else add(self, *row)\n"
         "tlstore.transfer.import_paths(tlstore.open('new.db'), 'all.jsonl')"
     )
     assert subprocess.run([sys.executable, "-c", dies], cwd=tmp_path).returncode == 9
@@ -300,7 +304,7 @@ def test_a_write_during_a_dump_is_not_half_seen(repo, target, load, monkeypatch)
 
 
 def test_more_rows_than_a_page_all_come_out(repo, target, load, monkeypatch):
-    monkeypatch.setattr(dump, "_KEYS_PAGE", 1)
+    monkeypatch.setattr(registry, "_KEYS_PAGE", 1)
     fill(repo)
     paged = exported(repo)
     monkeypatch.undo()

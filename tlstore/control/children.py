@@ -6,7 +6,7 @@ from typing import get_args
 
 from tlstore.control.inbox import encode_input
 from tlstore.errors import Conflict, InvalidInput
-from tlstore.model.control import GUARDED, ChildStatus, ChildWait, WaitPolicy, wait_in
+from tlstore.model.control import GUARDED, WAIT_CURSOR, ChildStatus, ChildWait, WaitPolicy, wait_in
 from tlstore.model.header import Header
 from tlstore.model.limits import check_id, check_moment, shown
 from tlstore.model.message import MessageLike
@@ -17,7 +17,6 @@ from tlstore.transaction.access import Handle
 from tlstore.transaction.session import SessionTx
 
 # Where in a wait the last search for an unfinished child stopped. It is only a hint, and no snapshot holds it.
-_CURSOR = "wait-cursor"
 
 
 def _outcome(tx: Tx, parent_id: str, id: str) -> ChildStatus | None:
@@ -49,10 +48,10 @@ def _is_satisfied_by(tx: Tx, parent: Header, wait: ChildWait, outcome: ChildStat
     """`_is_satisfied` after one more awaited child finishes, without looking at every other child again."""
     if _ends_early(wait, outcome):
         return True
-    start = fields.get(tx, parent, _CURSOR, "", 0)
+    start = fields.get(tx, parent, WAIT_CURSOR, "", 0)
     index = _unfinished(tx, parent, wait, start)
     if index not in (None, start):
-        fields.put(tx, parent, _CURSOR, "", index)
+        fields.put(tx, parent, WAIT_CURSOR, "", index)
     return index is None
 
 

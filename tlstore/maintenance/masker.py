@@ -6,11 +6,9 @@ from typing import Any, TypeVar
 from tlstore.model.codec import encode
 from tlstore.model.limits import LARGEST_INTEGER
 from tlstore.model.redaction import escaped_forms, mask_bytes, redact, replace_text
+from tlstore.storage.tables.shapes import Structure
 
 T = TypeVar("T")
-
-# The parts of the store's own structures that hold a user's values. The rest are names that it relies on.
-_USER_KEYS = frozenset({"payload", "answer", "goal", "executor_mapping", "reason"})
 
 
 class Masker:
@@ -23,9 +21,9 @@ class Masker:
         # Any way of writing the text in JSON has its longest run of plain characters.
         self._core = max(re.findall(r"[ !#-.0-\[\]-~]*", text or ""), key=len).encode()
 
-    def may_change(self, raw: bytes) -> bool:
-        """A quick look at JSON, before decoding it."""
-        return self._core in raw
+    def may_change(self, stored: object) -> bool:
+        """A quick test of a stored value, before it is decoded."""
+        return self._core in stored if isinstance(stored, bytes) else self._core.decode() in str(stored)
 
     def tree(self, value: T) -> T:
         return redact(value) if self._text is None else replace_text(value, self._text)
@@ -41,20 +39,23 @@ class Masker:
             return any(map(self.in_number, value.values() if isinstance(value, dict) else value))
         return type(value) in (int, float) and (self._text or "").encode() in encode(value, "", LARGEST_INTEGER)
 
-    def user_parts(self, value: Any) -> Any:
+    def user_parts(self, value: Any, user_keys: Structure) -> Any:
         """One of the store's own structures, with only the user's values in it masked."""
         if not isinstance(value, dict):
             return value
-        masked = {key: self.tree(item) if key in _USER_KEYS else self.user_parts(item) for key, item in value.items()}
+        masked = {
+            key: self.tree(item) if key in user_keys else self.user_parts(item, user_keys)
+            for key, item in value.items()
+        }
         return value if all(masked[key] is item for key, item in value.items()) else masked
 
-    def in_names(self, value: Any) -> bool:
+    def in_names(self, value: Any, user_keys: Structure) -> bool:
         """Whether one of the store's own structures has the text in a name."""
         if isinstance(value, dict):
-            return any(self.in_names(item) for key, item in value.items() if key not in _USER_KEYS)
+            return any(self.in_names(item, user_keys) for key, item in value.items() if key not in user_keys)
         return self.finds(value)
 
-    def opaque(self, raw: bytes) -> bytes:
+    def binary(self, raw: bytes) -> bytes:
         """Bytes in any format, masked without changing a length that the format may record."""
         masked = raw
         if self._text is not None:
@@ -65,5 +66,5 @@ class Masker:
         return raw if masked == raw else masked
 
     def may_remain(self, raw: bytes) -> bool:
-        """Whether `opaque` may have had to leave a credential."""
+        """Whether `binary` may have had to leave a credential."""
         return self._text is None and mask_bytes.may_hide_credential(raw)

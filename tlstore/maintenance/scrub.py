@@ -3,31 +3,29 @@
 Each batch is searched without the write lock. Only rows that hold something are read again and rewritten under it.
 """
 
-import time
-from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
-from tlstore.errors import SessionBusy, SessionDeleted
+from tlstore.errors import SessionBusy, SessionDeleted, StorageError
 from tlstore.maintenance.masker import Masker
 from tlstore.maintenance.purge import purge
-from tlstore.model.codec import decode, encode
-from tlstore.model.control import GUARDED, METADATA
+from tlstore.maintenance.walk import each_session
 from tlstore.model.header import Header
-from tlstore.model.limits import LARGEST_INTEGER, check_id
-from tlstore.model.message import Message, encode_message, shared_body
+from tlstore.model.limits import check_id
+from tlstore.model.message import Message, encode_message
 from tlstore.results import Progress, Scrubbed
-from tlstore.scheduling import leases
-from tlstore.storage import inventory, values
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables import inbox, messages, sessions, turns
-from tlstore.storage.tables.keys import MAX_POSITION
-from tlstore.storage.values import Row, Table
+from tlstore.storage.tables import messages, registry, sessions
+from tlstore.storage.tables.keys import position_at
+from tlstore.storage.tables.messages import BATCH_BYTES, BATCH_ROWS
+from tlstore.storage.tables.registry import RowKey, Table, Values, size_of
+from tlstore.storage.tables.shapes import Content, Structure
 from tlstore.transaction import cached
 from tlstore.transaction.access import Access
 from tlstore.transaction.session import SessionTx
 
-T = TypeVar("T")
+# The masked values of the columns that change in each row, with JSON decoded.
+_Changes = dict[RowKey, Values]
 
 _NAMED = 10
 _LEASED = "is still in leased sessions, so scrub again when their runs end"
@@ -35,8 +33,6 @@ _NAMES = "is part of an id or a key, which cannot change, in"
 _NUMBERS = "is part of a number in"
 _DAMAGED = "may be in damaged rows (run `tlstore check`) of"
 _PICKLED = "may be in pickled records, under a key such as `password`; scrub that value as the text, in"
-_FEED = "is in the ids of deleted sessions, which the change feed keeps"
-_STATE = "the shared state"
 
 
 def scrub(access: Access, text: str | None, id: str | None, dry_run: bool, progress: Progress | None) -> Scrubbed:
@@ -45,7 +41,12 @@ def scrub(access: Access, text: str | None, id: str | None, dry_run: bool, progr
     if not dry_run:
         access.write(lambda tx: None)  # A read-only store refuses, whatever it holds.
     try:
-        job.run(only, progress or (lambda done, total: None))
+        if only is None:
+            job.store(progress)
+        else:
+            job.session(only)
+            if progress is not None:
+                progress(1, 1)
     except BaseException:
         if job.count and not dry_run:
             purge(access.database, edits=True)
@@ -62,167 +63,124 @@ def _listed(places: list[str]) -> str:
 
 
 class _Scrub:
+    """`left` has the places where the text remains, by reason. A `known` of None stands for the store's own tables."""
+
     def __init__(self, access: Access, masker: Masker, dry_run: bool) -> None:
         self.access, self.masker, self.dry_run = access, masker, dry_run
         self.ids: dict[str, None] = {}
         self.count = 0
         self.left: dict[str, dict[str, None]] = {}
-        self._place = _STATE
 
-    def _leave(self, what: str) -> None:
-        self.left.setdefault(what, {})[self._place] = None
+    def store(self, progress: Progress | None) -> None:
+        for header in each_session(self.access, progress):
+            self.session(header)
+        for table in registry.with_rows(of_store=True):
+            self._table(table, None)
 
-    def run(self, only: Header | None, progress: Progress) -> None:
-        read = self.access.read
-        if only is not None:
-            self._session(only)
-            progress(1, 1)
-            return
-        done, total, sid = 0, read(inventory.session_count), 0
-        while (header := read(partial(sessions.after_sid, sid=sid))) is not None:
-            self._session(header)
-            done, sid = done + 1, header.sid
-            progress(done, max(done, total))
-        self._place = _STATE
-        self._table(None, values.STATE)
-        after = 0
-        while page := read(partial(values.deleted_ids, after=after)):
-            for _, id in page:
-                if self.masker.finds(id):
-                    self._place = repr(self.masker.tree(id))
-                    self._leave(_FEED)
-            after = page[-1][0]
-
-    def _session(self, known: Header) -> None:
-        self._place = repr(self.masker.tree(known.id))
+    def session(self, known: Header) -> None:
         try:
-            self._messages(known)
-            for table in (values.FIELDS, values.INBOX, values.USAGE, values.RECORDS):
-                self._table(known, table)
-            self._change(known, self._read(known, self._find_in_header), self._mask_header)
+            for table in registry.with_rows():
+                self._table(table, known)
         except SessionBusy:
-            self._leave(_LEASED)
+            self._leave(_LEASED, repr(self.masker.tree(known.id)))
         except SessionDeleted:
             pass
 
-    def _read(self, known: Header, body: Callable[[Tx, Header], T]) -> T:
-        return self.access.read(lambda tx: body(tx, sessions.get_lifetime(tx, known)))
+    def _leave(self, reason: str, place: str) -> None:
+        self.left.setdefault(reason, {})[place] = None
 
-    def _change(self, known: Header, found: int, mask: Callable[[Tx, Header], int]) -> None:
-        """Mask what a look has found, and make every cache and snapshot of the session follow."""
+    def _table(self, table: Table, known: Header | None) -> None:
+        after: RowKey | None = None
+        while True:
+            keys, after = self.access.read(partial(self._search, table, known, after))
+            run = self.access.read if self.dry_run else self.access.write
+            if keys and (count := run(partial(self._rewrite, table, known, keys))):
+                self.count += count
+                if known is not None:
+                    self.ids[known.id] = None
+            if after is None:
+                return
 
-        def body(tx: Tx) -> int:
-            header = sessions.get_lifetime(tx, known)
-            if leases.is_leased(header, time.time()):
-                raise leases.busy(header)
-            if self.dry_run:
-                return found
-            sessions.touch_control(tx, header, context_epoch=header.context_epoch + (known.id not in self.ids))
-            tx.on_commit.append(partial(cached.evict, self.access.database.cache, header))
-            return mask(tx, header)
+    def _search(
+        self, table: Table, known: Header | None, after: RowKey | None, tx: Tx
+    ) -> tuple[list[RowKey], RowKey | None]:
+        """The rows of the next batch that have something to mask, and the batch's last key if there may be more."""
+        sid = 0 if known is None else sessions.get_lifetime(tx, known).sid
+        keys, size = list[RowKey](), 0
+        for count, (key, values) in enumerate(table.scan(tx, sid, after), 1):
+            if self._masked_columns(table, known, values):
+                keys.append(key)
+            size += size_of(values)
+            if count >= BATCH_ROWS or size >= BATCH_BYTES:
+                return keys, key
+        return keys, None
 
-        if found and (count := (self.access.read if self.dry_run else self.access.write)(body)):
-            self.ids[known.id] = None
-            self.count += count
+    def _rewrite(self, table: Table, known: Header | None, keys: list[RowKey], tx: Tx) -> int:
+        """Mask rows as they are by now, and return how many values that was."""
+        session = None if known is None else SessionTx.get(self.access, tx, known).without_lease()
+        if session is not None:
+            session.check_lease()
+        rows = ((key, table.get(tx, 0 if known is None else known.sid, key)) for key in keys)
+        changes = {key: new for key, values in rows if values and (new := self._masked_columns(table, known, values))}
+        if changes and not self.dry_run:
+            if session is None:
+                _write_rows(tx, None, table, changes)
+            else:
+                _write_session(session, table, changes, first=session.header.id not in self.ids)
+        return sum(map(len, changes.values())) if table is sessions.TABLE else len(changes)
 
-    def _decoded(self, raw: bytes | None) -> Any:
-        """The value, or None if it cannot hold the text."""
+    def _masked_columns(self, table: Table, known: Header | None, values: Values) -> Values:
+        """The columns of a row that change. Notes what has to stay."""
+        masker, reasons = self.masker, list[str]()
+        if not any(masker.may_change(values[name]) for name in table.contents):
+            return {}
         try:
-            value = decode(raw) if raw is not None and self.masker.may_change(raw) else None
-        except (ValueError, RecursionError):
-            self._leave(_DAMAGED)
-            return None
-        if self.masker.in_number(value):
-            self._leave(_NUMBERS)
-        return value
+            old = table.decode(values)
+            new = table.masked(old, partial(self._mask, reasons))
+        except StorageError:
+            old, new, reasons = {}, {}, [_DAMAGED]
+        for reason in reasons:
+            names = {name: masker.tree(value) if isinstance(value, str) else value for name, value in values.items()}
+            self._leave(reason, table.describe(names) if known is None else repr(masker.tree(known.id)))
+        return {name: value for name, value in new.items() if value is not old[name]}
 
-    def _messages(self, known: Header) -> None:
-        def look(after: int, tx: Tx, header: Header) -> tuple[int | None, list[str]]:
-            rows = messages.bodies(tx, (header.sid << 32) + after, (header.sid << 32) + MAX_POSITION)
-            holding = (
-                at for at, raw in rows if isinstance(body := self._decoded(raw), dict) and self.masker.finds(body)
-            )
-            found = (messages.at(tx, header, at & MAX_POSITION) for at in holding)
-            return rows[-1][0] & MAX_POSITION if rows else None, [message.id for message in found if message]
+    def _mask(self, reasons: list[str], content: Content | Structure, value: Any) -> Any:
+        masker = self.masker
+        if content is Content.NAME:
+            if masker.finds(value):
+                reasons.append(_NAMES)
+            return value
+        if content is Content.BYTES:
+            if masker.may_remain(value):
+                reasons.append(_PICKLED)
+            return masker.binary(value)
+        if masker.in_number(value):
+            reasons.append(_NUMBERS)
+        if not isinstance(content, Structure):
+            return masker.tree(value)
+        if masker.in_names(value, content):
+            reasons.append(_NAMES)
+        return masker.user_parts(value, content)
 
-        def mask(ids: list[str], tx: Tx, header: Header) -> int:
-            count = 0
-            with SessionTx(self.access, tx, header).without_lease().edit() as editor:
-                for id in ids:
-                    stored = messages.find(tx, header, id)
-                    if stored is not None and (body := self.masker.tree(shared_body(stored))) is not shared_body(
-                        stored
-                    ):
-                        editor.replace(stored, encode_message(Message(body, id=id), f"message {id!r}", None))
-                        count += 1
-            return count
 
-        after: int | None = 0
-        while after is not None:
-            after, ids = self._read(known, partial(look, after))
-            self._change(known, len(ids), partial(mask, ids))
+def _write_rows(tx: Tx, header: Header | None, table: Table, changes: _Changes) -> None:
+    for key, columns in changes.items():
+        table.rewrite(tx, header, key, table.encode(columns))
 
-    def _table(self, known: Header | None, table: Table) -> None:
-        sid = 0 if known is None else known.sid
 
-        def changes(rowids: list[int], tx: Tx) -> list[tuple[Row, Row]]:
-            return [(row, new) for row in values.rows(tx, table, sid, rowids) if (new := self._row(table, row)) != row]
-
-        def mask(rowids: list[int], tx: Tx, header: Header | None = None) -> int:
-            for old, new in (found := changes(rowids, tx)):
-                values.rewrite(tx, table, old, new, 0 if header is None else header.control)
-            return len(found)
-
-        for batch in self.access.read(lambda tx: values.batches(tx, table, sid)):
-            rowids = [row.rowid for row, _ in self.access.read(partial(changes, batch))]
-            if known is not None:
-                self._change(known, len(rowids), partial(mask, rowids))
-            elif rowids:
-                self.count += len(rowids) if self.dry_run else self.access.write(partial(mask, rowids))
-
-    def _row(self, table: Table, row: Row) -> Row:
-        """A row as it should be."""
-        masker, (_, group, key, raw) = self.masker, row
-        keyed = table is values.STATE or (table is values.FIELDS and group == METADATA)
-        if (not keyed and masker.finds(key)) or (table in (values.STATE, values.RECORDS) and masker.finds(group)):
-            self._leave(_NAMES)
-        if table is values.RECORDS:
-            if masker.may_remain(raw or b""):
-                self._leave(_PICKLED)
-            return row._replace(raw=masker.opaque(raw or b""))
-        value = self._decoded(raw)
-        if keyed:
-            # A key can mark its value as a credential, and can hold the text itself.
-            ((key, masked),) = masker.tree({key: value}).items()
-        elif table is values.USAGE:
-            group, masked = masker.tree(group), masker.tree(value)
-        elif group == inbox.INPUT or (group, key) == (GUARDED, "tasks"):
-            masked = masker.tree(value)
-        else:
-            masked = masker.user_parts(value)
-            if masker.in_names(value):
-                self._leave(_NAMES)
-        return Row(row.rowid, group, key, raw if masked is value else encode(masked, "value", LARGEST_INTEGER))
-
-    def _drafts(self, tx: Tx, header: Header) -> dict[str, str]:
-        """The drafts that change. Chunks are joined first, because the text may straddle two."""
-        drafts = turns.drafts(tx, header) if header.drafting else {}
-        return {id: masked for id, text in drafts.items() if (masked := self.masker.tree(text)) is not text}
-
-    def _find_in_header(self, tx: Tx, header: Header) -> int:
-        finds = self.masker.finds
-        if finds([header.id, header.run_id]) or any(map(finds, values.message_names(tx, header.sid))):
-            self._leave(_NAMES)
-        return finds(header.title) + finds(header.model) + len(self._drafts(tx, header))
-
-    def _mask_header(self, tx: Tx, header: Header) -> int:
-        title, model = self.masker.tree(header.title), self.masker.tree(header.model)
-        if count := (title != header.title) + (model != header.model):
-            versions = {
-                "title_version": header.title_version + (title != header.title),
-                "metadata_version": header.metadata_version + 1,
-            }
-            sessions.update(tx, header, title=title, model=model, **versions)
-        for turn_id, text in (drafts := self._drafts(tx, header)).items():
-            values.replace_draft(tx, header.sid, turn_id, text)
-        return count + len(drafts)
+def _write_session(session: SessionTx, table: Table, changes: _Changes, *, first: bool) -> None:
+    """Store masked rows so that every cache and snapshot of the session follows."""
+    tx, header = session.tx, session.header
+    session.update(context_epoch=header.context_epoch + first)
+    tx.on_commit.append(partial(cached.evict, session.access.database.cache, header))
+    if table is sessions.TABLE:
+        session.update(**changes[(header.sid,)])
+    elif table is messages.TABLE:
+        with session.edit() as editor:
+            for (at,), columns in changes.items():
+                stored = messages.at(tx, header, position_at(at))
+                assert stored is not None
+                masked = Message(columns["body"], id=stored.id)
+                editor.replace(stored, encode_message(masked, f"message {stored.id!r}", None))
+    else:
+        _write_rows(tx, header, table, changes)

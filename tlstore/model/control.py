@@ -12,6 +12,7 @@ ARCHIVES = "archives"
 CONSUMED = "consumed"
 SNAPSHOT_SPACES = (METADATA, GUARDED, QUESTIONS, ARCHIVES, CONSUMED)
 CLOSED_QUESTIONS = "closed-questions"  # kept to recognise a retry; no snapshot holds them
+WAIT_CURSOR = "wait-cursor"  # how many of the awaited children are known to have finished
 STAGED_TASKS = "staged-tasks"  # never stored: marks the base of a snapshot whose tasks were set in memory
 
 WaitPolicy = Literal["all", "any", "first_error"]

@@ -7,6 +7,7 @@ from tlstore.search import index, table
 from tlstore.storage import audit
 from tlstore.storage.engine.connection import DAMAGE, LATEST_REVISION, Tx
 from tlstore.storage.tables.keys import sql_position, sql_sid
+from tlstore.storage.tables.search_index import TABLES
 
 _RULES = {
     "the index is ahead of the store": (
@@ -42,7 +43,7 @@ def file_integrity(tx: Tx) -> list[Problem]:
         # FTS5 would check against the segments that this connection saw last. A query makes it reload them.
         table.matches(tx, ["tlstore"], 0, 1)
     found = audit.integrity(tx)
-    in_index = audit.table_integrity(tx, table.TABLES) if found else []
+    in_index = audit.table_integrity(tx, TABLES) if found else []
     return [Problem("search" if text in in_index else "integrity", None, text) for text in found]
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from tlstore.storage.engine.connection import DamageError, Tx
 from tlstore.storage.tables.keys import at_of, span, sql_position, sql_sid
 from tlstore.storage.tables.messages import BATCH_ROWS
+from tlstore.storage.tables.search_index import TABLES
 
 # Raise this when the tables or the indexed text change. An index of another version is rebuilt.
 _VERSION = 2
@@ -18,7 +19,6 @@ CREATE TABLE search_marks (sid INTEGER PRIMARY KEY, born INTEGER, head INTEGER, 
 CREATE TABLE search_state (version INTEGER, revision INTEGER, erased_rows INTEGER, merge_state TEXT);
 INSERT INTO search_state VALUES ({_VERSION}, 0, 0, 'clean')
 """
-TABLES = "search", "search_marks", "search_data", "search_idx", "search_content", "search_docsize", "search_config"
 # 0.1.0 leaves `search_state` behind when it drops an index, so that table alone is no sign of one.
 _EXISTS = f"SELECT 1 FROM sqlite_schema WHERE name IN {TABLES!r}"
 _EDITS = "FROM edits INDEXED BY edits_by_revision WHERE sid = ?"

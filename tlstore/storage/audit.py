@@ -1,12 +1,12 @@
 """The invariants that SQL can state. Each is one statement, so each sees one consistent store."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tlstore.model.header import STATUSES
 from tlstore.storage import schema
 from tlstore.storage.engine.connection import DAMAGE, Tx, scratch
-from tlstore.storage.tables.keys import MAX_POSITION
+from tlstore.storage.tables import registry
+from tlstore.storage.tables.keys import sql_at, sql_in_span, sql_position, sql_sid
 
 # Damage tends to come in runs, and the first of them tell enough.
 MOST = 100
@@ -20,37 +20,32 @@ class Rule(NamedTuple):
     query: str
 
 
-_SPAN = f"at BETWEEN s.sid << 32 AND (s.sid << 32) + {MAX_POSITION}"
-_POSITION = f"(at & {MAX_POSITION})"
+_SPAN = sql_in_span("s.sid")
+_POSITION, _SID = sql_position(), sql_sid()
+_LISTED = f"WHERE at = {sql_at('sid', 'position')} AND id = i.id"
 _HEADERS = "SELECT sid FROM sessions s WHERE"
-_PLACED = "FROM history JOIN sessions s ON s.sid = at >> 32 WHERE"
-_COUNTERS = (
-    *("born", "revision", "head", "control", "rewound", "context_epoch", "last_position", "message_count"),
-    *("archived_count", "title_version", "metadata_version", "holds", "delivered", "epoch", "attempt"),
-)
+_PLACED = f"FROM history JOIN sessions s ON s.sid = {_SID} WHERE"
+# Those that the shape of an exported session does not cover, or that other rules compute with.
+_COUNTERS = "born revision head control rewound last_position message_count archived_count holds delivered"
 _SIZES = f"(SELECT count(*) FROM messages WHERE {_SPAN}) AS a, (SELECT count(*) FROM archive WHERE {_SPAN}) AS b"
 
 
-def _orphans(table: str, sid: str) -> Rule:
-    query = f"SELECT NULL, count(*) n FROM {table} WHERE {sid} NOT IN (SELECT sid FROM sessions) HAVING n"
-    return Rule("orphan", f"{{}} rows of {table} belong to no session", query)
-
-
-def _misfiled(table: str) -> Rule:
-    query = f"SELECT at >> 32, {_POSITION} FROM {table} WHERE sid IS NOT at >> 32"
-    return Rule("orphan", f"row {{}} of {table} names another session", query)
+def orphan_rules() -> Iterator[Rule]:
+    for table in registry.of_sessions():
+        for name in table.parts:
+            unowned = f"{_SID if table.by_at else 'sid'} NOT IN (SELECT sid FROM sessions)"
+            query = f"SELECT NULL, count(*) n FROM {name} WHERE {unowned} HAVING n"
+            yield Rule("orphan", f"{{}} rows of {name} belong to no session", query)
+            if table.owner == "at, sid":
+                query = f"SELECT {_SID}, {_POSITION} FROM {name} WHERE sid IS NOT {_SID}"
+                yield Rule("orphan", f"row {{}} of {name} names another session", query)
 
 
 RULES = (
-    *(_orphans(table, "at >> 32") for table in schema.TABLES_BY_AT),
-    *(_orphans(table, "sid") for table in schema.TABLES_BY_SID if table != "sessions"),
-    *(_misfiled(table) for table in ("edits", "inbox", "usage")),
     Rule(
         "header",
-        "a counter, a time or the status has an impossible value",
-        f"{_HEADERS} coalesce(status, '') NOT IN {STATUSES!r} OR coalesce(pinned, 2) NOT IN (0, 1) "
-        "OR typeof(created_at) != 'real' OR typeof(updated_at) != 'real' OR "
-        + " OR ".join(f"typeof({name}) != 'integer' OR {name} < 0" for name in _COUNTERS),
+        "a counter has an impossible value",
+        f"{_HEADERS} " + " OR ".join(f"typeof({name}) != 'integer' OR {name} < 0" for name in _COUNTERS.split()),
     ),
     Rule(
         "counter",
@@ -86,14 +81,13 @@ RULES = (
     Rule(
         "position",
         "message {!r} shares its position with an active one",
-        "SELECT at >> 32, archive.id FROM archive JOIN messages USING (at)",
+        f"SELECT {_SID}, archive.id FROM archive JOIN messages USING (at)",
     ),
     Rule(
         "message_id",
         "the id {!r} does not lead to its message",
         "SELECT sid, id FROM message_ids i WHERE iif(position IS NULL, removed IS NULL, removed NOT NULL OR NOT "
-        "(EXISTS (SELECT 1 FROM messages WHERE at = (sid << 32) + position AND id = i.id) "
-        "OR EXISTS (SELECT 1 FROM archive WHERE at = (sid << 32) + position AND id = i.id)))",
+        f"(EXISTS (SELECT 1 FROM messages {_LISTED}) OR EXISTS (SELECT 1 FROM archive {_LISTED})))",
     ),
     Rule(
         "message_id",
@@ -109,7 +103,7 @@ RULES = (
     Rule(
         "blob",
         "message {!r} has no body, or two",
-        "SELECT at >> 32, id FROM history m WHERE iif(blob IS NULL, typeof(body) = 'null', typeof(body) != 'null' "
+        f"SELECT {_SID}, id FROM history m WHERE iif(blob IS NULL, typeof(body) = 'null', typeof(body) != 'null' "
         "OR NOT EXISTS (SELECT 1 FROM blob_refs r JOIN blobs ON blobs.id = r.blob WHERE hash = m.blob))",
     ),
     Rule(
@@ -123,14 +117,13 @@ RULES = (
     Rule(
         "archive",
         "message {!r} is in the wrong table",
-        "SELECT at >> 32, id FROM messages WHERE archived "
-        "UNION ALL SELECT at >> 32, id FROM archive WHERE NOT archived",
+        f"SELECT {_SID}, id FROM messages WHERE archived UNION ALL SELECT {_SID}, id FROM archive WHERE NOT archived",
     ),
     Rule(
         "archive",
         "message {!r} is under archive {}, which is not recorded",
-        "SELECT at >> 32, id, archived FROM archive WHERE NOT EXISTS (SELECT 1 FROM fields "
-        "WHERE sid = at >> 32 AND space = 'archives' AND key = CAST(archived AS TEXT))",
+        f"SELECT {_SID}, id, archived FROM archive WHERE NOT EXISTS (SELECT 1 FROM fields "
+        f"WHERE sid = {_SID} AND space = 'archives' AND key = CAST(archived AS TEXT))",
     ),
     Rule(
         "archive",
@@ -139,9 +132,8 @@ RULES = (
     ),
     Rule(
         "turn",
-        "turn {!r} has an impossible outcome or head",
-        "SELECT sid, t.id FROM turns t JOIN sessions s USING (sid) WHERE t.head > s.head OR t.head IS NULL "
-        "OR outcome NOT IN ('success', 'error', 'cancelled', 'aborted', 'rewound')",
+        "turn {!r} has an impossible head",
+        "SELECT sid, t.id FROM turns t JOIN sessions s USING (sid) WHERE t.head > s.head OR t.head IS NULL",
     ),
     Rule(
         "draft",
@@ -159,13 +151,7 @@ RULES = (
         "inbox",
         "it counts {} deliveries, but has {}",
         f"SELECT sid, delivered, (SELECT count(*) FROM inbox WHERE {_SPAN}) n FROM sessions s "
-        f"WHERE delivered IS NOT n OR delivered < (SELECT max(at) & {MAX_POSITION} FROM inbox WHERE {_SPAN})",
-    ),
-    Rule(
-        "inbox",
-        "item {!r} has an impossible state",
-        "SELECT sid, id FROM inbox WHERE (state = 'pending' AND body IS NULL) OR kind || ' ' || state NOT IN ("
-        "'input pending', 'input admitted', 'input cancelled', 'loop pending', 'loop applied', 'loop rejected')",
+        f"WHERE delivered IS NOT n OR delivered < (SELECT {sql_position('max(at)')} FROM inbox WHERE {_SPAN})",
     ),
     Rule(
         "ready",
@@ -194,9 +180,9 @@ def _definitions(tx: Tx) -> dict[str, str]:
     return {name: "".join(sql.split()) for name, sql in rows}
 
 
-def schema_differences(tx: Tx, create: str = ";".join(schema.LADDER)) -> list[str]:
-    """How the file differs from what the statements in `create` make."""
-    with scratch(create) as model:
+def schema_differences(tx: Tx, create: str | None = None) -> list[str]:
+    """How the file differs from what the statements in `create` make, or else from a new store."""
+    with scratch(create or ";".join(schema.LADDER)) as model:
         expected, found = _definitions(model), _definitions(tx)
     changed = [name for name, sql in expected.items() if found.get(name) != sql]
     return [f"{name} {'has been altered' if name in found else 'is missing'}" for name in changed]
@@ -220,22 +206,3 @@ def table_integrity(tx: Tx, names: Iterable[str]) -> list[str]:
         except DAMAGE as error:
             found.append(f"table {name} cannot be read: {error}")
     return found
-
-
-def envelopes(tx: Tx, after: int, through: int) -> dict[int, tuple[Any, ...]]:
-    """The (id, blob key, position listed for the id) of each row in a range."""
-    rows = tx.rows(
-        "SELECT at, m.id, blob, position FROM history m "
-        "LEFT JOIN message_ids i ON i.sid = at >> 32 AND i.id = m.id WHERE at > ? AND at <= ?",
-        *(after, through),
-    )
-    return {row[0]: row[1:] for row in rows}
-
-
-def turn_rows(tx: Tx, sid: int) -> Iterator[tuple[Any, ...]]:
-    """The (id, entries, whether it has a digest) of each turn."""
-    sql = "SELECT id, CAST(entries AS BLOB), digest NOT NULL FROM turns WHERE sid = ? AND id > ? ORDER BY id LIMIT 500"
-    after = ""
-    while page := tx.rows(sql, sid, after):
-        yield from page
-        after = page[-1][0]

@@ -15,9 +15,15 @@ def root_ids(tx: Tx, prefix: str, after: str) -> list[str]:
     rows = tx.rows(
         "SELECT id FROM sessions WHERE id >= max(?1, ?2) AND id != ?2 AND id < ?1 || x'ff' AND parent_id IS NULL "
         "ORDER BY id LIMIT 200",
-        *(prefix, after),
+        prefix,
+        after,
     )
     return [id for (id,) in rows]
+
+
+def parents(tx: Tx) -> dict[str, str | None]:
+    """Every session with its parent, oldest change first."""
+    return dict(tx.rows("SELECT id, parent_id FROM sessions ORDER BY revision"))
 
 
 def session_count(tx: Tx) -> int:

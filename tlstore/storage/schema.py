@@ -67,10 +67,6 @@ CREATE TABLE records (sid INTEGER, space TEXT, key TEXT, value BLOB NOT NULL, UN
 # Step n turns format n into format n + 1. A released step never changes.
 LADDER = (_FORMAT_1,)
 
-# The tables that hold a session's rows, by how they are keyed.
-TABLES_BY_AT = ("messages", "archive", "edits", "inbox", "usage")
-TABLES_BY_SID = ("message_ids", "turns", "drafts", "fields", "records", "sessions")
-
 
 def version_of(cursor: Cursor, path: str) -> int:
     """The file's format, 0 if it is empty. Raises `Unsupported` for a foreign or newer file."""

@@ -1,7 +1,7 @@
 """Rewinding and forking."""
 
 from tlstore.errors import Conflict
-from tlstore.model.control import ARCHIVES, CONSUMED, METADATA, ArchiveEvent, questions_in, wait_in
+from tlstore.model.control import ARCHIVES, ArchiveEvent, questions_in, wait_in
 from tlstore.model.dialects import tool_calls
 from tlstore.model.header import Header
 from tlstore.model.limits import check_id
@@ -10,9 +10,10 @@ from tlstore.model.policy import filter_message
 from tlstore.model.session import Session
 from tlstore.scheduling import holds
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables import fields, messages, sessions, turns
-from tlstore.storage.tables.editor import Editor, copy_transcript
+from tlstore.storage.tables import fields, messages, registry, sessions, turns
+from tlstore.storage.tables.editor import Editor
 from tlstore.storage.tables.keys import MAX_POSITION
+from tlstore.storage.tables.registry import Fork, Table
 from tlstore.transaction.access import Access
 from tlstore.transaction.session import SessionTx
 from tlstore.transcript import reading, snapshots
@@ -54,12 +55,14 @@ def rewind(session: SessionTx, cut: int) -> int:
     return count - header.message_count
 
 
-def _copy_metadata(access: Access, tx: Tx, source: Header, target: Header) -> None:
-    if access.policy is None:
-        fields.copy(tx, source, target, METADATA)
-        return
-    for key, value in access.filtered(fields.items(tx, source, METADATA)).items():
-        fields.put(tx, target, METADATA, key, value)
+def _filter_rows(session: SessionTx, table: Table) -> None:
+    """Apply the policy to copied rows, as `_apply_policy` does to messages."""
+    tx, header = session.tx, session.header
+    for key, values in table.scan(tx, header.sid):
+        old = table.decode(values)
+        new = table.filtered(old, session.access.filtered)
+        if changes := {name: value for name, value in new.items() if value is not old[name]}:
+            table.rewrite(tx, header, key, table.encode(changes))
 
 
 def _apply_policy(access: Access, editor: Editor) -> None:
@@ -79,11 +82,11 @@ def fork(access: Access, id: str, new_id: str, before: str | None) -> Session:
         kept = {"title_by_person": source.title_by_person, "context_epoch": source.context_epoch}
         session = SessionTx.create(access, tx, new_id, None, title=title, model=model, **kept).without_lease()
         target = session.header
-        copy_transcript(tx, source, target, cut)
-        turns.copy(tx, source, target, cut)
-        for space in (ARCHIVES, CONSUMED):
-            fields.copy(tx, source, target, space)
-        _copy_metadata(access, tx, source, target)
+        for table in registry.of_sessions():
+            if table.fork is not None:
+                table.fork(table, Fork(tx, source, target, cut))
+                if access.policy is not None and table is not messages.TABLE:
+                    _filter_rows(session, table)
         events = _archives_ending_from(tx, source, cut)
         if events or access.policy is not None:
             with session.edit() as editor:

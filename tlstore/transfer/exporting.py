@@ -8,10 +8,10 @@ from typing import IO, Literal, NamedTuple
 
 from tlstore.errors import InvalidInput, StorageError
 from tlstore.repository import SessionRepository
-from tlstore.storage.dump import Row
 from tlstore.storage.openai_file import MAGIC
 from tlstore.transfer import markdown
 from tlstore.transfer.native import dump
+from tlstore.transfer.native.dump import Row
 from tlstore.transfer.native.rows import END, FORMAT, HEADER, SESSION_END, line_of
 from tlstore.transfer.spool import Spool
 

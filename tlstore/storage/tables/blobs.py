@@ -3,6 +3,7 @@
 from binascii import crc32
 
 from tlstore.storage.engine.connection import Tx
+from tlstore.storage.tables.registry import Table, register
 
 # A smaller body fits in the page of its row, where sharing it would cost more pages than it saves.
 THRESHOLD = 3800
@@ -53,3 +54,7 @@ def release_between(tx: Tx, low: int, high: int) -> None:
     """Give up the references of a span of message rows, before they are deleted."""
     for (key,) in tx.rows("SELECT blob FROM history WHERE at BETWEEN ? AND ? AND blob NOT NULL", low, high):
         release(tx, key)
+
+
+# The rows of messages carry these bodies in and out.
+register(Table("blobs", owner="store", fork=None, parts=("blobs", "blob_refs")))

@@ -9,10 +9,9 @@ from tlstore.model.message import Body, Encoded, Message
 from tlstore.model.transcript import STRIDE, position_in, positional_ids
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import blobs, messages, sessions, turns
-from tlstore.storage.tables.keys import MAX_POSITION, span
+from tlstore.storage.tables.keys import MAX_POSITION, at_of, span
 
-_INSERT = "INSERT INTO {} VALUES (?, ?, ?, ?, ?, ?, ?, ?, CAST(? AS TEXT))"
-_INSERT_ACTIVE = _INSERT.format("messages")
+_INSERT_ACTIVE = messages.INSERT.format("messages")
 _MOVE = "INSERT INTO {} SELECT at, id, created_at, turn_id, born, {}, summary, blob, body FROM {} WHERE"
 _SET_ID = "INSERT OR REPLACE INTO message_ids VALUES (?, ?, ?, ?)"
 _LOG_EDIT = "INSERT OR REPLACE INTO edits VALUES (?, ?, ?)"
@@ -36,7 +35,7 @@ class Editor:
         self.revision = tx.next_revision()
         self.delta: dict[int, Message | None] = {}
         self.stored: list[Body] = []
-        self._base = header.sid << 32
+        self._base = at_of(header.sid)
         self._archived_before = header.archived_count
         self._sealed: set[str] = set()
 
@@ -192,9 +191,16 @@ class Editor:
     def _place(self, message: Message, row: tuple[Any, ...]) -> None:
         born, blob, body = row
         self.tx.run(
-            _INSERT.format(_table(message._archived)),
-            *(self._base + message.position, message.id, message.created_at, message.turn_id, born),
-            *(message._archived, message._summary, blob, body),
+            messages.INSERT.format(_table(message._archived)),
+            self._base + message.position,
+            message.id,
+            message.created_at,
+            message.turn_id,
+            born,
+            message._archived,
+            message._summary,
+            blob,
+            body,
         )
         self._log(message.position, message, message._archived, 1)
 
@@ -211,23 +217,3 @@ class Editor:
         if stored.turn_id is not None and stored.turn_id not in self._sealed:
             self._sealed.add(stored.turn_id)
             turns.seal(self.tx, self.header, stored.turn_id)
-
-
-def copy_transcript(tx: Tx, source: Header, target: Header, before: int) -> None:
-    """Give an empty session the rows of another below a position, sharing the large bodies."""
-    low, shift = source.sid << 32, (target.sid - source.sid) << 32
-    counts = [
-        tx.run(
-            f"INSERT INTO {table} SELECT at + ?, id, created_at, turn_id, ?, archived, summary, blob, body "
-            f"FROM {table} WHERE at > ? AND at < ?",
-            *(shift, target.born, low, low + before),
-        )
-        for table in ("messages", "archive")
-    ]
-    for (key,) in tx.rows("SELECT blob FROM history WHERE at > ? AND at < ? AND blob NOT NULL", low, low + before):
-        blobs.retain(tx, key)
-    tx.run(
-        "INSERT INTO message_ids SELECT ?, id, position, NULL FROM message_ids WHERE sid = ? AND position < ?",
-        *(target.sid, source.sid, before),
-    )
-    sessions.update(tx, target, last_position=source.last_position, message_count=sum(counts), archived_count=counts[1])

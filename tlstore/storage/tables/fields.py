@@ -1,15 +1,85 @@
 """The `fields` table: a session's keyed JSON values, a row each so that one changes without the rest."""
 
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
+from tlstore.model import control
 from tlstore.model.codec import encode
 from tlstore.model.control import GUARDED, QUESTIONS, SNAPSHOT_SPACES, Fields
 from tlstore.model.header import Header
 from tlstore.storage.engine.connection import Tx, decoded
+from tlstore.storage.tables.registry import Contents, Fork, Table, Values, copy_rows, register
+from tlstore.storage.tables.shapes import Content, Id, Json, Row, Structure, conform, object_of
 
 _LOAD = (
     "SELECT rowid, space, key, iif(revision > ?, value, NULL) FROM fields WHERE sid = ? "
     f"AND space IN {SNAPSHOT_SPACES!r}"
+)
+
+
+class Space(NamedTuple):
+    """What the values of a space are, what its keys are, and whether a fork gets it."""
+
+    shape: Any = Any
+    content: Content | Structure = Content.JSON
+    keys: Content = Content.NAME
+    forked: bool = False
+
+
+# By space, or for a guarded value by space and key. Any other holds users' JSON.
+SPACES: dict[str | tuple[str, str], Space] = {
+    control.METADATA: Space(keys=Content.KEY, forked=True),
+    control.ARCHIVES: Space(object_of(control.ArchiveEvent), Structure(), forked=True),
+    control.CONSUMED: Space(str, Structure(), forked=True),
+    control.QUESTIONS: Space(object_of(control.Question), Structure({"payload", "answer"})),
+    control.CLOSED_QUESTIONS: Space(tuple[str, int], Structure()),
+    control.WAIT_CURSOR: Space(int, Content.OWN_JSON),
+    (GUARDED, "child_wait"): Space(object_of(control.ChildWait), Structure()),
+    (GUARDED, "permission"): Space(object_of(control.Posture), Structure({"executor_mapping"})),
+    (GUARDED, "loop"): Space(object_of(control.Loop), Structure({"goal"})),
+    (GUARDED, "outcome"): Space(control.ChildStatus, Content.OWN_JSON),
+    (GUARDED, "tasks"): Space(list),
+    (GUARDED, "task_version"): Space(int, Content.OWN_JSON),
+}
+
+
+class FieldRow(Row, tag="field"):
+    space: Id
+    key: Annotated[str, Content.NAME]
+    value: Json
+
+
+def _space_of(values: Values) -> Space:
+    return SPACES.get(values["space"]) or SPACES.get((values["space"], values["key"]), Space())
+
+
+class _Fields(Table):
+    def contents_of(self, values: Values) -> Contents:
+        space = _space_of(values)
+        return {"key": space.keys, "value": space.content}
+
+    def validate(self, values: Values) -> Values:
+        row = super().validate(values)
+        conform(row["value"], _space_of(row).shape, "the value")
+        return row
+
+
+def _fork(table: Table, fork: Fork) -> None:
+    forked = ", ".join(repr(name) for name, space in SPACES.items() if space.forked)
+    copy_rows(table, fork, f"space IN ({forked})")
+
+
+register(
+    _Fields(
+        "fields",
+        owner="sid",
+        fork=_fork,
+        row=FieldRow,
+        key="rowid",
+        stamp="revision",
+        label="{space}[{key!r:.60}]",
+        problem="field",
+        rank=4,
+    )
 )
 
 
@@ -60,7 +130,11 @@ def put_encoded(tx: Tx, header: Header, space: str, key: str, raw: bytes) -> Non
     tx.run(
         "INSERT INTO fields VALUES (?, ?, ?, ?, ?) "
         "ON CONFLICT DO UPDATE SET revision = excluded.revision, value = excluded.value",
-        *(header.sid, space, key, header.control, raw),
+        header.sid,
+        space,
+        key,
+        header.control,
+        raw,
     )
 
 
@@ -71,10 +145,3 @@ def remove(tx: Tx, header: Header, space: str, key: str) -> None:
 def size(tx: Tx, header: Header, space: str) -> int:
     sql = "SELECT total(octet_length(key) + length(value)) FROM fields WHERE sid = ? AND space = ?"
     return int(tx.value(sql, header.sid, space))
-
-
-def copy(tx: Tx, source: Header, target: Header, space: str) -> None:
-    tx.run(
-        "INSERT INTO fields SELECT ?, space, key, ?, value FROM fields WHERE sid = ? AND space = ? ORDER BY rowid",
-        *(target.sid, target.control, source.sid, space),
-    )

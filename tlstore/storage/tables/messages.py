@@ -1,20 +1,24 @@
-"""Reading message rows."""
+"""Reading message rows, and the registry's entries for the tables of a transcript."""
 
 from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
 
 from tlstore._fastmerge import decode_rows
-from tlstore.errors import StorageError
+from tlstore.errors import InvalidInput, StorageError
 from tlstore.model.codec import decode_plain, decode_stdlib
 from tlstore.model.header import Header
 from tlstore.model.message import Message
 from tlstore.model.transcript import STRIDE, position_in
 from tlstore.storage.engine.connection import Tx
+from tlstore.storage.tables import blobs, sessions
 from tlstore.storage.tables.blobs import BODY
-from tlstore.storage.tables.keys import MAX_POSITION
+from tlstore.storage.tables.keys import MAX_POSITION, at_of, span, sql_position
+from tlstore.storage.tables.registry import Fork, Table, Values, register
+from tlstore.storage.tables.shapes import Id, LastPosition, MessageBody, Name, Position, Row, Time
 
-_BODY_ONLY = f"at & {MAX_POSITION}, {BODY}, summary"
+INSERT = "INSERT INTO {} VALUES (?, ?, ?, ?, ?, ?, ?, ?, CAST(? AS TEXT))"
+_BODY_ONLY = f"{sql_position()}, {BODY}, summary"
 _WHOLE = f"{_BODY_ONLY}, archived, born, id, created_at, turn_id"
 _LARGEST_PAGE = 1024
 
@@ -27,7 +31,7 @@ def _decode(tx: Tx, header: Header, rows: list[Any]) -> list[Message]:
     try:
         return decode_rows(Message, rows, decode_plain, decode_stdlib)
     except ValueError as error:
-        id = tx.value("SELECT id FROM history WHERE at = ?", (header.sid << 32) + error.args[0])
+        id = tx.value("SELECT id FROM history WHERE at = ?", at_of(header.sid, error.args[0]))
         raise StorageError(
             f"message {id!r} of session {header.id!r} is damaged ({error.__cause__}); run `tlstore check`"
         ) from None
@@ -68,7 +72,7 @@ def between(
 ) -> list[Message]:
     """The messages between two positions. `body_only` ones are active, and have only a body and a position."""
     table = "messages" if active or body_only or not header.archived_count else "history"
-    base = header.sid << 32
+    base = at_of(header.sid)
     return _decode(tx, header, tx.rows(_RANGES[table, body_only, reverse], base + after, base + before, limit))
 
 
@@ -76,7 +80,7 @@ def between(
 _ARRAYS_PAGE = 128
 _ONE_BODY = f"SELECT {BODY} FROM messages m WHERE at = ?"
 _ARRAYS = (
-    f"SELECT max(at) & {MAX_POSITION}, max(summary), '[' || group_concat(at & {MAX_POSITION}) || ']', "
+    f"SELECT {sql_position('max(at)')}, max(summary), '[' || group_concat({sql_position()}) || ']', "
     f"CAST(group_concat(iif(coalesce(blob >> 32, octet_length(body)) <= 16384, {BODY}, 'null')) AS BLOB) "
     f"FROM messages m WHERE at > ?1 AND at <= coalesce((SELECT at FROM messages WHERE at > ?1 AND at < ?2 "
     f"LIMIT 1 OFFSET {_ARRAYS_PAGE - 1}), ?2)"
@@ -87,7 +91,7 @@ def all_body_only(tx: Tx, header: Header) -> list[Message]:
     """`between(body_only=True)` for a whole session. A page fetched as one value costs much less than its rows."""
     if header.message_count - header.archived_count < _ARRAYS_PAGE:
         return between(tx, header, body_only=True)
-    found, after, base = list[Message](), 0, header.sid << 32
+    found, after, base = list[Message](), 0, at_of(header.sid)
     while True:
         ((last, summary, positions, bodies),) = tx.rows(_ARRAYS, base + after, base + MAX_POSITION)
         if last is None:
@@ -137,7 +141,7 @@ def bodies(tx: Tx, after: int, through: int, rows: int = BATCH_ROWS) -> list[tup
 
 
 def at(tx: Tx, header: Header, position: int) -> Message | None:
-    rows = tx.rows(_AT["history" if header.archived_count else "messages"], (header.sid << 32) + position)
+    rows = tx.rows(_AT["history" if header.archived_count else "messages"], at_of(header.sid, position))
     return _decode(tx, header, rows)[0] if rows else None
 
 
@@ -149,7 +153,7 @@ def position_of(tx: Tx, header: Header, id: str) -> tuple[int | None, int]:
     # Even with a tombstone: a message that comes back to the position in its id writes no index entry.
     position = position_in(id)
     if 0 < position <= header.last_position:
-        stored = tx.value("SELECT id FROM history WHERE at = ?", (header.sid << 32) + position)
+        stored = tx.value("SELECT id FROM history WHERE at = ?", at_of(header.sid, position))
         if stored == id:
             return position, 0
     return None, 0 if row is None else row[1]
@@ -162,11 +166,8 @@ def find(tx: Tx, header: Header, id: str) -> Message | None:
 
 def edited_positions(tx: Tx, header: Header, head: int, last_position: int = MAX_POSITION) -> list[int]:
     """The positions, up to one, that have been changed since a revision by anything but an append."""
-    rows = tx.rows(
-        f"SELECT at & {MAX_POSITION} FROM edits INDEXED BY edits_by_revision WHERE sid = ? AND revision > ?",
-        *(header.sid, head),
-    )
-    return [position for (position,) in rows if position <= last_position]
+    sql = f"SELECT {sql_position()} FROM edits INDEXED BY edits_by_revision WHERE sid = ? AND revision > ?"
+    return [position for (position,) in tx.rows(sql, header.sid, head) if position <= last_position]
 
 
 def added_since(tx: Tx, header: Header, head: int) -> Iterator[Message]:
@@ -197,3 +198,110 @@ def _runs(positions: list[int]) -> Iterator[tuple[int, int]]:
         if index + 1 == len(positions) or positions[index + 1] - position > 4 * STRIDE:
             yield positions[start], position
             start = index + 1
+
+
+class MessageRow(Row, tag="message"):
+    # A scrub finds the ids that users chose in `message_ids` and `turns`.
+    id: Id
+    created_at: Time
+    turn_id: Id | None
+    archived: LastPosition
+    summary: LastPosition
+    position: Position
+    body: MessageBody
+
+
+class RemovedRow(Row, tag="removed"):
+    id: Name
+
+
+def _require_unused(tx: Tx, header: Header, id: str) -> None:
+    if position_of(tx, header, id) != (None, 0):
+        raise InvalidInput(f"the message id {id!r} is repeated")
+
+
+class _Messages(Table):
+    def insert(self, tx: Tx, header: Header, values: Values) -> None:
+        """Counts the message in `header`, which the caller stores."""
+        id, position, archived = values["id"], values["position"], values["archived"]
+        _require_unused(tx, header, id)
+        row = [at_of(header.sid, position), id, values["created_at"], values["turn_id"], header.head, archived]
+        row += [values["summary"], *blobs.columns(tx, values["body"])]
+        tx.run(INSERT.format("archive" if archived else "messages"), *row)
+        if position_in(id) != position:
+            tx.run("INSERT INTO message_ids (sid, id, position) VALUES (?, ?, ?)", header.sid, id, position)
+        header.message_count += 1
+        header.archived_count += bool(archived)
+
+    def delete(self, tx: Tx, sid: int, where: str = "TRUE") -> None:
+        blobs.release_between(tx, *span(sid))
+        super().delete(tx, sid, where)
+
+    def problems(self, tx: Tx, header: Header, values: Values) -> Iterator[tuple[str, str]]:
+        listed = tx.value("SELECT position FROM message_ids WHERE sid = ? AND id = ?", header.sid, values["id"])
+        if values["position"] != (listed or position_in(values["id"])):
+            yield "message_id", f"{self.describe(values)} cannot be found by its id"
+        if values["blob"] is not None and blobs.hash_of(values["body"]) != values["blob"]:
+            yield "blob", f"the body of {self.describe(values)} does not match its checksum"
+
+
+class _Ids(Table):
+    """Only tombstones are exported: a message brings its own entry."""
+
+    def insert(self, tx: Tx, header: Header, values: Values) -> None:
+        _require_unused(tx, header, values["id"])
+        super().insert(tx, header, values)
+
+
+def _fork_messages(table: Table, fork: Fork) -> None:
+    """The copies share the large bodies."""
+    tx, source, target, before = fork
+    low, cut = at_of(source.sid), at_of(source.sid, before)
+    copy = (
+        "INSERT INTO {0} SELECT at + ?, id, created_at, turn_id, ?, archived, summary, blob, body "
+        "FROM {0} WHERE at > ? AND at < ?"
+    )
+    active, archived = (
+        tx.run(copy.format(part), at_of(target.sid) - low, target.born, low, cut) for part in table.parts
+    )
+    for (key,) in tx.rows("SELECT blob FROM history WHERE at > ? AND at < ? AND blob NOT NULL", low, cut):
+        blobs.retain(tx, key)
+    sessions.update(
+        tx, target, last_position=source.last_position, message_count=active + archived, archived_count=archived
+    )
+
+
+def _fork_ids(_: Table, fork: Fork) -> None:
+    sql = "INSERT INTO message_ids SELECT ?, id, position, NULL FROM message_ids WHERE sid = ? AND position < ?"
+    fork.tx.run(sql, fork.target.sid, fork.source.sid, fork.before)
+
+
+TABLE = register(
+    _Messages(
+        "history",
+        owner="at",
+        fork=_fork_messages,
+        row=MessageRow,
+        parts=("messages", "archive"),
+        sequence="position",
+        computed={"body": BODY},
+        local={"blob": None},
+        label="message {id!r}",
+        rank=1,
+    )
+)
+IDS = register(
+    _Ids(
+        "message_ids",
+        owner="sid",
+        fork=_fork_ids,
+        row=RemovedRow,
+        key="id",
+        stamp="removed",
+        exported="position IS NULL",
+        problem="message_id",
+        rank=2,
+    )
+)
+# The log that refreshes caches.
+register(Table("edits", owner="at, sid", fork=None))

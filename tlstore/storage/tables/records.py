@@ -1,11 +1,23 @@
 """The `records` table: ordered keys with opaque values, kept with a session."""
 
 from collections.abc import Iterable
+from typing import Annotated
 
 from tlstore.model.header import Header
 from tlstore.storage.engine.connection import Tx
+from tlstore.storage.tables.registry import Table, register
+from tlstore.storage.tables.shapes import Content, Key, Name, Opaque, Row
 
 _KEY = "WHERE sid = ? AND space = ? AND key = ?"
+
+
+class RecordRow(Row, tag="record"):
+    space: Name
+    key: Annotated[Key, Content.NAME]
+    value: Opaque
+
+
+register(Table("records", owner="sid", fork=None, row=RecordRow, key="space, key", label="record {key!r:.60}", rank=7))
 
 
 def get(tx: Tx, header: Header, space: str, key: str) -> bytes | None:
@@ -34,10 +46,11 @@ def scan(
         high = "key < min(?5, ?3 || x'ff')"
     elif cursor is not None:
         low = "key >= max(?5, ?3) AND key != ?5"
+    arguments = [header.sid, space, prefix, limit] + ([] if cursor is None else [cursor])
     return tx.rows(
         f"SELECT key, value FROM records WHERE sid = ?1 AND space = ?2 AND {low} AND {high} "
         f"ORDER BY key {'DESC' if reverse else ''} LIMIT ?4",
-        *(header.sid, space, prefix, limit, *(() if cursor is None else (cursor,))),
+        *arguments,
     )
 
 
@@ -46,7 +59,11 @@ def keys(tx: Tx, header: Header, space: str, prefix: str, before: str | None, li
     rows = tx.rows(
         "SELECT key FROM records WHERE sid = ?1 AND space = ?2 AND key >= ?3 AND key < coalesce(?4, ?3 || x'ff') "
         "ORDER BY key DESC LIMIT ?5",
-        *(header.sid, space, prefix, None if before is None else prefix + before, limit),
+        header.sid,
+        space,
+        prefix,
+        None if before is None else prefix + before,
+        limit,
     )
     return [key for (key,) in rows]
 

@@ -2,20 +2,85 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any
+from typing import Annotated, Any
 
 from tlstore.errors import NotFound, SessionDeleted, StorageError
-from tlstore.model.header import COLUMNS, Header
-from tlstore.storage import schema
+from tlstore.model.header import COLUMNS, Header, Status
 from tlstore.storage.engine.connection import LATEST_REVISION, Tx
-from tlstore.storage.tables import blobs
-from tlstore.storage.tables.keys import span
+from tlstore.storage.tables import registry
+from tlstore.storage.tables.keys import MAX_SID
+from tlstore.storage.tables.registry import Table, register
+from tlstore.storage.tables.shapes import Content, Counter, Flag, Id, LastPosition, Name, Row, Text, Time
 
 _SELECT = f"SELECT {', '.join(COLUMNS)} FROM sessions"
 _BY_ID = f"{_SELECT} WHERE id = ?"
 _INSERT = f"INSERT INTO sessions ({', '.join(COLUMNS[1:])}) VALUES ({', '.join('?' * len(COLUMNS[1:]))})"
 # Up to this many matches, sorting them beats walking every session from the newest.
 _FEW = 500
+
+
+class SessionRow(Row, tag="session"):
+    id: Name
+    uuid: Id
+    parent_id: Id | None
+    created_at: Time
+    updated_at: Time
+    title: Text | None
+    title_by_person: Flag
+    title_version: Counter
+    metadata_version: Counter
+    pinned: Flag
+    model: Text | None
+    status: Status
+    context_epoch: Counter
+    last_position: LastPosition
+    delivered: LastPosition
+    woken_at: Time | None
+    ready_at: Time | None
+    epoch: Counter
+    attempt: Counter
+    revision: Counter
+    parent_uuid: Id | None
+
+
+class DeletionRow(Row, tag="deletion"):
+    id: Annotated[str, Content.NAME]
+
+
+_AS_EXPORTED = {
+    # A run does not come along, so its work waits for another, as if its lease had expired.
+    "woken_at": "iif(run_id IS NULL, woken_at, coalesce(woken_at, updated_at))",
+    "ready_at": "iif(run_id IS NULL, ready_at, coalesce(woken_at, updated_at))",
+    "epoch": "epoch + (run_id NOT NULL)",
+    "parent_uuid": "(SELECT uuid FROM sessions WHERE id = m.parent_id)",
+}
+
+# A fork or an import creates this row before it turns to the other tables.
+TABLE = register(
+    Table(
+        "sessions",
+        owner="sid",
+        fork=None,
+        row=SessionRow,
+        key="sid",
+        computed=_AS_EXPORTED,
+        local={"run_id": Content.NAME},
+        problem="header",
+        rank=0,
+    )
+)
+register(
+    Table(
+        "deletions",
+        owner="store",
+        fork=None,
+        row=DeletionRow,
+        key="revision",
+        exported="FALSE",
+        label="the change feed's entry for the deleted session {id!r}",
+    )
+)
+register(Table("settings", owner="store", fork=None))
 
 
 def find(tx: Tx, id: str) -> Header | None:
@@ -74,7 +139,7 @@ def insert(tx: Tx, header: Header) -> Header:
     header.born = header.revision = header.head = header.control = tx.next_revision()
     tx.run(_INSERT, *(getattr(header, name) for name in COLUMNS[1:]))
     header.sid = tx.connection.last_insert_rowid()
-    if header.sid >> 31:
+    if header.sid > MAX_SID:
         raise StorageError(f"{tx.path} has run out of session numbers; export it and import into a new store")
     tx.headers[header.id] = header
     return header
@@ -119,12 +184,8 @@ def family(tx: Tx, root: Header) -> list[Header]:
 
 def remove(tx: Tx, header: Header) -> None:
     """Delete every row of one session, leaving only its entry in the change feed."""
-    low, high = span(header.sid)
-    blobs.release_between(tx, low, high)
-    for table in schema.TABLES_BY_AT:
-        tx.run(f"DELETE FROM {table} WHERE at BETWEEN ? AND ?", low, high)
-    for table in schema.TABLES_BY_SID:
-        tx.run(f"DELETE FROM {table} WHERE sid = ?", header.sid)
+    for table in registry.of_sessions():
+        table.delete(tx, header.sid)
     tx.run("INSERT INTO deletions VALUES (?, ?, ?)", tx.next_revision(), header.id, header.uuid)
     tx.headers.pop(header.id, None)
 
@@ -147,10 +208,8 @@ def listing(tx: Tx, prefix: str | None, parent_id: Any, pinned: bool | None, bef
             index = narrow
             break
     where = " AND ".join(["revision < ?", *(condition for condition, _, _ in filters)])
-    rows = tx.rows(
-        f"{_SELECT} INDEXED BY {index} WHERE {where} ORDER BY revision DESC LIMIT ?",
-        *(before, *(value for _, values, _ in filters for value in values), limit),
-    )
+    arguments = [before, *(value for _, values, _ in filters for value in values), limit]
+    rows = tx.rows(f"{_SELECT} INDEXED BY {index} WHERE {where} ORDER BY revision DESC LIMIT ?", *arguments)
     return [Header(row) for row in rows]
 
 
@@ -160,11 +219,11 @@ def latest_revision(tx: Tx) -> int:
 
 def changes(tx: Tx, after: int, id: str | None, limit: int) -> list[tuple[Any, ...]]:
     """Rows of (revision, id, uuid, head, deleted) by rising revision: each session's latest, and deletions."""
-    only = "" if id is None else "AND id = ?3"
+    only, arguments = ("", (after, limit)) if id is None else ("AND id = ?3", (after, limit, id))
     return tx.rows(
         f"SELECT revision, id, uuid, head, 0 FROM sessions WHERE revision > ?1 {only} UNION ALL "
         f"SELECT revision, id, uuid, revision, 1 FROM deletions WHERE revision > ?1 {only} ORDER BY 1 LIMIT ?2",
-        *((after, limit) if id is None else (after, limit, id)),
+        *arguments,
     )
 
 

@@ -1,8 +1,21 @@
 """The `state` table."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from tlstore.storage.engine.connection import Tx, decoded
+from tlstore.storage.tables.registry import Table, register
+from tlstore.storage.tables.shapes import Content, Json, Key, Name, Row
+
+
+class StateRow(Row, tag="state"):
+    namespace: Name
+    key: Annotated[Key, Content.KEY]
+    value: Json
+
+
+TABLE = register(
+    Table("state", owner="store", fork=None, row=StateRow, key="rowid", label="state {key!r:.60} of {namespace!r:.60}")
+)
 
 
 def get(tx: Tx, namespace: str, key: str, default: Any) -> Any:

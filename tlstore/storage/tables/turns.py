@@ -1,14 +1,18 @@
 """The `turns` and `drafts` tables."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Annotated, Literal, NamedTuple
 
-from tlstore.model.codec import digest, encode
+from tlstore.errors import InvalidInput
+from tlstore.model.codec import decode, digest, encode
 from tlstore.model.header import Header
 from tlstore.model.limits import LARGEST_INTEGER
 from tlstore.model.message import Message, shared_body
 from tlstore.storage.engine.connection import Tx, decoded
 from tlstore.storage.tables import messages
-from tlstore.storage.tables.keys import span
+from tlstore.storage.tables.keys import MAX_POSITION, span
+from tlstore.storage.tables.registry import Fork, RowKey, Table, Values, register
+from tlstore.storage.tables.shapes import Content, Name, Row, Text
 
 # Outcomes that only make a later commit of the turn conflict.
 ABORTED = "aborted"
@@ -84,15 +88,16 @@ def void_from(tx: Tx, header: Header, position: int, head: int) -> None:
         put(tx, header, turn_id, REWOUND, head, [])
 
 
-def copy(tx: Tx, source: Header, target: Header, before: int) -> None:
-    """Copy the turns whose messages all lie before a position."""
+def _fork(_: Table, fork: Fork) -> None:
+    """Copy the turns whose messages all lie before the cut."""
+    tx, source, target, before = fork
     low, high = span(source.sid)
-    between = "SELECT turn_id FROM history WHERE at >= ? AND at < ?"
-    tx.run(
-        "INSERT INTO turns SELECT ?, id, outcome, ?, digest, entries FROM turns "
-        f"WHERE sid = ? AND id IN ({between} EXCEPT {between})",
-        *(target.sid, target.born, source.sid, low, low + before, low + before, high),
+    between = "SELECT turn_id FROM history WHERE at >= ?{} AND at < ?{}".format
+    sql = (
+        "INSERT INTO turns SELECT ?1, id, outcome, ?2, digest, entries FROM turns "
+        f"WHERE sid = ?3 AND id IN ({between(4, 5)} EXCEPT {between(5, 6)})"
     )
+    tx.run(sql, target.sid, target.born, source.sid, low, low + before, high)
     # As in `void_from`, a sealed turn may list messages that have no `turn_id`.
     for (turn_id,) in tx.rows("SELECT id FROM turns WHERE sid = ? AND digest NOT NULL", source.sid):
         if (turn := find(tx, source, turn_id)) is not None:
@@ -116,3 +121,82 @@ def remove_draft(tx: Tx, header: Header, turn_id: str) -> bool:
     """Remove one turn's draft, and return whether the session has others."""
     tx.run("DELETE FROM drafts WHERE sid = ? AND turn_id = ?", header.sid, turn_id)
     return tx.value("SELECT 1 FROM drafts WHERE sid = ? LIMIT 1", header.sid) is not None
+
+
+class TurnRow(Row, tag="turn"):
+    id: Name
+    outcome: Literal["success", "error", "cancelled", "aborted", "rewound"]
+    digest: bytes | None
+    entries: Annotated[list[str], Content.OWN_JSON]
+
+
+class _Turns(Table):
+    """A turn with no digest lists only stored messages."""
+
+    def insert(self, tx: Tx, header: Header, values: Values) -> None:
+        if values["digest"] is None:  # An export leaves out a damaged message.
+            values = values | self.encode({"entries": _stored_among(tx, header, decode(values["entries"]))})
+        super().insert(tx, header, values)
+
+    def problems(self, tx: Tx, header: Header, values: Values) -> Iterator[tuple[str, str]]:
+        if values["digest"] is None and _stored_among(tx, header, ids := decode(values["entries"])) != ids:
+            yield "turn", f"{self.describe(values)} has lost a message"
+
+
+def _stored_among(tx: Tx, header: Header, ids: list[str]) -> list[str]:
+    return [id for id in ids if messages.position_of(tx, header, id)[0] is not None]
+
+
+class DraftRow(Row, tag="draft"):
+    turn_id: Name
+    text: Text
+
+
+class _Drafts(Table):
+    """A row is a whole draft under the key of its first chunk, because a secret may straddle two chunks."""
+
+    def insert(self, tx: Tx, header: Header, values: Values) -> None:
+        if find(tx, header, values["turn_id"]) is not None:
+            raise InvalidInput(f"turn {values['turn_id']!r} has ended, and cannot have a draft")
+        # Later chunks are numbered by revision, and must sort after these.
+        last = tx.value("SELECT max(sequence) FROM drafts WHERE sid = ?", header.sid) or -MAX_POSITION
+        super().insert(tx, header, values | {"sequence": last + 1})
+        header.drafting = 1
+
+    def rewrite(self, tx: Tx, header: Header | None, key: RowKey, changes: Values) -> None:
+        assert header is not None
+        tx.run("DELETE FROM drafts WHERE sid = ? AND sequence > ? AND turn_id = ?", header.sid, *key)
+        super().rewrite(tx, header, key, changes)
+
+
+_WHOLE_DRAFTS = (
+    "(SELECT sid, turn_id, min(sequence) AS sequence, group_concat(text, '' ORDER BY sequence) AS text "
+    "FROM drafts GROUP BY sid, turn_id)"
+)
+
+register(
+    _Turns(
+        "turns",
+        owner="sid",
+        fork=_fork,
+        row=TurnRow,
+        key="id",
+        stamp="head",
+        label="turn {id!r}",
+        problem="turn",
+        rank=3,
+    )
+)
+register(
+    _Drafts(
+        "drafts",
+        owner="sid",
+        fork=None,
+        row=DraftRow,
+        key="sequence, turn_id",
+        source=_WHOLE_DRAFTS,
+        label="the draft of turn {turn_id!r}",
+        problem="draft",
+        rank=8,
+    )
+)

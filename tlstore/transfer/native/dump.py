@@ -1,33 +1,23 @@
 """Taking sessions out of a store, row by row."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 from tlstore.model.header import Header
 from tlstore.model.limits import check_id
-from tlstore.storage import dump
-from tlstore.storage.dump import Row
+from tlstore.storage import inventory
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables import sessions
+from tlstore.storage.tables import registry, sessions, state
+from tlstore.storage.tables.registry import Values
 from tlstore.transaction.access import Access
 
-# What a session keeps wherever it goes.
-CARRIED = (
-    *("id", "uuid", "parent_id", "created_at", "updated_at", "title", "title_by_person", "title_version"),
-    *("metadata_version", "pinned", "model", "status", "context_epoch", "last_position", "delivered"),
-)
-# Its place in the ready queue and its count of runs, which a lease changes without a revision.
-SCHEDULE = ("woken_at", "ready_at", "epoch", "attempt")
+# The kind of a row, and its exported columns.
+Row = tuple[str, Values]
 
 
-def _session_row(tx: Tx, header: Header) -> Row:
-    values: dict[str, Any] = {name: getattr(header, name) for name in (*CARRIED, *SCHEDULE, "revision")}
-    values["parent_uuid"] = None if header.parent_id is None else sessions.get(tx, header.parent_id).uuid
-    if header.run_id is not None:
-        # The run does not come along, so its work waits for another, as if its lease had expired.
-        values["woken_at"] = values["ready_at"] = header.woken_at or header.updated_at
-        values["epoch"] += 1
-    return "session", values
+def rows(tx: Tx, header: Header) -> Iterator[Row]:
+    """Every exported row of a session: its own, then its messages, then the rest."""
+    for table in registry.with_rows():
+        yield from table.export(tx, header.sid)
 
 
 def selection(access: Access, ids: Iterable[str] | None) -> list[str]:
@@ -35,7 +25,7 @@ def selection(access: Access, ids: Iterable[str] | None) -> list[str]:
 
     def body(tx: Tx) -> list[str]:
         if ids is None:
-            parents = dict(dump.parents(tx))
+            parents = inventory.parents(tx)
         else:
             family = [member for id in ids for member in sessions.family(tx, sessions.get(tx, check_id(id)))]
             parents = {member.id: member.parent_id for member in sorted(family, key=lambda one: one.revision)}
@@ -57,10 +47,6 @@ def dump_session(access: Access, id: str, take: Callable[[Iterator[Row]], object
     The view pins the WAL, so `take` must not wait for anything.
     """
 
-    def rows(tx: Tx, header: Header) -> Iterator[Row]:
-        yield _session_row(tx, header)
-        yield from dump.rows(tx, header)
-
     def body(tx: Tx) -> bool:
         header = sessions.find(tx, id)
         if header is not None:
@@ -71,4 +57,4 @@ def dump_session(access: Access, id: str, take: Callable[[Iterator[Row]], object
 
 
 def dump_state(access: Access, take: Callable[[Iterator[Row]], object]) -> None:
-    access.read(lambda tx: take(dump.state_rows(tx)))
+    access.read(lambda tx: take(state.TABLE.export(tx, 0)))

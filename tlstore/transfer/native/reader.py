@@ -5,9 +5,12 @@ from typing import Any
 from tlstore.errors import Conflict, InvalidInput, Unsupported
 from tlstore.model.control import ARCHIVES
 from tlstore.model.policy import PersistencePolicy
-from tlstore.storage.dump import Row
+from tlstore.storage.tables import state
+from tlstore.storage.tables.registry import size_of
+from tlstore.storage.tables.shapes import Content
 from tlstore.transfer.job import Job
 from tlstore.transfer.native import load
+from tlstore.transfer.native.dump import Row
 from tlstore.transfer.native.rows import END, FORMAT, HEADER, SESSION_END, checked_row, storable_row
 from tlstore.transfer.spool import BATCH_BYTES, ITEM_OVERHEAD, Spool
 
@@ -19,13 +22,16 @@ def is_export_line(entry: dict[str, Any]) -> bool:
     return entry.get("type") == HEADER or (entry.get("type") == "session" and "last_position" in entry)
 
 
-def _size(values: dict[str, Any]) -> int:
-    return sum(len(value) for value in values.values() if isinstance(value, bytes | str))
+def _storable(job: Job, entry: dict[str, Any]) -> dict[str, Any]:
+    """The values on a line that has no message body, and so is never dropped."""
+    row = storable_row(job.access, *checked_row(entry))
+    assert row is not None
+    return row[1]
 
 
 def _filtered_record(values: dict[str, Any], policy: PersistencePolicy) -> bytes:
     """Only the adapter that wrote a record can see into it."""
-    if not values["space"].startswith(_LANGGRAPH):
+    if not values.get("space", "").startswith(_LANGGRAPH):
         raise InvalidInput("this store's policy cannot filter a framework's opaque records; import without one")
     try:
         from tlstore.adapters.langgraph.filtering import filtered_record
@@ -39,7 +45,7 @@ class _Arriving:
 
     def __init__(self, job: Job, line: int, entry: dict[str, Any]) -> None:
         self._access, self.line = job.access, line
-        self.values = storable_row(job.access, *checked_row(entry))[1]
+        self.values = _storable(job, entry)
         self.id: str = self.values["id"]
         self.rows, self.count, self.damaged = Spool[Row](), 0, False
         self.position = self._deliveries = 0
@@ -51,7 +57,8 @@ class _Arriving:
 
     def add(self, entry: dict[str, Any]) -> None:
         self.count += 1
-        kind, values = checked_row(entry)
+        table, values = checked_row(entry)
+        kind = table.kind
         if kind == "message":
             if self._removed is None or not self.position < values["position"] <= self.values["last_position"]:
                 raise InvalidInput("the message's position is out of order")
@@ -68,13 +75,15 @@ class _Arriving:
                 raise InvalidInput("the inbox item's sequence is out of order")
         elif kind == "turn":
             values["entries"] = [id for id in values["entries"] if id not in self._dropped]
-        elif kind == "state":
+        elif table.owner == "store":
             raise InvalidInput("shared state cannot be inside a session")
-        elif kind == "record" and self._access.policy is not None:
-            if self._dropped and values["space"] == _LANGGRAPH_TRANSCRIPTS:
+        elif self._access.policy is not None and Content.BYTES in table.contents.values():
+            if self._dropped and values.get("space") == _LANGGRAPH_TRANSCRIPTS:
                 raise InvalidInput("this store's policy drops a message that a TranscriptChannel needs")
             values["value"] = _filtered_record(values, self._access.policy)
-        stored_kind, values = storable_row(self._access, kind, values)
+        if (row := storable_row(self._access, table, values)) is None:
+            return
+        stored_kind, values = row
         if stored_kind != kind:
             self._dropped.add(values["id"])
         if stored_kind == "removed" and self._removed is not None:
@@ -82,7 +91,7 @@ class _Arriving:
             return
         if kind != "message":
             self._end_messages()
-        self.rows.add((stored_kind, values), _size(values))
+        self.rows.add((stored_kind, values), size_of(values))
 
     def end(self, count: object) -> None:
         """Raises `InvalidInput` unless the rows make a whole session."""
@@ -180,9 +189,9 @@ class ExportReader:
 
     def _add_state(self, line: int, entry: dict[str, Any]) -> None:
         self._states += 1
-        values = storable_row(self._job.access, *checked_row(entry))[1]
+        values = _storable(self._job, entry)
         self._state.append((line, values))
-        self._state_bytes += _size(values) + ITEM_OVERHEAD
+        self._state_bytes += size_of(values) + ITEM_OVERHEAD
         if self._state_bytes > BATCH_BYTES:
             self._store_state()
 
@@ -190,8 +199,9 @@ class ExportReader:
         batch, self._state, self._state_bytes = self._state, [], 0
         for index in load.restore_state(self._job.access, [values for _, values in batch]) if batch else ():
             line, values = batch[index]
-            name = f"{values['key']!r:.60} of {values['namespace']!r:.60}"
-            self._job.leave_out(line, f"the store has another value for the state {name}, and kept it")
+            self._job.leave_out(
+                line, f"the store has another value for the {state.TABLE.describe(values)}, and kept it"
+            )
 
     def finish(self) -> None:
         self._abandon("its last lines are missing")

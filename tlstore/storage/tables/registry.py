@@ -1,0 +1,245 @@
+"""The registry of tables. Delete, export, import, scrub, check and fork know a table only by its entry here."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import apsw
+import msgspec
+
+from tlstore.errors import InvalidInput
+from tlstore.model.codec import encode
+from tlstore.model.header import Header
+from tlstore.model.limits import LARGEST_INTEGER, check_id
+from tlstore.storage.engine.connection import Tx, decoded
+from tlstore.storage.tables.keys import MAX_POSITION, at_of, sql_at, sql_in_span, sql_position
+from tlstore.storage.tables.shapes import Content, Row, Structure, conform, is_json, marks
+
+# A row's values by column. JSON is encoded, unless a function says otherwise.
+Values = dict[str, Any]
+Contents = Mapping[str, Content | Structure]
+RowKey = tuple[Any, ...]
+
+_KEYS_PAGE = 400
+
+
+class Fork(NamedTuple):
+    """`target` is a new session, and gets the transcript of `source` below the position `before`."""
+
+    tx: Tx
+    source: Header
+    target: Header
+    before: int
+
+
+@dataclass(eq=False)
+class Table:
+    """One table. A subclass overrides the methods that do not suit it. A `sid` of 0 is the store."""
+
+    name: str
+    _: KW_ONLY
+    owner: Literal["sid", "at", "at, sid", "store"]  # the columns that tie a row to its session
+    fork: Callable[["Table", Fork], object] | None  # `copy_rows`, another function, or None to copy nothing
+    row: type[Row] | None = None  # None if it has nothing to export or to scrub
+    key: str = "at"  # the columns that identify and order one owner's rows
+    sequence: str | None = None  # the field of `row` that is the low half of `at`
+    stamp: str | None = None  # the column that takes the session's revision when a row is written
+    label: str = ""  # a format string that names a row in a report
+    problem: str = "json"  # the kind of `Problem` that a row of the wrong shape is
+    rank: int = 100  # its place among a session's lines in an export
+    exported: str = "TRUE"  # which rows an export has, as SQL
+    parts: tuple[str, ...] = ()  # the tables of the schema that it is made of, if not just `name`
+    source: str = ""  # what its rows are selected from, if not `name`
+    computed: Mapping[str, str] = field(default_factory=dict)  # SQL for the fields that are not plain columns
+    local: Mapping[str, Content | None] = field(default_factory=dict)  # columns that are read, but not exported
+
+    def __post_init__(self) -> None:
+        self.parts = self.parts or (self.name,)
+        self.kind = self.name if self.row is None else str(self.row.__struct_config__.tag)
+        self.columns = () if self.row is None else self.row.__struct_fields__
+        self.by_at = self.owner.startswith("at")
+        # SQL with the sid as ?1: a session's rows, and what a key needs beside it to be unique.
+        self._scope = "sid = ?1" if self.owner == "sid" else "?1 NOT NULL"
+        self._owned = sql_in_span("?1") if self.by_at else self._scope
+        self._marks = ", ".join("?" * len(self.key.split()))
+
+    def marked(self, mark: object) -> list[str]:
+        """The columns whose annotation has a mark."""
+        return [name for name, found in self._annotations.items() if mark in found]
+
+    @cached_property
+    def _annotations(self) -> dict[str, list[object]]:
+        return {name: marks(self.row.__annotations__[name]) for name in self.columns}
+
+    @cached_property
+    def contents(self) -> Contents:
+        """The kind of content that each column is declared to have."""
+        declared = self._annotations | {name: [content] for name, content in self.local.items()}
+        return {name: mark for name in declared for mark in declared[name] if isinstance(mark, Content | Structure)}
+
+    @cached_property
+    def json_columns(self) -> list[str]:
+        return [name for name, content in self.contents.items() if is_json(content)]
+
+    @cached_property
+    def nullable(self) -> list[str]:
+        return self.marked(type(None))
+
+    def contents_of(self, values: Values) -> Contents:
+        """`contents`, for a table where they depend on the row."""
+        return self.contents
+
+    def describe(self, values: Values) -> str:
+        return self.label.format_map(values) or f"a row of {self.name}"
+
+    def validate(self, values: Values) -> Values:
+        """The exported columns of a row whose JSON is decoded. Raises `InvalidInput` unless it has the right shape."""
+        row = msgspec.structs.asdict(conform(values, self.row, f"the {self.kind}"))
+        for name in self._ids:
+            if row[name] is not None:
+                check_id(row[name], name)
+        return row
+
+    @cached_property
+    def _ids(self) -> list[str]:
+        return self.marked(check_id)
+
+    def problems(self, tx: Tx, header: Header, values: Values) -> Iterator[tuple[str, str]]:
+        """The kind and the description of what else is wrong with a session's row that has the right shape."""
+        yield from ()
+
+    def decode(self, values: Values) -> Values:
+        """Raises `StorageError` if the row's JSON is damaged."""
+        stored = (name for name in self.json_columns if values[name] is not None or name not in self.nullable)
+        return values | {name: decoded(values[name], self.describe(values)) for name in stored}
+
+    def encode(self, values: Values, limit: int = LARGEST_INTEGER) -> Values:
+        """Encode the JSON in some or all of a row's columns."""
+        given = (name for name in self.json_columns if name in values)
+        stored = (name for name in given if values[name] is not None or name not in self.nullable)
+        return values | {name: encode(values[name], name, limit) for name in stored}
+
+    def filtered(self, values: Values, redact: Callable[[Any], Any]) -> Values:
+        """`masked` for a policy. Names cannot change, and bodies and bytes have filters of their own."""
+        kept = Content.NAME, Content.BODY, Content.BYTES
+        return self.masked(values, lambda content, value: value if content in kept else redact(value))
+
+    def masked(self, values: Values, mask: Callable[[Content | Structure, Any], Any]) -> Values:
+        """A row whose JSON is decoded, with each column of users' text passed through `mask`."""
+        masked, contents = dict(values), self.contents_of(values)
+        keyed = Content.KEY in contents.values()
+        for name, content in contents.items():
+            if content is Content.KEY:
+                ((masked[name], masked["value"]),) = mask(Content.JSON, {values[name]: values["value"]}).items()
+            elif content is not Content.OWN_JSON and values.get(name) is not None and not (keyed and name == "value"):
+                masked[name] = mask(content, values[name])
+        return masked
+
+    def scan(
+        self, tx: Tx, sid: int, after: RowKey | None = None, where: str = "TRUE"
+    ) -> Iterator[tuple[RowKey, Values]]:
+        """The rows after a key, in order. They are fetched singly, as any one may be huge."""
+        # The plus keeps SQLite from walking every session's rows to save a sort.
+        key = "+rowid" if (self.owner, self.key) == ("sid", "rowid") else self.key
+        scope = f"at <= {sql_at('?1', MAX_POSITION)}" if self.by_at else self._scope
+        while True:
+            start = self._owned if after is None else f"{scope} AND ({key}) > ({self._marks})"
+            sql = f"SELECT {key} FROM {self.source or self.name} WHERE {start} AND {where} ORDER BY {key}"
+            keys = tx.rows(f"{sql} LIMIT {_KEYS_PAGE}", sid, *after or ())
+            yield from ((found, values) for found in keys if (values := self.get(tx, sid, found)) is not None)
+            if len(keys) < _KEYS_PAGE:
+                return
+            after = keys[-1]
+
+    def get(self, tx: Tx, sid: int, key: RowKey) -> Values | None:
+        names, sql = self._select
+        row = tx.row(sql, sid, *key)
+        return None if row is None else dict(zip(names, row, strict=True))
+
+    @cached_property
+    def _select(self) -> tuple[list[str], str]:
+        sql = {name: name for name in (*self.columns, *self.local)}
+        for name in (*self.json_columns, *self.marked(bytes)):
+            sql[name] = f"CAST({name} AS BLOB)"
+        sql |= self.computed if self.sequence is None else {**self.computed, self.sequence: sql_position()}
+        return list(sql), f"SELECT {', '.join(sql.values())} FROM {self.source or self.name} m WHERE {self._by_key}"
+
+    @cached_property
+    def _by_key(self) -> str:
+        return f"{self._scope} AND ({self.key}) = ({self._marks})"
+
+    def export(self, tx: Tx, sid: int) -> Iterator[tuple[str, Values]]:
+        """The kind and the exported columns of each exported row."""
+        for _, values in self.scan(tx, sid, where=self.exported):
+            yield self.kind, {name: values[name] for name in self.columns} if self.local else values
+
+    def insert(self, tx: Tx, header: Header, values: Values) -> None:
+        """Store an exported row. Raises `InvalidInput` if it repeats another's key."""
+        stored = values | self._own_columns(header)
+        if self.sequence is not None:
+            stored["at"] = at_of(header.sid, stored.pop(self.sequence))
+        sql = f"INSERT INTO {self.name} ({', '.join(stored)}) VALUES ({', '.join('?' * len(stored))})"
+        try:
+            tx.run(sql, *stored.values())
+        except apsw.ConstraintError:
+            raise InvalidInput(f"{self.describe(values)} is repeated") from None
+
+    def _own_columns(self, header: Header) -> dict[str, int]:
+        own = {"sid": header.sid} if "sid" in self.owner else {}
+        return own if self.stamp is None else own | {self.stamp: header.control}
+
+    def rewrite(self, tx: Tx, header: Header | None, key: RowKey, changes: Values) -> None:
+        """Change columns in place. A key that masks to another row's stood for the same, and replaces it."""
+        stored = changes if header is None else changes | self._own_columns(header)
+        first = 2 + len(key)
+        assignments = ", ".join(f"{name} = ?{number}" for number, name in enumerate(stored, first))
+        where = f"{self._scope} AND ({self.key}) = ({', '.join(f'?{number}' for number in range(2, first))})"
+        arguments = [0 if header is None else header.sid, *key, *stored.values()]
+        tx.run(f"UPDATE OR REPLACE {self.name} SET {assignments} WHERE {where}", *arguments)
+
+    def delete(self, tx: Tx, sid: int, where: str = "TRUE") -> None:
+        for part in self.parts:
+            tx.run(f"DELETE FROM {part} WHERE {self._owned} AND {where}", sid)
+
+
+def copy_rows(table: Table, fork: Fork, where: str = "TRUE") -> None:
+    """Give a fork the source's rows, in their order."""
+    sql = {name: name for name in table.columns if name != table.sequence}
+    sql |= {name: str(number) for name, number in table._own_columns(fork.target).items()}
+    if table.by_at:
+        sql["at"] = sql_at(str(fork.target.sid), sql_position())
+    fork.tx.run(
+        f"INSERT INTO {table.name} ({', '.join(sql)}) SELECT {', '.join(sql.values())} FROM {table.name} "
+        f"WHERE {table._owned} AND {where} ORDER BY {table.key}",
+        fork.source.sid,
+    )
+
+
+def size_of(values: Values) -> int:
+    return sum(len(value) for value in values.values() if isinstance(value, bytes | str))
+
+
+_T = TypeVar("_T", bound=Table)
+
+TABLES: list[Table] = []
+
+
+def register(table: _T) -> _T:
+    TABLES.append(table)
+    TABLES.sort(key=lambda each: (each.rank, each.name))
+    return table
+
+
+def of_sessions() -> list[Table]:
+    return [table for table in TABLES if table.owner != "store"]
+
+
+def with_rows(*, of_store: bool = False) -> list[Table]:
+    """The tables of a session, or else of the store, that declare a row."""
+    return [table for table in TABLES if table.row is not None and (table.owner == "store") == of_store]
+
+
+def by_kind(kind: object) -> Table | None:
+    """The table whose rows are exported as lines of this type."""
+    return next((table for table in TABLES if table.kind == kind and table.row and table.exported != "FALSE"), None)
