@@ -13,6 +13,8 @@ BODY = (
     "CAST(coalesce(body, (SELECT blobs.body FROM blob_refs JOIN blobs ON blobs.id = blob_refs.blob "
     "WHERE hash = m.blob)) AS BLOB)"
 )
+# Its length in bytes, without reading it: a large body's key starts with that.
+SIZE = "coalesce(octet_length(body), blob >> 32, 0)"
 
 
 def hash_of(raw: bytes) -> int:

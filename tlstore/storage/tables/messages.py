@@ -81,7 +81,7 @@ _ARRAYS_PAGE = 128
 _ONE_BODY = f"SELECT {BODY} FROM messages m WHERE at = ?"
 _ARRAYS = (
     f"SELECT {sql_position('max(at)')}, max(summary), '[' || group_concat({sql_position()}) || ']', "
-    f"CAST(group_concat(iif(coalesce(blob >> 32, octet_length(body)) <= 16384, {BODY}, 'null')) AS BLOB) "
+    f"CAST(group_concat(iif({blobs.SIZE} <= 16384, {BODY}, 'null')) AS BLOB) "
     f"FROM messages m WHERE at > ?1 AND at <= coalesce((SELECT at FROM messages WHERE at > ?1 AND at < ?2 "
     f"LIMIT 1 OFFSET {_ARRAYS_PAGE - 1}), ?2)"
 )
@@ -130,8 +130,7 @@ def scan(
 
 def bodies(tx: Tx, after: int, through: int, rows: int = BATCH_ROWS) -> list[tuple[int, bytes]]:
     """The next (at, JSON) pairs of a range of keys: up to `rows`, and few enough to fill about one batch."""
-    # A blob's key starts with its length.
-    sizes = "SELECT at, coalesce(octet_length(body), blob >> 32, 0) FROM history WHERE at > ? AND at <= ?"
+    sizes = f"SELECT at, {blobs.SIZE} FROM history WHERE at > ? AND at <= ?"
     last, total = after, 0
     for key, size in tx.rows(f"{sizes} ORDER BY at LIMIT ?", after, through, rows):
         last, total = key, total + size
@@ -285,6 +284,7 @@ TABLE = register(
         parts=("messages", "archive"),
         sequence="position",
         computed={"body": BODY},
+        size=blobs.SIZE,
         local={"blob": None},
         label="message {id!r}",
         rank=1,

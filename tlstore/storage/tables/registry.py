@@ -9,7 +9,7 @@ import apsw
 import msgspec
 
 from tlstore.errors import InvalidInput
-from tlstore.model.codec import encode
+from tlstore.model.codec import decode, encode
 from tlstore.model.header import Header
 from tlstore.model.limits import LARGEST_INTEGER, check_id
 from tlstore.storage.engine.connection import Tx, decoded
@@ -22,6 +22,7 @@ Contents = Mapping[str, Content | Structure]
 RowKey = tuple[Any, ...]
 
 _KEYS_PAGE = 400
+_PAGE_BYTES = 256 << 10
 
 
 class Fork(NamedTuple):
@@ -52,6 +53,7 @@ class Table:
     parts: tuple[str, ...] = ()  # the tables of the schema that it is made of, if not just `name`
     source: str = ""  # what its rows are selected from, if not `name`
     computed: Mapping[str, str] = field(default_factory=dict)  # SQL for the fields that are not plain columns
+    size: str = ""  # SQL for a row's bytes, if they are not those of its JSON and opaque columns
     local: Mapping[str, Content | None] = field(default_factory=dict)  # columns that are read, but not exported
 
     def __post_init__(self) -> None:
@@ -111,8 +113,14 @@ class Table:
 
     def decode(self, values: Values) -> Values:
         """Raises `StorageError` if the row's JSON is damaged."""
-        stored = (name for name in self.json_columns if values[name] is not None or name not in self.nullable)
-        return values | {name: decoded(values[name], self.describe(values)) for name in stored}
+        values = values.copy()
+        for name in self.json_columns:
+            if (raw := values[name]) is not None or name not in self.nullable:
+                try:
+                    values[name] = decode(raw)
+                except (ValueError, TypeError, RecursionError):
+                    decoded(raw, self.describe(values))
+        return values
 
     def encode(self, values: Values, limit: int = LARGEST_INTEGER) -> Values:
         """Encode the JSON in some or all of a row's columns."""
@@ -139,22 +147,35 @@ class Table:
     def scan(
         self, tx: Tx, sid: int, after: RowKey | None = None, where: str = "TRUE"
     ) -> Iterator[tuple[RowKey, Values]]:
-        """The rows after a key, in order. They are fetched singly, as any one may be huge."""
+        """The rows after a key, in order. Their sizes are read first, as any one may be huge."""
         # The plus keeps SQLite from walking every session's rows to save a sort.
         key = "+rowid" if (self.owner, self.key) == ("sid", "rowid") else self.key
         scope = f"at <= {sql_at('?1', MAX_POSITION)}" if self.by_at else self._scope
+        large = (f"coalesce(octet_length({name}), 0)" for name in (*self.json_columns, *self.marked(bytes)))
+        size, source, (names, columns) = self.size or " + ".join(large) or "0", self.source or self.name, self._select
+        between = f"{self._scope} AND ({key}) >= ({self._marks}) AND ({key}) <= ({self._marks})"
+        fetch, width = (
+            f"SELECT {key}, {columns} FROM {source} m WHERE {between} AND {where} ORDER BY {key}",
+            len(key.split()),
+        )
         while True:
             start = self._owned if after is None else f"{scope} AND ({key}) > ({self._marks})"
-            sql = f"SELECT {key} FROM {self.source or self.name} WHERE {start} AND {where} ORDER BY {key}"
-            keys = tx.rows(f"{sql} LIMIT {_KEYS_PAGE}", sid, *after or ())
-            yield from ((found, values) for found in keys if (values := self.get(tx, sid, found)) is not None)
+            sql = f"SELECT {key}, {size} FROM {source} WHERE {start} AND {where} ORDER BY {key} LIMIT {_KEYS_PAGE}"
+            keys, first, total = tx.rows(sql, sid, *after or ()), 0, 0
+            for index, sized in enumerate(keys):
+                total += sized[-1]
+                if total > _PAGE_BYTES or index + 1 == len(keys):
+                    for row in tx.rows(fetch, sid, *keys[first][:-1], *sized[:-1]):
+                        yield row[:width], dict(zip(names, row[width:], strict=True))
+                    first, total = index + 1, 0
             if len(keys) < _KEYS_PAGE:
                 return
-            after = keys[-1]
+            after = keys[-1][:-1]
 
     def get(self, tx: Tx, sid: int, key: RowKey) -> Values | None:
-        names, sql = self._select
-        row = tx.row(sql, sid, *key)
+        names, columns = self._select
+        by_key = f"{self._scope} AND ({self.key}) = ({self._marks})"
+        row = tx.row(f"SELECT {columns} FROM {self.source or self.name} m WHERE {by_key}", sid, *key)
         return None if row is None else dict(zip(names, row, strict=True))
 
     @cached_property
@@ -163,11 +184,7 @@ class Table:
         for name in (*self.json_columns, *self.marked(bytes)):
             sql[name] = f"CAST({name} AS BLOB)"
         sql |= self.computed if self.sequence is None else {**self.computed, self.sequence: sql_position()}
-        return list(sql), f"SELECT {', '.join(sql.values())} FROM {self.source or self.name} m WHERE {self._by_key}"
-
-    @cached_property
-    def _by_key(self) -> str:
-        return f"{self._scope} AND ({self.key}) = ({self._marks})"
+        return list(sql), ", ".join(sql.values())
 
     def export(self, tx: Tx, sid: int) -> Iterator[tuple[str, Values]]:
         """The kind and the exported columns of each exported row."""
