@@ -6,7 +6,7 @@ import builtins
 import contextlib
 from collections.abc import Callable, Iterator
 from types import EllipsisType
-from typing import Any
+from typing import Any, Literal
 
 from tlstore.control.children import Children
 from tlstore.control.inbox import Inbox
@@ -116,12 +116,12 @@ class Operations(Handle):
         """`save` of everything but the messages, which it neither reads nor writes."""
         return saving.checkpoint(self._access, session, messages=False)
 
-    def update(self, id: str, mutate: Callable[[Session], object]) -> Session | None:
+    def update(self, id: str, mutate: Callable[[Session], object], *, touch: bool = True) -> Session | None:
         """Call `mutate` once on the latest state, under the write lock, and save it. Returns None if absent.
 
-        If `mutate` raises, nothing is written.
+        If `mutate` raises, nothing is written. `touch=False` leaves `updated_at` as it is, for a migration.
         """
-        return saving.update(self._access, id, mutate)
+        return saving.update(self._access, id, mutate, touch)
 
     def rename(self, id: str, title: str | None, *, generated: bool = False) -> bool:
         """Set the title. A generated one never replaces a person's, and then returns False. Raises `NotFound`."""
@@ -158,14 +158,16 @@ class Operations(Handle):
         prefix: str | None = None,
         parent_id: str | EllipsisType | None = ...,
         pinned: bool | None = None,
+        order: Literal["change", "updated"] = "change",
         cursor: int | SessionSummary | None = None,
         limit: int = 50,
     ) -> builtins.list[SessionSummary]:
-        """Operations, newest change first, without reading any message.
+        """Summaries, newest first, without reading any message. `parent_id=None` lists only roots.
 
-        `parent_id=None` lists only roots. For the next page, pass the last summary or its `cursor`.
+        `order="change"` goes by revision, which maintenance advances too, and `"updated"` by `updated_at`. For the
+        next page, pass the last summary as `cursor`.
         """
-        return listing.summaries(self._access, prefix, parent_id, pinned, cursor, limit)
+        return listing.summaries(self._access, prefix, parent_id, pinned, order, cursor, limit)
 
     def watch(
         self, after: int | None = None, *, id: str | None = None, timeout: float | None = None

@@ -11,6 +11,7 @@ from tlstore.errors import InvalidInput, SessionBusy
 from tlstore.execution import Execution
 from tlstore.model.limits import check_count, check_seconds
 from tlstore.model.policy import PersistencePolicy, tighten
+from tlstore.model.where import Where
 from tlstore.operations import Operations
 from tlstore.results import Deletion, Problem, Progress, Scrubbed, Stats
 from tlstore.scheduling import leases
@@ -73,13 +74,25 @@ class SessionRepository(Operations):
     ) -> Deletion:
         """Delete, as `delete` does, each root session and its descendants if they meet every criterion given.
 
-        A family counts by its newest member: it must be unchanged for `older_than` seconds, and not among the
-        `keep_last` newest whose root's id has the `prefix`. One with a pinned member is neither deleted nor
+        A family counts by its newest member: its `updated_at` must be `older_than` seconds ago, and not among
+        the `keep_last` newest whose root's id has the `prefix`. One with a pinned member is neither deleted nor
         counted, and one with a leased member is `skipped`. Raises `InvalidInput` without a criterion.
         """
-        from tlstore.maintenance.delete import prune
+        from tlstore.maintenance.prune import prune
 
         return prune(self._access, older_than, keep_last, prefix, include_pinned, dry_run, _checked(progress))
+
+    def erase(self, owner: str | None = None, *, where: Where | None = None, dry_run: bool = False) -> Deletion:
+        """Remove everything of an `owner`, or else the sessions whose metadata matches `where`, names included.
+
+        An owner has each session and state namespace whose name is `owner` or starts with `owner + "/"`. Descendants
+        and pinned sessions go too, and runs are fenced. In the change feed the ids become `""`, for earlier deletions
+        too. The rest of the store is then read, and `residue` names what still refers to them. Each family goes
+        whole, and a repeat finishes an erase that was cut short. Raises `InvalidInput` unless given one selector.
+        """
+        from tlstore.maintenance.erase import erase
+
+        return erase(self._access, owner, where, dry_run)
 
     def scrub(
         self, text: str | None = None, *, id: str | None = None, dry_run: bool = False, progress: Progress | None = None

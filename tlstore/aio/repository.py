@@ -118,6 +118,7 @@ class SessionRepository(Operations[_Repository]):
         return None
 
     prune = awaited(_Repository.prune, "long")
+    erase = awaited(_Repository.erase, "long")
     scrub = awaited(_Repository.scrub, "long")
     backup = awaited(_Repository.backup, "long")
     check = awaited(_Repository.check, "long")

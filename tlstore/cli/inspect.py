@@ -50,26 +50,17 @@ def ls(
     everything: bool,
     as_json: bool,
 ) -> None:
-    """List sessions, newest change first."""
+    """List sessions, the last updated first."""
     if roots and parent is not None:
         raise click.UsageError("--roots and --parent exclude each other")
     if limit is None:
         limit = 50 if sys.stdout.isatty() and not everything and not as_json else sys.maxsize
-    found: list[tlstore.SessionSummary] = []
     with open_store(db) as repo:
         if parent is not None:
             repo.durable(parent, create=False)
-        while len(found) <= limit:
-            page = repo.list(
-                prefix=prefix,
-                parent_id=None if roots else parent or ...,
-                pinned=pinned or None,
-                cursor=found[-1] if found else None,
-                limit=min(_PAGE, limit + 1),
-            )
-            if not page:
-                break
-            found += page
+        parent_id = None if roots else parent or ...
+        count = min(limit + 1, sys.maxsize)
+        found = repo.list(prefix=prefix, parent_id=parent_id, pinned=pinned or None, order="updated", limit=count)
     shown = [one._replace(title=one.title and redact_text(one.title)) for one in found[:limit]]
     if as_json:
         print_json(shown)

@@ -1,5 +1,6 @@
 """The commands that check a store, and that remove things from it."""
 
+import json
 import re
 import sys
 import time
@@ -113,6 +114,55 @@ def rm(db: str, ids: tuple[str, ...], yes: bool, dry_run: bool, as_json: bool) -
                 return _together([repo.delete(id) for id in tops])
 
         return _delete(_together([plans[id] for id in tops]), act, yes, dry_run, as_json)
+
+
+def _conditions(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> dict[str, Any]:
+    where: dict[str, Any] = {}
+    for text in texts:
+        key, equals, value = text.partition("=")
+        if not equals or (name := key.removesuffix(":")) in where:
+            raise click.BadParameter(f"{text!r} is not KEY=TEXT or KEY:=JSON, or repeats a key")
+        try:
+            where[name] = value if name == key else json.loads(value)
+        except ValueError:
+            raise click.BadParameter(f"{value!r} is not JSON; for text, write {name}={value}") from None
+    return where
+
+
+@click.command()
+@database
+@click.argument("owner", required=False)
+@click.option(
+    "--where",
+    multiple=True,
+    metavar="KEY=TEXT",
+    callback=_conditions,
+    help="Match metadata. KEY:=JSON for other types.",
+)
+@_yes
+@_dry_run
+@as_json
+def erase(db: str, owner: str | None, where: dict[str, Any], yes: bool, dry_run: bool, as_json: bool) -> int:
+    """Remove an owner's sessions, state and names."""
+    if bool(owner) == bool(where):
+        raise click.UsageError("say what to erase, with either OWNER or --where")
+    also = f", and the state and past ids of {label(repr(owner))}" if owner else ""
+    with open_store(db, write=not dry_run) as repo:
+        with progress_bar("Looking"):
+            done = repo.erase(owner, where=where, dry_run=True)
+        if not (dry_run and as_json):
+            _announce(f"erase {_amount(done)}{also}", done.ids, dry_run)
+        # Even with no session left, state and the ids of earlier deletions may be.
+        if not dry_run:
+            if not (yes or confirm("Erase for good?")):
+                return Exit.INCOMPLETE
+            with progress_bar("Erasing"):
+                done = repo.erase(owner, where=where)
+    if as_json:
+        print_json(done)
+    elif not dry_run:
+        print(f"Erased {_amount(done)}{also}.")
+    return _ending(done.residue)
 
 
 def _seconds(context: click.Context, option: click.Parameter, text: str | None) -> float | None:

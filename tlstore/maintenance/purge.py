@@ -11,6 +11,12 @@ from tlstore.storage.engine.database import Database
 # Between attempts to empty a WAL that a reader is using, other writers get the lock.
 _PAUSES = (0, 0.002, 0.01, 0.03, 0.06, 0.1)
 _RETRY = "any later delete, prune or scrub removes it"
+_NAMED = 10
+
+
+def listed(places: list[str]) -> str:
+    """Places as a residue names them."""
+    return ", ".join(places[:_NAMED]) + (f" and {len(places) - _NAMED} more" if len(places) > _NAMED else "")
 
 
 def purge(database: Database, *, edits: bool = False) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tlstore.errors import SessionBusy, SessionDeleted, StorageError
 from tlstore.maintenance.masker import Masker
-from tlstore.maintenance.purge import purge
+from tlstore.maintenance.purge import listed, purge
 from tlstore.maintenance.walk import each_session
 from tlstore.model.header import Header
 from tlstore.model.limits import check_id
@@ -27,7 +27,6 @@ from tlstore.transaction.session import SessionTx
 # The masked values of the columns that change in each row, with JSON decoded.
 _Changes = dict[RowKey, Values]
 
-_NAMED = 10
 _LEASED = "is still in leased sessions, so scrub again when their runs end"
 _NAMES = "is part of an id or a key, which cannot change, in"
 _NUMBERS = "is part of a number in"
@@ -51,15 +50,11 @@ def scrub(access: Access, text: str | None, id: str | None, dry_run: bool, progr
         if job.count and not dry_run:
             purge(access.database, edits=True)
         raise
-    left = [f"the text {what}: {_listed(list(places))}" for what, places in job.left.items()]
+    left = [f"the text {what}: {listed(list(places))}" for what, places in job.left.items()]
     # Even with nothing to mask, an edit or a removal may have left the text in the files.
     if not dry_run and (residue := purge(access.database, edits=True)):
         left.append(residue)
     return Scrubbed(list(job.ids), job.count, "; ".join(left) or None)
-
-
-def _listed(places: list[str]) -> str:
-    return ", ".join(places[:_NAMED]) + (f" and {len(places) - _NAMED} more" if len(places) > _NAMED else "")
 
 
 class _Scrub:
@@ -126,7 +121,8 @@ class _Scrub:
             if session is None:
                 _write_rows(tx, None, table, changes)
             else:
-                _write_session(session, table, changes, first=session.header.id not in self.ids)
+                with sessions.keeping_age(tx, session.header):
+                    _write_session(session, table, changes, first=session.header.id not in self.ids)
         return sum(map(len, changes.values())) if table is sessions.TABLE else len(changes)
 
     def _masked_columns(self, table: Table, known: Header | None, values: Values) -> Values:

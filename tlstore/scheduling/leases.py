@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from tlstore.errors import Conflict, Error, Fenced, InvalidInput, SessionBusy
+from tlstore.errors import Conflict, Error, Fenced, InvalidInput, SessionBusy, SessionDeleted
 from tlstore.model.codec import encode
 from tlstore.model.header import Header
 from tlstore.model.limits import check_id, check_seconds
@@ -20,6 +20,10 @@ from tlstore.storage.tables import inbox, sessions
 POLL_SECONDS = 0.015
 # The outcome of a loop command whose run is over.
 RUN_ENDED = {"reason": "its run has ended", "loop": None}
+
+
+class _DeletedUnderRun(Fenced, SessionDeleted):
+    """A run whose session has gone is fenced too."""
 
 
 class Fence:
@@ -40,7 +44,12 @@ class Fence:
         start = self.start
         if self.pid != os.getpid():
             raise Fenced(f"session {start.id!r}: a forked child cannot use its parent's run; acquire its own")
-        header = sessions.get_lifetime(tx, start)
+        try:
+            header = sessions.get_lifetime(tx, start)
+        except SessionDeleted:
+            raise _DeletedUnderRun(
+                f"session {start.id!r} was deleted while run {start.run_id!r} held it; stop"
+            ) from None
         if header.epoch != start.epoch or self.released:
             holder = "" if header.run_id is None else f", and run {header.run_id!r} holds it now"
             raise Fenced(f"run {start.run_id!r} no longer owns session {start.id!r}{holder}; stop, or acquire it again")
@@ -78,7 +87,8 @@ class Lease:
                 return
             tx.on_commit.append(self.fence.mark_released)
             if not failed:
-                holds.clear_spent(tx, header, self.work)
+                with sessions.keeping_age(tx, header):
+                    holds.clear_spent(tx, header, self.work)
             # A run that gave up on an abandoned call counts as an attempt, so the next one admits input past it.
             attempt = header.attempt if failed or self.work.stalled_at == header.head else 0
             _next_epoch(tx, header, run_id=None, due_at=None, attempt=attempt)
@@ -166,7 +176,8 @@ def try_acquire_next(database: Database, run_id: str, ttl: float) -> Lease | Non
 def interrupt(tx: Tx, header: Header) -> bool:
     """Flag the session's run, and return whether it has one."""
     if header.run_id is not None and not header.interrupted:
-        sessions.touch(tx, header, interrupted=1)
+        with sessions.keeping_age(tx, header):
+            sessions.touch(tx, header, interrupted=1)
     return header.run_id is not None
 
 

@@ -21,6 +21,13 @@ def root_ids(tx: Tx, prefix: str, after: str) -> list[str]:
     return [id for (id,) in rows]
 
 
+def owned_names(tx: Tx, table: str, column: str, owner: str) -> list[str]:
+    """The values of an indexed column that are `owner`, or start with it and a slash."""
+    # "0" is the character after "/".
+    owned = f"{column} = ?1 OR ({column} >= ?1 || '/' AND {column} < ?1 || '0')"
+    return [name for (name,) in tx.rows(f"SELECT DISTINCT {column} FROM {table} WHERE {owned} ORDER BY 1", owner)]
+
+
 def parents(tx: Tx) -> dict[str, str | None]:
     """Every session with its parent, oldest change first."""
     return dict(tx.rows("SELECT id, parent_id FROM sessions ORDER BY revision"))

@@ -6,7 +6,7 @@ from types import EllipsisType
 
 from tlstore.errors import InvalidInput
 from tlstore.model.header import Header
-from tlstore.model.limits import LARGEST_INTEGER, check_count, check_id, check_key, check_seconds, shown
+from tlstore.model.limits import check_count, check_id, check_key, check_seconds, shown
 from tlstore.results import Change, SessionSummary
 from tlstore.scheduling.leases import POLL_SECONDS
 from tlstore.storage.tables import sessions
@@ -20,11 +20,24 @@ def summary_of(header: Header) -> SessionSummary:
     return SessionSummary._make(map(values.__getitem__, SessionSummary._fields))
 
 
+def _sort_key(order: str, cursor: int | SessionSummary | None) -> tuple[object, ...]:
+    if not isinstance(order, str) or order not in sessions.ORDERS:
+        raise InvalidInput(f"order must be one of {', '.join(map(repr, sessions.ORDERS))}, not {shown(order)}")
+    if cursor is None:
+        return ()
+    if isinstance(cursor, SessionSummary):
+        return tuple(getattr(cursor, column) for column in sessions.ORDERS[order])
+    if order != "change":
+        raise InvalidInput(f"with order={order!r}, cursor must be the last summary itself, not {shown(cursor)}")
+    return (check_count(cursor, "cursor, from a summary's .cursor,"),)
+
+
 def summaries(
     access: Access,
     prefix: str | None,
     parent_id: str | EllipsisType | None,
     pinned: bool | None,
+    order: str,
     cursor: int | SessionSummary | None,
     limit: int,
 ) -> list[SessionSummary]:
@@ -34,11 +47,9 @@ def summaries(
         check_id(parent_id, "parent id")
     if pinned not in (None, True, False):
         raise InvalidInput(f"pinned must be True, False or None, not {shown(pinned)}")
-    if isinstance(cursor, SessionSummary):
-        cursor = cursor.cursor
-    before = LARGEST_INTEGER if cursor is None else check_count(cursor, "cursor, from a summary's .cursor,")
+    before = _sort_key(order, cursor)
     check_count(limit, "limit")
-    headers = access.read(lambda tx: sessions.listing(tx, prefix, parent_id, pinned, before, limit))
+    headers = access.read(lambda tx: sessions.listing(tx, prefix, parent_id, pinned, order, before, limit))
     return [summary_of(header) for header in headers]
 
 
@@ -50,12 +61,14 @@ class Feed:
         self._timeout = None if timeout is None else check_seconds(timeout, "timeout")
         self._after = access.read(sessions.latest_revision) if after is None else check_count(after, "after")
         self._idle_since: float | None = None
+        header = None if id is None else access.read(lambda tx: sessions.find(tx, id))
+        self._uuid = None if header is None else header.uuid
 
     def poll(self) -> list[Change] | None:
         """The next changes, if any. None once there have been none for the timeout."""
-        rows = self._access.read(lambda tx: sessions.changes(tx, self._after, self._id, _CHANGES_PAGE))
+        rows = self._access.read(lambda tx: sessions.changes(tx, self._after, self._id, self._uuid, _CHANGES_PAGE))
         if rows:
-            self._after, self._idle_since = rows[-1][0], None
+            self._after, self._uuid, self._idle_since = rows[-1][0], rows[-1][2], None
         elif self._timeout is not None:
             now = time.monotonic()
             self._idle_since = self._idle_since or now

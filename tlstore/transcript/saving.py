@@ -1,6 +1,7 @@
 """Saving a snapshot in three phases: capture it before the lock, apply it under the lock, publish it on commit."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from tlstore._fastmerge import diff, merge, same
@@ -240,13 +241,17 @@ def finalize(access: Access, snapshot: Session) -> SaveResult:
     return access.write(body)
 
 
-def update(access: Access, id: str, mutate: Callable[[Session], object]) -> Session | None:
+def update(access: Access, id: str, mutate: Callable[[Session], object], touch: bool) -> Session | None:
     def body(tx: Tx) -> Session | None:
         if (session := SessionTx.find(access, tx, id)) is None:
             return None
         snapshot = snapshots.snapshot(session)
         run_callback(lambda: mutate(snapshot), "mutate")
-        save(access, snapshot, strict=False)
+        job = Save(access, snapshot, keep=False)
+        header = job.begin(tx).header
+        with nullcontext() if touch else sessions.keeping_age(tx, header):
+            job.apply()
+        job.publish()
         return snapshot
 
     if not callable(mutate):

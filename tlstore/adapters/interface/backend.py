@@ -38,8 +38,8 @@ class StoreTx:
         return StoredSession.open(self._access, self._tx, check_id(id), **columns)
 
     def roots(self, prefix: str) -> list[StoredSession]:
-        """The sessions whose ids have a prefix and that have no parent, oldest change first."""
-        headers = sessions.listing(self._tx, prefix, None, None, LARGEST_INTEGER, LARGEST_INTEGER)
+        """The sessions whose ids have a prefix and that have no parent, the least recently updated first."""
+        headers = sessions.listing(self._tx, prefix, None, None, "updated", (), LARGEST_INTEGER)
         return [StoredSession(self._access, self._tx, header) for header in reversed(headers)]
 
     def ids_with_records(self, space: str) -> list[str]:

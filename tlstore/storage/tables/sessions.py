@@ -1,6 +1,7 @@
 """The `sessions` table: headers, listings, the change feed and the ready queue."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Annotated, Any
 
@@ -17,6 +18,8 @@ _BY_ID = f"{_SELECT} WHERE id = ?"
 _INSERT = f"INSERT INTO sessions ({', '.join(COLUMNS[1:])}) VALUES ({', '.join('?' * len(COLUMNS[1:]))})"
 # Up to this many matches, sorting them beats walking every session from the newest.
 _FEW = 500
+# The columns that each order of a listing sorts by. Together they are unique, and a summary has them.
+ORDERS = {"change": ("revision",), "updated": ("updated_at", "id")}
 
 
 class SessionRow(Row, tag="session"):
@@ -130,7 +133,12 @@ def changed_after(tx: Tx, after: int) -> Iterator[Header]:
 
 
 def was_deleted(tx: Tx, known: Header) -> bool:
-    return tx.value("SELECT 1 FROM deletions WHERE id = ? AND uuid = ?", known.id, known.uuid) is not None
+    return tx.value("SELECT 1 FROM deletions WHERE id IN (?, '') AND uuid = ?", known.id, known.uuid) is not None
+
+
+def blank_deletions(tx: Tx, id: str) -> None:
+    """Take an id out of the change feed's entries for its deleted lifetimes."""
+    tx.run("UPDATE deletions SET id = '' WHERE id = ?", id)
 
 
 def insert(tx: Tx, header: Header) -> Header:
@@ -167,6 +175,15 @@ def touch_control(tx: Tx, header: Header, **columns: Any) -> None:
     update(tx, header, revision=revision, control=revision, updated_at=tx.now, **columns)
 
 
+@contextmanager
+def keeping_age(tx: Tx, header: Header) -> Iterator[None]:
+    """Leave `updated_at` as it is, whatever the block changes. That is for maintenance and for leases."""
+    updated_at = header.updated_at
+    yield
+    if header.updated_at != updated_at:
+        update(tx, header, updated_at=updated_at)
+
+
 def children(tx: Tx, id: str) -> list[str]:
     return [child for (child,) in tx.rows("SELECT id FROM sessions WHERE parent_id = ? ORDER BY born", id)]
 
@@ -190,8 +207,10 @@ def remove(tx: Tx, header: Header) -> None:
     tx.headers.pop(header.id, None)
 
 
-def listing(tx: Tx, prefix: str | None, parent_id: Any, pinned: bool | None, before: int, limit: int) -> list[Header]:
-    """Headers by falling revision. A `parent_id` of `...` matches any."""
+def listing(
+    tx: Tx, prefix: str | None, parent_id: Any, pinned: bool | None, order: str, before: tuple[Any, ...], limit: int
+) -> list[Header]:
+    """Headers by the falling columns of an order, from below `before` if it has any. A `parent_id` of `...` is any."""
     filters: list[tuple[str, tuple[Any, ...], str | None]] = []
     if parent_id is not ...:
         by_parent = ("parent_id = ?", (parent_id,), "sessions_by_parent")
@@ -201,15 +220,21 @@ def listing(tx: Tx, prefix: str | None, parent_id: Any, pinned: bool | None, bef
         filters.append(("id >= ? AND id < ? || x'ff'", (prefix, prefix), "sqlite_autoindex_sessions_1"))
     if pinned is not None:
         filters.append(("pinned = 1", (), "sessions_pinned") if pinned else ("pinned = 0", (), None))
-    index = "sessions_by_revision"
+    # An index on `updated_at` would cost every commit a page.
+    index = "INDEXED BY sessions_by_revision" if order == "change" else ""
     for condition, values, narrow in filters:
         probe = f"SELECT 1 FROM sessions INDEXED BY {narrow} WHERE {condition} LIMIT 1 OFFSET {_FEW}"
         if narrow is not None and tx.value(probe, *values) is None:
-            index = narrow
+            index = f"INDEXED BY {narrow}"
             break
-    where = " AND ".join(["revision < ?", *(condition for condition, _, _ in filters)])
-    arguments = [before, *(value for _, values, _ in filters for value in values), limit]
-    rows = tx.rows(f"{_SELECT} INDEXED BY {index} WHERE {where} ORDER BY revision DESC LIMIT ?", *arguments)
+    columns = ORDERS[order]
+    if before:
+        filters.append((f"({', '.join(columns)}) < ({', '.join('?' * len(columns))})", before, None))
+    where = " AND ".join(condition for condition, _, _ in filters) or "TRUE"
+    arguments = [value for _, values, _ in filters for value in values]
+    rows = tx.rows(
+        f"{_SELECT} {index} WHERE {where} ORDER BY {' DESC, '.join(columns)} DESC LIMIT ?", *arguments, limit
+    )
     return [Header(row) for row in rows]
 
 
@@ -217,9 +242,13 @@ def latest_revision(tx: Tx) -> int:
     return int(tx.value(f"SELECT {LATEST_REVISION}"))
 
 
-def changes(tx: Tx, after: int, id: str | None, limit: int) -> list[tuple[Any, ...]]:
-    """Rows of (revision, id, uuid, head, deleted) by rising revision: each session's latest, and deletions."""
-    only, arguments = ("", (after, limit)) if id is None else ("AND id = ?3", (after, limit, id))
+def changes(tx: Tx, after: int, id: str | None, uuid: str | None, limit: int) -> list[tuple[Any, ...]]:
+    """Rows of (revision, id, uuid, head, deleted) by rising revision: each session's latest, and deletions.
+
+    With an `id`, only its rows, and the deletion of the lifetime `uuid` even if its id has been erased.
+    """
+    only = "" if id is None else "AND id IN (?3, '') AND (id != '' OR uuid = ?4)"
+    arguments = (after, limit) if id is None else (after, limit, id, uuid)
     return tx.rows(
         f"SELECT revision, id, uuid, head, 0 FROM sessions WHERE revision > ?1 {only} UNION ALL "
         f"SELECT revision, id, uuid, revision, 1 FROM deletions WHERE revision > ?1 {only} ORDER BY 1 LIMIT ?2",

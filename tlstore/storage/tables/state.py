@@ -3,6 +3,7 @@
 from typing import Annotated, Any
 
 from tlstore.storage.engine.connection import Tx, decoded
+from tlstore.storage.tables.messages import BATCH_BYTES, BATCH_ROWS
 from tlstore.storage.tables.registry import Table, register
 from tlstore.storage.tables.shapes import Content, Json, Key, Name, Row
 
@@ -34,6 +35,16 @@ def put(tx: Tx, namespace: str, key: str, raw: bytes) -> None:
 
 def remove(tx: Tx, namespace: str, key: str) -> bool:
     return tx.run("DELETE FROM state WHERE namespace = ? AND key = ?", namespace, key) > 0
+
+
+def remove_some(tx: Tx, namespace: str) -> bool:
+    """Remove a batch of a namespace's values, and return whether it had any."""
+    size, sql = 0, "SELECT rowid, length(value) FROM state WHERE namespace = ? LIMIT ?"
+    for rowid, length in (rows := tx.rows(sql, namespace, BATCH_ROWS)):
+        tx.run("DELETE FROM state WHERE rowid = ?", rowid)
+        if (size := size + length) >= BATCH_BYTES:
+            break
+    return bool(rows)
 
 
 def items(tx: Tx, namespace: str) -> dict[str, Any]:

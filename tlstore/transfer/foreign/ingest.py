@@ -73,9 +73,8 @@ def ingest(access: Access, part: Part) -> Ingested:
             times = [message.created_at for message, _, _ in fresh if message is not None]
             sessions.update(tx, header, updated_at=max(updated_at, header.created_at, *times))
         if part.started_at is not None and part.started_at < header.created_at:
-            updated_at = header.updated_at
-            session.update(created_at=part.started_at)
-            sessions.update(tx, header, updated_at=updated_at)
+            with sessions.keeping_age(tx, header):
+                session.update(created_at=part.started_at)
         return Ingested(created, len(fresh))
 
     return access.write(body)
@@ -109,9 +108,8 @@ def retitle(access: Access, id: str, title: str) -> None:
     """Set a title that the source gives, unless a person has chosen one here. The session's time stays."""
 
     def body(session: SessionTx) -> None:
-        updated_at = session.header.updated_at
-        session.rename(title, generated=True)
-        sessions.update(session.tx, session.header, updated_at=updated_at)
+        with sessions.keeping_age(session.tx, session.header):
+            session.rename(title, generated=True)
 
     access.write_session(id, body)
 

@@ -1,0 +1,121 @@
+"""Deleting old sessions, by `updated_at`."""
+
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from functools import partial
+from typing import NamedTuple
+
+from tlstore.errors import InvalidInput
+from tlstore.maintenance.delete import leased_member, remove_family, summary
+from tlstore.maintenance.purge import purge
+from tlstore.model.header import Header
+from tlstore.model.limits import check_count, check_key, check_seconds
+from tlstore.results import Deletion, Progress
+from tlstore.storage import inventory
+from tlstore.storage.engine.connection import Tx
+from tlstore.storage.tables import sessions
+from tlstore.transaction.access import Access
+
+_BATCH_FAMILIES = 64
+_BATCH_MESSAGES = 5000
+
+
+class _Family(NamedTuple):
+    """Its newest member's time and revision. Families sort by age, and scrubbing cannot reorder equals."""
+
+    updated_at: float
+    root_id: str
+    revision: int
+
+
+def _described(members: list[Header]) -> _Family:
+    return _Family(max(one.updated_at for one in members), members[0].id, max(one.revision for one in members))
+
+
+def _newest_first(access: Access, prefix: str, include_pinned: bool) -> list[_Family]:
+    found: list[_Family] = []
+
+    def page(after: str, tx: Tx) -> str | None:
+        ids = inventory.root_ids(tx, prefix, after)
+        for id in ids:
+            members = sessions.family(tx, sessions.get(tx, id))
+            if include_pinned or not any(member.pinned for member in members):
+                found.append(_described(members))
+        return ids[-1] if ids else None
+
+    after: str | None = ""
+    while after is not None:
+        after = access.read(partial(page, after))
+    return sorted(found, reverse=True)
+
+
+def in_batches(
+    access: Access, ids: list[str], remove: Callable[[Tx, Header], list[Header]], dry_run: bool
+) -> Iterator[tuple[int, Deletion]]:
+    """Call `remove` on each session that still exists, in short transactions. It returns those that it took.
+
+    After each transaction, yields how many of `ids` are done, and what went.
+    """
+    waiting = ids[::-1]
+
+    def batch(tx: Tx) -> Deletion:
+        removed, size = list[Header](), 0
+        for _ in range(_BATCH_FAMILIES):
+            if not waiting or size >= _BATCH_MESSAGES:
+                break
+            if (root := sessions.find(tx, waiting.pop())) is not None:
+                removed += (family := remove(tx, root))
+                size += sum(member.message_count for member in family)
+        return summary(removed)
+
+    while waiting:
+        deletion = (access.read if dry_run else access.write)(batch)
+        yield len(ids) - len(waiting), deletion
+
+
+def prune(
+    access: Access,
+    older_than: float | timedelta | None,
+    keep_last: int | None,
+    prefix: str | None,
+    include_pinned: bool,
+    dry_run: bool,
+    progress: Progress | None,
+) -> Deletion:
+    if older_than is None and keep_last is None and not (prefix is not None and check_key(prefix)):
+        raise InvalidInput("prune needs older_than, keep_last or a prefix; keep_last=0 deletes everything")
+    age = older_than.total_seconds() if isinstance(older_than, timedelta) else older_than
+    cutoff = float("inf") if age is None else time.time() - check_seconds(age, "older_than")
+    kept = 0 if keep_last is None else check_count(keep_last, "keep_last")
+    ranked = _newest_first(access, "" if prefix is None else check_key(prefix), include_pinned)
+    chosen = {family.root_id: family for family in reversed(ranked[kept:]) if family.updated_at <= cutoff}
+    ids, skipped, count = list[str](), list[str](), 0
+
+    def remove(tx: Tx, root: Header) -> list[Header]:
+        members = sessions.family(tx, root)
+        # A family that has changed since it was chosen is in use, and may no longer be among the oldest.
+        if _described(members).revision > chosen[root.id].revision:
+            return []
+        if leased_member(access, members) is not None:
+            skipped.extend(member.id for member in members)
+            return []
+        if not dry_run:
+            remove_family(access, tx, members)
+        return members
+
+    try:
+        for done, deletion in in_batches(access, list(chosen), remove, dry_run):
+            ids += deletion.ids
+            count += deletion.message_count
+            if progress is not None:
+                progress(done, len(chosen))
+    except BaseException:
+        if ids and not dry_run:
+            purge(access.database)
+        raise
+    if dry_run:
+        return Deletion(ids, count, skipped, None)
+    if not chosen:
+        access.write(lambda tx: None)  # A read-only store refuses, whatever it holds.
+    return Deletion(ids, count, skipped, purge(access.database))
