@@ -1,13 +1,14 @@
 """Messages in each dialect, real transcripts, and strategies for shapes that are nearly messages."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
-DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
+DATA = Path(os.environ.get("TLSTORE_TEST_DATA") or Path(__file__).resolve().parents[3] / "shared" / "data")
 
 seeded = settings(
     derandomize=True, max_examples=150, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -6,6 +6,7 @@ from hypothesis import given
 from tests.model.histories import REASONING_ITEM, THINKING, each_dialect, lines, odd_bodies, seeded
 from tlstore.model import dialects
 from tlstore.model.dialects import ToolCall, ToolResult
+from tlstore.model.dialects.parsing import UNKNOWN, parse
 
 
 @each_dialect
@@ -147,3 +148,16 @@ def test_malformed_bodies_neither_raise_nor_change(body):
     assert dialects.with_error_result(body, "a", "refused") is not body
     assert dialects.is_user_turn(dialects.summary_message("so far", [body]))
     assert repr(body) == before
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"kind": "response", "parts": [{"part_kind": "text", "content": "hi"}]},
+        {"role": "user", "parts": [{"type": "text", "text": "hi"}]},
+        {"role": "toolResult", "content": "hi"},
+        {"role": "assistant", "text": "hi"},
+    ],
+)
+def test_an_unknown_body_is_given_no_dialect(body):
+    assert parse(body).dialect is UNKNOWN

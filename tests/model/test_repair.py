@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,6 +17,7 @@ from tests.model.histories import (
     seeded,
 )
 from tlstore.model.dialects import role, tool_calls, tool_results
+from tlstore.model.dialects._scan import Scanner
 from tlstore.model.repair import open_calls, repair, safe_cut
 
 
@@ -212,3 +215,11 @@ def test_repair_is_idempotent_and_changes_no_input(history, held):
     assert safe_cut(history, cut, held) == cut
     assert not open_calls(repaired) or safe_cut(repaired, len(repaired)) < len(repaired)
     assert repr(history) == before
+
+
+@seeded
+@given(shuffled | st.lists(odd_bodies, max_size=6), st.sets(st.sampled_from("ab")), st.integers(0, 12))
+def test_skipping_plain_messages_changes_no_answer(history, held, cut):
+    quick = repair(history, held), safe_cut(history, cut, held)
+    with mock.patch("tlstore.model.repair._SCANNER", Scanner([])):
+        assert (repair(history, held), safe_cut(history, cut, held)) == quick

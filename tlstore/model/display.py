@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
-from tlstore.model import dialects
+from tlstore.model.dialects import envelopes, views
+from tlstore.model.dialects.base import field, text_of
+from tlstore.model.dialects.parsing import Parsed, parse
 from tlstore.model.redaction import redact, redact_text
 
 # Control characters, line separators, overrides of the writing direction, and lone surrogates.
 _UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_MEDIA = ("image", "input_image", "image_url", "document", "file", "input_file", "input_audio")
 
 
 def printable(text: str) -> str:
@@ -56,36 +57,33 @@ def _arguments(arguments: Any, mask: bool) -> str:
     )
 
 
-def _parts(body: dict[str, Any], mask: bool) -> Iterator[Part]:
-    if reasoning := dialects.reasoning(body):
+def _parts(parsed: Parsed, mask: bool) -> Iterator[Part]:
+    if reasoning := views.reasoning_in(parsed):
         yield Part("reasoning", reasoning)
-    results, text = dialects.tool_results(body), dialects.text(body)
-    for result in results:
+    for result in views.results_in(parsed):
         yield Part("error" if result.is_error else "result", result.text, result.call_id)
-        text = text.replace(result.text, "", 1)
-    if text.strip():
+    if (text := text_of(parsed.blocks)).strip():
         yield Part("text", text.strip("\n"))
-    for block in content if isinstance(content := body.get("content"), list) else ():
-        if isinstance(block, dict) and block.get("type") in _MEDIA:
-            yield Part("note", f"[{block['type'].removeprefix('input_').removesuffix('_url')}]")
-    for call in dialects.tool_calls(body):
+    for block in parsed.of("media"):
+        yield Part("note", f"[{block.value}]")
+    for call in views.calls_in(parsed):
         yield Part("call", _arguments(call.arguments, mask), call.id, call.name)
 
 
-def _note(body: dict[str, Any], mask: bool) -> str:
+def _note(parsed: Parsed, mask: bool) -> str:
     """What stands for a message that says nothing."""
-    if "invocation_id" in body and isinstance(actions := body.get("actions"), dict):  # An ADK event.
-        delta = actions.get("state_delta")
+    body = parsed.body
+    if (delta := envelopes.state_change(body)) is not None:
         return f"state: {json.dumps(redact(delta) if mask else delta, ensure_ascii=False)}" if delta else "[event]"
-    if dialects.role(body) is None and "type" not in body:
+    if parsed.role is None and "type" not in body:
         return json.dumps(redact(body) if mask else body, ensure_ascii=False)
-    content = body.get("content")
-    first = content[0] if isinstance(content, list) and content and isinstance(content[0], dict) else body
-    return f"[{first.get('type', 'empty')!s:.40}]"
+    first = next((block.node for block in parsed.blocks if block.node), body)
+    return f"[{field(first, 'type') or 'empty'!s:.40}]"
 
 
 def parts_of(body: dict[str, Any], mask: bool = True) -> list[Part]:
     """What there is to show of a message in any dialect. The texts are printable."""
-    parts = list(_parts(body, mask)) or [Part("note", _note(body, mask))]
+    parsed = parse(body)
+    parts = list(_parts(parsed, mask)) or [Part("note", _note(parsed, mask))]
     hide = redact_text if mask else str
     return [Part(kind, printable(hide(text)), call_id, one_line(hide(name))) for kind, text, call_id, name in parts]

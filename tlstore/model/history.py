@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 from tlstore._fastmerge import bodies, copy_tree
 from tlstore.model import dialects
-from tlstore.model.dialects import ToolCall
+from tlstore.model.dialects import ToolCall, views
+from tlstore.model.dialects.base import joined, text_of
+from tlstore.model.dialects.parsing import parse
 from tlstore.model.message import Body, Message
 from tlstore.model.redaction import redact, redact_text
 from tlstore.model.repair import repair
@@ -26,15 +28,16 @@ class TranscriptEntry(NamedTuple):
 
 
 def entry_for(message: Message) -> TranscriptEntry:
-    body = message._body
-    results = dialects.tool_results(body)
+    parsed = parse(message._body)
+    results = views.results_in(parsed)
+    text = joined(result.text for result in results) if parsed.role == "tool" else text_of(parsed.blocks)
     return TranscriptEntry(
         message.id,
         message.turn_id,
         message.created_at,
-        dialects.role(body),
-        redact_text(dialects.text(body)),
-        [ToolCall(call.id, call.name, copy_tree(redact(call.arguments))) for call in dialects.tool_calls(body)],
+        parsed.role,
+        redact_text(text),
+        [ToolCall(call.id, call.name, copy_tree(redact(call.arguments))) for call in views.calls_in(parsed)],
         results[0].call_id if results else None,
         any(result.is_error for result in results),
         message.archived,

@@ -6,6 +6,7 @@ from typing import Any
 
 from tlstore.errors import InvalidInput, Unsupported
 from tlstore.model.codec import digest
+from tlstore.model.dialects import is_message
 from tlstore.model.limits import MESSAGE_BYTES
 from tlstore.transfer.foreign.conversation import Conversation, moment, text_in
 from tlstore.transfer.job import Job
@@ -13,17 +14,10 @@ from tlstore.transfer.scanning import Scanner, parse
 from tlstore.transfer.spool import ITEM_OVERHEAD, Spool
 
 _LIST_KEYS = ("messages", "items", "contents", "input")
-_UNROLED_ITEMS = ("reasoning", "compaction", "item_reference", "message")
 
 
 def _is_message(item: object) -> bool:
-    kind = text_in(item, "type") or ""
-    return isinstance(item, dict) and (
-        isinstance(item.get("role"), str)
-        or isinstance(item.get("parts"), list)
-        or kind in _UNROLED_ITEMS
-        or kind.endswith(("_call", "_output"))
-    )
+    return isinstance(item, dict) and is_message(item)
 
 
 def _list_key(entry: dict[str, Any]) -> str | None:

@@ -1,0 +1,17 @@
+from collections.abc import Iterable
+from typing import Any, final
+
+PROMPT: int
+SPEECH: int
+REASONING: int
+CALLS: int
+MORE_CALLS: int
+RESULTS: int
+ALL_RESULTS: int
+TEXT: object
+ID: object
+
+@final
+class Scanner:
+    def __new__(cls, tables: Iterable[Iterable[tuple[int, dict[str, Any]]]]) -> Scanner: ...
+    def irregular(self, bodies: list[dict[str, Any]], wanted: int = -1) -> list[int]: ...

@@ -1,0 +1,177 @@
+"""The protocol that a dialect implements, and the blocks into which it parses a message."""
+
+import json
+from collections.abc import Iterable
+from typing import Any, ClassVar, Literal, NamedTuple
+
+Node = dict[str, Any]
+Shapes = tuple[tuple[int, Node], ...]
+# A hosted tool is one that the provider runs itself. "other" is known to hold no reasoning and no tool output.
+Kind = Literal["text", "reasoning", "call", "result", "hosted_call", "hosted_result", "media", "other", "unknown"]
+
+# Chat and most Responses results have no error flag, so their text says it.
+ERROR_PREFIX = "Error: "
+FAILED_STATES = ("error", "failed", "incomplete")
+
+
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: Any
+
+
+class ToolResult(NamedTuple):
+    call_id: str
+    text: str
+    is_error: bool
+
+
+class Block(NamedTuple):
+    """One piece of a message. `node` is its JSON: the message itself, a field of it, or an item of such a field."""
+
+    kind: Kind
+    node: Any
+    value: Any = None  # text, reasoning, arguments or output as stored; the kind of media; else whatever is readable
+    id: str | None = None  # pairs a call with its result; None if nothing does
+    name: str = ""
+    by_name: bool = False  # the id is only the tool's name
+
+
+def field(node: object, key: str) -> Any:
+    return node.get(key) if isinstance(node, dict) else None
+
+
+def string(node: object, key: str) -> str | None:
+    return value if isinstance(node, dict) and isinstance(value := node.get(key), str) else None
+
+
+def sequence(node: object, key: str) -> list[Any]:
+    return value if isinstance(node, dict) and isinstance(value := node.get(key), list) else []
+
+
+def pick(node: object, *keys: str) -> list[Any]:
+    return [value for key in keys if (value := field(node, key)) is not None]
+
+
+def omit(node: Node, *keys: str) -> Node:
+    return {key: value for key, value in node.items() if key not in keys}
+
+
+def joined(pieces: Iterable[str | None]) -> str:
+    return "\n".join(filter(None, pieces))
+
+
+def as_json(value: object) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except ValueError:  # an integer with more digits than Python prints
+        return ""
+
+
+def text_under(value: object, *keys: str) -> str:
+    """The strings in a tree that are reached through these keys alone."""
+    if isinstance(value, str):
+        return value
+    items = value if isinstance(value, list) else pick(value, *keys)
+    return joined(text_under(item, *keys) for item in items)
+
+
+def replaced(message: Node, edits: dict[int, Any]) -> Node:
+    """A message with the nodes of its blocks replaced, or left out for None. `edits` is keyed by their `id()`."""
+    edited = dict(edits.get(id(message)) or message)
+    for key, value in message.items():
+        if value is edited.get(key) and isinstance(value, list):
+            edited[key] = [new for item in value if (new := edits.get(id(item), item)) is not None or item is None]
+        elif isinstance(value, dict) and id(value) in edits:
+            edited[key] = edits[id(value)]
+    return edited
+
+
+class Dialect:
+    """One message format. No method changes its input or raises on malformed JSON.
+
+    Used as it is, this class stands for an unknown format: its text is shown, and nothing in it is edited.
+    """
+
+    # The list that holds a message's results, or None where each result is a message of its own.
+    results_field: ClassVar[str | None] = None
+    # Whether consecutive assistant messages are one response, so that results may follow the last of them.
+    spans_messages: ClassVar[bool] = False
+    # Whether results must come ahead of anything else in their message.
+    results_lead: ClassVar[bool] = False
+    # Whether the results of one message's calls must share one message.
+    results_together: ClassVar[bool] = False
+    # `opaque_keys` is asked only about objects that have one of these keys.
+    opaque_fields: ClassVar[tuple[str, ...]] = ()
+    # The commonest valid messages, which repair skips without parsing them. `_scan.pyx` gives the notation.
+    shapes: ClassVar[Shapes] = ()
+
+    def claims(self, message: Node) -> bool:
+        """Whether a message is in this format."""
+        return False
+
+    def role(self, message: Node) -> str | None:
+        return string(message, "role")
+
+    def blocks(self, message: Node) -> list[Block]:
+        return [*self.content_blocks(message.get("content")), Block("unknown", message)]
+
+    def content_blocks(self, content: object) -> list[Block]:
+        if isinstance(content, str):
+            return [Block("text", None, content)]
+        return [
+            Block("text", None, node) if isinstance(node, str) else self.block(node) or _unknown(node)
+            for node in (content if isinstance(content, list) else () if content is None else (content,))
+        ]
+
+    def block(self, node: Any) -> Block | None:
+        """Parse one item of a message's content, if it is of a known type."""
+        return None
+
+    def result(self, block: Block) -> ToolResult:
+        """The text and the error flag of a result."""
+        output = block.value
+        text = as_json(output) if isinstance(output, dict) else self.output_text(output)
+        failed = block.node.get("is_error") is True or block.node.get("status") in FAILED_STATES
+        if self.results_field is None and "status" not in block.node:
+            failed = failed or text.startswith(ERROR_PREFIX)
+        return ToolResult(block.id or "", text, failed)
+
+    def output_text(self, output: object) -> str:
+        return output if isinstance(output, str) else text_of(self.content_blocks(output))
+
+    def result_for(self, call: Block) -> Node:
+        """A result node that answers a call, for `with_output` to fill."""
+        raise NotImplementedError
+
+    def with_output(self, node: Node, text: str, failed: bool) -> Node:
+        """A copy of a result node that says `text` and nothing else."""
+        return {**node, "content": ERROR_PREFIX + text if failed else text}
+
+    def without_hosted_output(self, node: Node, placeholder: str) -> Node:
+        """A copy of a hosted result without what the tool returned."""
+        raise NotImplementedError
+
+    def without_reasoning(self, message: Node, blocks: list[Block]) -> Node | None:
+        """A copy of a message without these reasoning blocks of it; None if it is one of them."""
+        return replaced(message, {id(block.node): None for block in blocks if block.node is not None})
+
+    def user_message(self, text: str) -> Node | None:
+        """A person's message, unless this format takes the one that chat does."""
+        return None
+
+    def needs_empty(self, previous: Node, message: Node) -> bool:
+        """Whether the provider wants this empty assistant message kept after the previous one."""
+        return False
+
+    def opaque_keys(self, node: Node) -> tuple[str, ...]:
+        """The keys of an object, at any depth, that hold signatures, signed or encrypted text, or base64 media."""
+        return ()
+
+
+def _unknown(node: object) -> Block:
+    return Block("unknown", node, joined(string(node, key) for key in ("text", "stdout", "stderr")))
+
+
+def text_of(blocks: list[Block]) -> str:
+    return "\n".join([block.value for block in blocks if block.value and block.kind in ("text", "unknown")])

@@ -1,0 +1,125 @@
+"""What a body says, in any dialect."""
+
+import json
+import re
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from tlstore.model.dialects.base import Node, ToolCall, ToolResult, as_json, joined, pick, string, text_of, text_under
+from tlstore.model.dialects.parsing import DIALECTS, UNKNOWN, Parsed, parse
+
+_OPAQUE_FIELDS = frozenset(key for dialect in DIALECTS for key in dialect.opaque_fields)
+_BLOCK_TYPES = ("text", "image", "_result", "_screenshot")
+_LABEL_FIELDS = ("type", "mimeType", "mime_type", "media_type", "tool_use_id")
+
+
+def is_message(body: Node) -> bool:
+    """Whether this is a provider's message, or at least has a role. An envelope is not one."""
+    parsed = parse(body)
+    return parsed.message is body and (parsed.dialect is not UNKNOWN or parsed.role is not None)
+
+
+def role(body: Node) -> str | None:
+    """system, developer, user, assistant or tool; any other role as it is; None if there is none."""
+    return parse(body).role
+
+
+def text(body: Node) -> str:
+    """The visible text. For a tool message, the text of its results."""
+    parsed = parse(body)
+    return joined(result.text for result in results_in(parsed)) if parsed.role == "tool" else text_of(parsed.blocks)
+
+
+def reasoning(body: Node) -> str:
+    """The reasoning that a person can read."""
+    return reasoning_in(parse(body))
+
+
+def reasoning_in(parsed: Parsed) -> str:
+    keys = ("thinking", "reasoning", "summary", "text", "content")
+    # Gateways repeat the same reasoning in several fields.
+    return joined({text_under(block.value, *keys): None for block in parsed.blocks if block.kind == "reasoning"})
+
+
+def tool_calls(body: Node) -> list[ToolCall]:
+    """The calls that the client must answer, arguments as stored. One paired by name has that as its id."""
+    return calls_in(parse(body))
+
+
+def calls_in(parsed: Parsed) -> list[ToolCall]:
+    return [ToolCall(block.id or "", block.name, block.value) for block in parsed.blocks if block.kind == "call"]
+
+
+def tool_results(body: Node) -> list[ToolResult]:
+    """The client's answers to calls. Tools that the provider runs itself are in neither list."""
+    return results_in(parse(body))
+
+
+def results_in(parsed: Parsed) -> list[ToolResult]:
+    return [parsed.dialect.result(block) for block in parsed.blocks if block.kind == "result"]
+
+
+def is_user_turn(body: Node) -> bool:
+    """Whether this is a real user message, with no tool result in it."""
+    parsed = parse(body)
+    # Where a dialect lets the role be left out, it is the user's.
+    implied = parsed.role is None and parsed.dialect is not UNKNOWN and len(parsed.blocks) > len(parsed.of("other"))
+    return (parsed.role == "user" or implied) and not parsed.of("result")
+
+
+def is_instruction(body: Node) -> bool:
+    """Whether this is a system or developer message."""
+    return parse(body).role in ("system", "developer")
+
+
+def opaque_keys(node: Node) -> tuple[str, ...]:
+    """This object's keys that hold signatures, signed or encrypted reasoning, or base64 media."""
+    if _OPAQUE_FIELDS.isdisjoint(node):
+        return ()
+    return tuple(key for dialect in DIALECTS for key in dialect.opaque_keys(node))
+
+
+def _gather(value: Any, pieces: list[str], depth: int = 0) -> None:
+    """Append the readable values in a tree, looking inside JSON that is held in a string."""
+    if isinstance(value, str) and value[:64].lstrip().startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    if isinstance(value, dict):
+        skipped = opaque_keys(value)
+        # A provider's label is skipped, and a tool's own data under the same key is not.
+        if "data" in value or ("type" in value and (string(value, "type") or "").endswith(_BLOCK_TYPES)):
+            skipped += _LABEL_FIELDS
+        value = [item for key, item in value.items() if key not in skipped or type(item) is not str]
+    for item in value if isinstance(value, list) else (value,):
+        if type(item) is str and (item is value or item[:1] not in "{[ \n\r\t"):
+            pieces.append(item)
+        elif type(item) in (int, float):
+            pieces.append(repr(item) if abs(item) < 1e300 else as_json(item))
+        elif item is not value and depth < 200:
+            _gather(item, pieces, depth + 1)
+
+
+@cache
+def _blobs() -> re.Pattern[str]:
+    return re.compile(r"data:[\w/+.;=-]{0,100};base64,[\w+/=-]*|(?<![\w+/-])[\w+/-]{200,}+=*", re.ASCII)
+
+
+def searchable(body: Node) -> str:
+    """Text, readable reasoning, tool names, argument values and results: no keys, base64 or signatures."""
+    parsed = parse(body)
+    pieces = [reasoning_in(parsed), text_of(parsed.blocks)]
+    for block in parsed.blocks:
+        if block.kind in ("call", "hosted_call"):
+            pieces.append(block.name)
+        if block.kind == "media":
+            _gather(pick(block.node, "title", "source"), pieces)
+        elif block.kind not in ("text", "unknown", "reasoning"):
+            _gather(block.value, pieces)
+    words = joined(pieces)
+    return (_blobs().sub(" ", words) if _may_hold_blob(words) else words).strip()
+
+
+def _may_hold_blob(words: str) -> bool:
+    """Any run of 200 characters without a space covers one of these slices, which is far quicker to test."""
+    return ";base64," in words or any(" " not in words[at : at + 100] for at in range(0, len(words) - 99, 100))
