@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import tlstore
 from tests.storage.processes import spawn  # noqa: F401
+from tlstore.scheduling import clock
 
 # The frameworks under test must not report to anyone.
 os.environ.update(OPENAI_AGENTS_DISABLE_TRACING="1", LANGSMITH_TRACING="false", OTEL_SDK_DISABLED="true")
@@ -73,10 +74,11 @@ def store(repo):
 
 @pytest.fixture
 def skip_ahead(monkeypatch):
-    """Moves this process's wall clock forward. Lease renewal keeps real time, as in a laptop that slept."""
+    """Moves this process's time forward. Lease renewal keeps real time, so its runs seem to have stalled."""
 
     def skip(seconds):
-        earlier = time.time
-        monkeypatch.setattr(time, "time", lambda: earlier() + seconds)
+        wall, awake = time.time, clock.awake
+        monkeypatch.setattr(time, "time", lambda: wall() + seconds)
+        monkeypatch.setattr(clock, "awake", lambda: awake() + seconds)
 
     return skip

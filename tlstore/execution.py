@@ -23,8 +23,8 @@ T = TypeVar("T")
 class Execution(Operations):
     """The session operations under a lease. Each one, loads included, raises `Fenced` once the lease is lost.
 
-    `id` is the session's. `attempt` counts the runs since one last ended cleanly, this one included. The lease
-    renews itself until the `with` block ends. If the block raises after taking work, the session stays ready.
+    `id` is the session's. `attempt` counts the runs that took work since one ended cleanly, and this one. The
+    lease renews itself until the `with` block ends. If the block raises after taking work, the session stays ready.
     """
 
     def __init__(self, access: Access, lease: Lease) -> None:
@@ -36,7 +36,6 @@ class Execution(Operations):
         self.attempt: int = start.attempt
         self._lease = lease
         self._receipt: Receipt | None = None
-        self._stop_renewing = lease.keep_alive()
 
     @property
     def inherited_child_wait(self) -> ChildWait | None:
@@ -83,7 +82,6 @@ class Execution(Operations):
     def release(self, *, failed: bool = False) -> None:
         """Give the lease up. It does nothing if the lease is already lost, or in a forked child."""
         if self._lease.fence.is_ours():
-            self._stop_renewing.set()
             self._lease.release(failed)
 
     def __enter__(self) -> Self:

@@ -133,6 +133,7 @@ class SessionRepository(Operations):
     def close(self) -> None:
         """Wait for a write in progress, and close the file. Later calls raise `InvalidInput`."""
         self._access.database.close()
+        leases.stop_renewing(self._access.database)
 
     def __enter__(self) -> Self:
         return self

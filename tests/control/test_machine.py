@@ -18,6 +18,7 @@ from hypothesis.stateful import initialize, invariant, precondition, rule, run_s
 import tlstore
 from tests.transcript.machine import Abandon, SnapshotMachine, ids, number_of, pick, places, sides, slots
 from tests.transcript.oracle import View
+from tlstore.scheduling import clock
 
 CHILDREN = ("child 1", "child 2")
 POLICIES = ("all", "any", "first_error")
@@ -84,6 +85,7 @@ class ControlMachine(SnapshotMachine):
         self.outside, self.run, self.ended, self.skipped = self.repos, None, [], 0
         real_time = time.time
         self.stack.enter_context(mock.patch("time.time", lambda: real_time() + self.skipped))
+        self.stack.enter_context(mock.patch.object(clock, "awake", lambda: self.skipped))
         self.new_lifetime()
 
     @initialize(seed=st.integers(0, 1 << 32))
@@ -100,8 +102,10 @@ class ControlMachine(SnapshotMachine):
 
     # Leases
 
-    def begin(self, run):
+    def begin(self, run, serving):
         control = self.control
+        self.serving, self.found = serving, (control.owed_a_run or self.run is not None, control.may_be_woken)
+        self.was_deferred = control.deferred
         self.was_ready = self.run is not None or control.must_be_ready()
         self.maybe_ready = control.may_be_ready()
         self.drop_run()
@@ -123,7 +127,7 @@ class ControlMachine(SnapshotMachine):
         self.run, self.repos = None, self.outside
 
     def note_work_taken(self):
-        self.was_ready = True
+        self.was_ready = self.serving = True
 
     @rule(side=sides, force=flags)
     def acquire(self, side, force):
@@ -131,14 +135,14 @@ class ControlMachine(SnapshotMachine):
             with pytest.raises(tlstore.SessionBusy):
                 self.outside[side].acquire("main", "refused")
         else:
-            self.begin(self.outside[side].acquire("main", "run", ttl=10_000, force=force))
+            self.begin(self.outside[side].acquire("main", "run", ttl=10_000, force=force), serving=False)
 
     @rule(side=sides)
     def acquire_next(self, side):
         run = self.outside[side].acquire_next("worker", ttl=10_000)
         self.check_readiness(run is not None)
         if run is not None:
-            self.begin(run)
+            self.begin(run, serving=True)
 
     @precondition(lambda self: self.run)
     @rule(failed=flags)
@@ -146,7 +150,11 @@ class ControlMachine(SnapshotMachine):
         control = self.control
         self.run.release(failed=failed)
         self.drop_run()
-        if failed:
+        if not self.serving:
+            control.owed_a_run |= self.found[0]
+            control.may_be_woken |= self.found[1]
+            control.attempt, control.deferred = control.attempt - 1, self.was_deferred or not self.was_ready
+        elif failed:
             control.owed_a_run |= self.was_ready
             control.may_be_woken |= self.maybe_ready
         else:
@@ -215,6 +223,7 @@ class ControlMachine(SnapshotMachine):
             self.load(slot, side, "main")
             return
         admitted = self.repos[side].inbox.admit(held.session)
+        self.serving = True
         assert [message.to_dict() for message in admitted] == [body for body, _ in control.unread]
         forgotten = stored.save(held.base, ours, True).forgotten
         for body, _ in control.unread:

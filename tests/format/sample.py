@@ -1,6 +1,6 @@
 """Writes a small store that uses every table, and what it reads back as: `python -m tests.format.sample`.
 
-Run it once for each new format. The files of a released format never change.
+Run it when a new format is released. The files of a released format never change.
 """
 
 import asyncio
@@ -62,6 +62,7 @@ def write_control_plane(repo):
         run.inbox.admit(run.load("child"))
         repo.loops.start("child", "op-1", {"steps": 3}, by="chat")
         run.loops.checkpoint(run.load("child"), *run.loops.claim())
+    repo.acquire("fork", "never released", ttl=0.001)
 
 
 def frameworks(repo):
@@ -130,15 +131,19 @@ def contents(repo):
     return json.loads(json.dumps(found))
 
 
+def write(path):
+    with tlstore.open(path) as repo:
+        write_history(repo)
+        write_control_plane(repo)
+        asyncio.run(write_frameworks(repo))
+    with tlstore.open(path, require_lease=True) as repo:
+        return contents(repo)
+
+
 def main():
     target = FOLDER / f"format-{len(LADDER)}.db"
     with tempfile.TemporaryDirectory() as folder:
-        with tlstore.open(f"{folder}/store.db") as repo:
-            write_history(repo)
-            write_control_plane(repo)
-            asyncio.run(write_frameworks(repo))
-        with tlstore.open(f"{folder}/store.db", require_lease=True) as repo:
-            expected = contents(repo)
+        expected = write(f"{folder}/store.db")
         with open(target, "xb") as out:
             out.write(Path(folder, "store.db").read_bytes())
     target.with_suffix(".json").write_text(json.dumps(expected, indent=1) + "\n")

@@ -12,7 +12,7 @@ from tests.format import sample
 from tests.messages import user
 from tlstore.storage import schema
 
-VERSIONS = range(1, len(schema.LADDER) + 1)
+VERSIONS = sorted(int(file.stem.removeprefix("format-")) for file in sample.FOLDER.glob("format-*.db"))
 
 
 def query(path, sql):
@@ -49,15 +49,13 @@ def test_a_released_file_recognises_retries_and_takes_new_work(version, path):
         assert repo.check() == []
 
 
-def test_the_latest_sample_uses_every_table_and_has_the_present_schema(path, tmp_path):
-    copy_of(len(schema.LADDER), path)
-    with tlstore.open(path) as repo:
+def test_a_new_sample_uses_every_table_and_has_the_schema_of_an_upgraded_file(path, tmp_path):
+    sample.write(path)
+    copy_of(1, tmp_path / "old.db")
+    with tlstore.open(tmp_path / "old.db") as repo:
         repo.search("word")  # The index is outside the ladder, and a search brings it to the present version.
-    with tlstore.open(tmp_path / "new.db") as repo:
-        repo.durable("chat").append([user("word")])
-        repo.search("word")
     definitions = "SELECT type, name, sql FROM sqlite_schema ORDER BY name"
-    assert query(path, definitions) == query(tmp_path / "new.db", definitions)
+    assert query(path, definitions) == query(tmp_path / "old.db", definitions)
     tables = [name for kind, name, sql in query(path, definitions) if kind == "table" and "VIRTUAL" not in sql]
     assert [name for name in tables if not query(path, f"SELECT 1 FROM {name} LIMIT 1")] == []
 
@@ -72,3 +70,13 @@ def test_a_schema_migration_applies_whole_or_not_at_all(path, monkeypatch):
     with tlstore.open(path) as repo:
         assert sample.contents(repo) == expected
     assert query(path, "PRAGMA user_version") == [(len(released) + 1,)]
+
+
+def test_a_lease_of_format_1_has_expired_after_the_upgrade(path):
+    copy_of(1, path)
+    with contextlib.closing(sqlite3.connect(path)) as connection, connection:
+        connection.execute("UPDATE sessions SET run_id = 'old', due_at = 1e12, attempt = 1 WHERE id = 'fork'")
+    with tlstore.open(path) as repo:
+        assert repo.check() == []
+        runs = [repo.acquire_next("worker") for _ in range(2)]
+        assert ("fork", 2) in [(run.id, run.attempt) for run in runs]

@@ -276,6 +276,7 @@ def test_attempt_counts_the_runs_since_one_ended_cleanly(store):
     attempts = []
     for fails in (True, True, False, False):
         run = store.acquire("s", "run")
+        run.inbox.admit(run.load("s"))
         attempts.append(run.attempt)
         run.release(failed=fails)
     assert attempts == [1, 2, 3, 1]

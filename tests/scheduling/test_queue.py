@@ -1,6 +1,7 @@
 """`acquire_next` neither loses a wake-up nor hands out a session without end."""
 
 import asyncio
+import contextlib
 import time
 
 import pytest
@@ -194,3 +195,50 @@ def test_work_taken_in_a_rolled_back_transaction_does_not_wake_a_failed_run_agai
             raise KeyError
         raise ZeroDivisionError
     assert store.acquire_next("next") is None
+
+
+def crashed_after_admitting(store, skip_ahead):
+    store.inbox.deliver("s", user("job"))
+    admit(store.acquire_next("doomed", ttl=600))
+    skip_ahead(1000)
+
+
+def failed_after_admitting(store, _):
+    store.inbox.deliver("s", user("job"))
+    with contextlib.suppress(KeyError), store.acquire_next("doomed") as run:
+        admit(run)
+        raise KeyError
+
+
+def wait_satisfied(store, _):
+    store.children.wait("s", ["a"])
+    store.children.finish("a", "completed")
+
+
+def overdue(store, skip_ahead):
+    HOLDS["question"](store, time.time() + 100)
+    skip_ahead(200)
+
+
+@pytest.mark.parametrize("cause", [crashed_after_admitting, failed_after_admitting, wait_satisfied, overdue])
+@pytest.mark.parametrize("visit", ["reads", "edits", "raises", "finalizes"])
+def test_only_a_run_that_takes_the_work_ends_it(store, skip_ahead, cause, visit):
+    cause(store, skip_ahead)
+    with contextlib.suppress(KeyError), store.acquire("s", "admin") as admin:
+        session = admin.load("s")
+        if visit == "edits":
+            admin.durable("s").append([user("a correction")])
+        elif visit == "finalizes":
+            admin.finalize(session)
+        elif visit == "raises":
+            raise KeyError
+    run = store.acquire_next("worker")
+    assert (run and run.attempt) == (None if visit == "finalizes" else admin.attempt)
+
+
+def test_a_run_that_takes_no_work_leaves_the_sessions_place_in_the_queue(store):
+    for id in "asb":
+        store.inbox.deliver(id, user("Hi"))
+    store.acquire("s", "admin").release()
+    runs = [store.acquire_next("worker") for _ in range(3)]
+    assert [run.id for run in runs] == ["a", "s", "b"]

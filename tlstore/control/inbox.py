@@ -72,6 +72,8 @@ def _call_is_open(session: SessionTx) -> bool:
 
 def _admit(session: SessionTx) -> list[Message]:
     tx, header, lease = session.tx, session.header, session.lease
+    if lease is not None:
+        lease.work.record(tx, serving=True)
     only = lease and lease.work.only_input
     items = [item for item in inbox.pending(tx, header, INPUT) if only in (None, item.id)]
     if not items or _call_is_open(session):

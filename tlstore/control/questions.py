@@ -125,7 +125,7 @@ class Questions(Handle):
             else:
                 _store(session, question._replace(state="claimed"))
             if session.lease is not None:
-                session.lease.work.record(tx, took_work=True)
+                session.lease.work.record(tx, serving=True, took_work=True)
             return question.answer
 
         return self._access.write_session(id, body)

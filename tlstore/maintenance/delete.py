@@ -1,6 +1,5 @@
 """Deleting sessions."""
 
-import time
 from functools import partial
 
 from tlstore.control import children
@@ -8,16 +7,15 @@ from tlstore.maintenance.purge import purge
 from tlstore.model.header import Header
 from tlstore.model.limits import check_id
 from tlstore.results import Deletion
-from tlstore.scheduling import leases
+from tlstore.scheduling import expiry, leases
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import sessions
 from tlstore.transaction import cached
 from tlstore.transaction.access import Access
 
 
-def leased_member(access: Access, family: list[Header]) -> Header | None:
-    now = time.time()
-    return next((one for one in family if leases.is_leased(one, now) and access.lease_on(one) is None), None)
+def leased_member(access: Access, tx: Tx, family: list[Header]) -> Header | None:
+    return next((one for one in family if expiry.is_leased(tx, one) and access.lease_on(one) is None), None)
 
 
 def remove_family(access: Access, tx: Tx, family: list[Header]) -> None:
@@ -43,7 +41,7 @@ def delete(access: Access, target: str | Header, dry_run: bool = False) -> Delet
     def body(tx: Tx) -> Deletion:
         root = sessions.get_lifetime(tx, target) if isinstance(target, Header) else sessions.find(tx, check_id(target))
         family = [] if root is None else sessions.family(tx, root)
-        if (leased := leased_member(access, family)) is not None:
+        if (leased := leased_member(access, tx, family)) is not None:
             raise leases.busy(leased)
         if family and not dry_run:
             remove_family(access, tx, family)

@@ -97,7 +97,7 @@ def prune(
         # A family that has changed since it was chosen is in use, and may no longer be among the oldest.
         if _described(members).revision > chosen[root.id].revision:
             return []
-        if leased_member(access, members) is not None:
+        if leased_member(access, tx, members) is not None:
             skipped.extend(member.id for member in members)
             return []
         if not dry_run:

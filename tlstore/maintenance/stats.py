@@ -1,15 +1,20 @@
 """Measuring a store."""
 
+import time
+
 from tlstore.results import Stats
+from tlstore.scheduling import queue
 from tlstore.search import table
 from tlstore.storage import inventory, schema
+from tlstore.storage.engine.connection import Tx
 from tlstore.transaction.access import Access
 
 
 def measure(access: Access) -> Stats:
     cache = access.database.cache
-    return access.read(
-        lambda tx: Stats._make(
-            (*inventory.counts(tx), cache.size, cache.capacity, table.exists(tx), schema.version_of(tx, tx.path))
-        )
-    )
+
+    def body(tx: Tx) -> Stats:
+        counts = inventory.counts(tx, *queue.count_leased_and_ready(tx, time.time()))
+        return Stats._make((*counts, cache.size, cache.capacity, table.exists(tx), schema.version_of(tx, tx.path)))
+
+    return access.read(body)

@@ -38,11 +38,12 @@ class Header:
     delivered: int = 0  # the sequence number of the last inbox item
     woken_at: float | None = None  # a wake-up that no unread input or answer stands for
     ready_at: float | None = None  # since when work has waited for a run
-    due_at: float | None = None  # when a lease or a deadline runs out
+    due_at: float | None = None  # when a deadline runs out
     epoch: int = 0
     run_id: str | None = None
     attempt: int = 0
     interrupted: int = 0
+    holder: int | None = None  # the row of `lease_holders` that says when the run was last alive
 
     # Not stored: set on a snapshot's copy when the transaction that it was read in rolls back.
     void = False

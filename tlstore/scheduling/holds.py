@@ -92,6 +92,8 @@ def clear_spent(tx: Tx, header: Header, work: queue.RunWork | None) -> None:
 
 def settle_status(tx: Tx, header: Header, work: queue.RunWork | None) -> None:
     """Give a session the status that its stored holds and wake-ups call for at the end of a run."""
+    if work is not None:
+        work.record(tx, serving=True)
     if work is not None or header.run_id is None:
         clear_spent(tx, header, work)
     status = header.status

@@ -1,20 +1,21 @@
 """Taking, renewing, ending and enforcing leases."""
 
 import os
-import threading
 import time
 import weakref
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-from tlstore.errors import Conflict, Error, Fenced, InvalidInput, SessionBusy, SessionDeleted
+from tlstore.errors import Conflict, Fenced, InvalidInput, SessionBusy, SessionDeleted
 from tlstore.model.codec import encode
 from tlstore.model.header import Header
 from tlstore.model.limits import check_id, check_seconds
-from tlstore.scheduling import holds, queue
+from tlstore.scheduling import expiry, holds, queue
+from tlstore.scheduling.renewal import Renewer
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.engine.database import Database
-from tlstore.storage.tables import inbox, sessions
+from tlstore.storage.tables import holders, inbox, sessions
 
 # How often a waiting worker or watcher polls the store.
 POLL_SECONDS = 0.015
@@ -57,28 +58,22 @@ class Fence:
 
 
 class Lease:
-    """A session taken for a run, in the caller's transaction. Each renewal lasts `ttl` seconds."""
+    """A session taken for a run, in the caller's transaction. It is renewed until it is released or dropped."""
 
-    def __init__(self, database: Database, tx: Tx, header: Header, run_id: str, ttl: float) -> None:
-        self._database, self._ttl = database, ttl
-        self.work = queue.RunWork(tx, header)
-        attempt = header.attempt + 1
-        _next_epoch(tx, header, run_id=run_id, due_at=tx.now + ttl, ready_at=None, woken_at=None, attempt=attempt)
+    def __init__(
+        self, database: Database, tx: Tx, header: Header, run_id: str, ttl: float, *, from_queue: bool
+    ) -> None:
+        self._database, self._renewer = database, _renewer_for(database)
+        self.work = queue.RunWork(tx, header, from_queue)
+        self.key = header.sid, header.epoch + 1
+        tx.on_rollback.append(partial(self._renewer.discard, self))
+        holder = self._renewer.add(tx, self, ttl)
+        _next_epoch(tx, header, run_id=run_id, holder=holder, due_at=None, woken_at=None, attempt=header.attempt + 1)
         self.fence = Fence(header.copy())
         tx.on_rollback.append(self.fence.mark_released)
 
-    def renew(self) -> None:
-        self._database.write(lambda tx: sessions.update(tx, self.fence.check(tx), due_at=tx.now + self._ttl))
-
-    def keep_alive(self) -> threading.Event:
-        """Renew in the background until the returned event is set, or nothing uses the lease any more."""
-        stop = threading.Event()
-        arguments = weakref.ref(self), min(self._ttl / 3, 3600), stop
-        threading.Thread(target=_keep_renewing, args=arguments, name="tlstore-lease", daemon=True).start()
-        return stop
-
     def release(self, failed: bool) -> None:
-        """End the lease, unless it is lost already."""
+        """End the lease, unless it is lost already. If that fails, the lease expires."""
 
         def body(tx: Tx) -> None:
             try:
@@ -86,26 +81,32 @@ class Lease:
             except Conflict:
                 return
             tx.on_commit.append(self.fence.mark_released)
-            if not failed:
+            if self.work.serving and not failed:
                 with sessions.keeping_age(tx, header):
                     holds.clear_spent(tx, header, self.work)
-            # A run that gave up on an abandoned call counts as an attempt, so the next one admits input past it.
-            attempt = header.attempt if failed or self.work.stalled_at == header.head else 0
-            _next_epoch(tx, header, run_id=None, due_at=None, attempt=attempt)
+            _next_epoch(tx, header, run_id=None, holder=None)
             queue.after_run(tx, header, self.work, failed)
 
-        self._database.write(body)
-
-
-def _keep_renewing(reference: "weakref.ref[Lease]", interval: float, stop: threading.Event) -> None:
-    while not stop.wait(interval) and (lease := reference()) is not None:
         try:
-            lease.renew()
-        except (Conflict, InvalidInput):
-            return
-        except Error:
-            pass  # A busy lock or a full disk may pass, and expiry alone fences nobody.
-        del lease
+            self._database.write(body)
+        finally:
+            self._renewer.discard(self)
+
+
+_renewers: "weakref.WeakKeyDictionary[Database, Renewer[Lease]]" = weakref.WeakKeyDictionary()
+
+if hasattr(os, "register_at_fork"):
+    # A child has neither the parent's thread nor its leases.
+    os.register_at_fork(after_in_child=_renewers.clear)
+
+
+def _renewer_for(database: Database) -> Renewer[Lease]:
+    return _renewers.get(database) or _renewers.setdefault(database, Renewer(database))
+
+
+def stop_renewing(database: Database) -> None:
+    if (renewer := _renewers.get(database)) is not None:
+        renewer.stop()
 
 
 def _next_epoch(tx: Tx, header: Header, **columns: Any) -> None:
@@ -113,10 +114,8 @@ def _next_epoch(tx: Tx, header: Header, **columns: Any) -> None:
     for command in inbox.pending(tx, header, inbox.LOOP):
         inbox.settle(tx, header, command, "rejected", encode(RUN_ENDED))
     sessions.update(tx, header, epoch=header.epoch + 1, interrupted=0, **columns)
-
-
-def is_leased(header: Header, now: float) -> bool:
-    return header.run_id is not None and header.due_at is not None and header.due_at > now
+    for holder_id in holders.remove_unused(tx):
+        tx.on_commit.append(partial(expiry.remove_heartbeat, tx.path, holder_id))
 
 
 def busy(header: Header) -> SessionBusy:
@@ -127,14 +126,13 @@ def busy(header: Header) -> SessionBusy:
 
 def check_outsider(tx: Tx, header: Header, required: bool) -> None:
     """Refuse a write by one who lacks the lease, if it is held or `required`. A write after expiry fences the run."""
-    if is_leased(header, tx.now):
+    if expiry.is_leased(tx, header):
         raise busy(header)
     if required:
         raise SessionBusy(f"this store requires a lease to write to session {header.id!r}; use repo.acquire")
     if header.run_id is not None:
-        expired_at = header.due_at
-        _next_epoch(tx, header, run_id=None, due_at=None)
-        queue.wake(tx, header, expired_at)
+        _next_epoch(tx, header, run_id=None, holder=None)
+        queue.wake(tx, header, tx.now)
 
 
 def check_terms(run_id: str, ttl: float) -> float:
@@ -148,27 +146,27 @@ def try_acquire(database: Database, id: str, run_id: str, ttl: float, force: boo
     """One attempt. A live lease is noticed without queueing for the write lock."""
     check_id(id)
     ttl = check_terms(run_id, ttl)
-    seen = database.read(lambda tx: sessions.get(tx, id).copy())
-    if not force and is_leased(seen, time.time()):
-        return busy(seen)
 
-    def body(tx: Tx) -> Lease | SessionBusy:
+    def refusal(tx: Tx) -> SessionBusy | None:
         header = sessions.get(tx, id)
-        return busy(header) if not force and is_leased(header, tx.now) else Lease(database, tx, header, run_id, ttl)
+        return busy(header) if not force and expiry.is_leased(tx, header) else None
 
-    return database.write(body)
+    def take(tx: Tx) -> Lease | SessionBusy:
+        return refusal(tx) or Lease(database, tx, sessions.get(tx, id), run_id, ttl, from_queue=False)
+
+    return database.read(refusal) or database.write(take)
 
 
 def any_ready(database: Database) -> bool:
-    return database.read(lambda tx: sessions.longest_ready(tx, time.time())) is not None
+    return database.read(lambda tx: queue.longest_ready(tx, time.time())) is not None
 
 
 def try_acquire_next(database: Database, run_id: str, ttl: float) -> Lease | None:
     ttl = check_terms(run_id, ttl)
 
     def body(tx: Tx) -> Lease | None:
-        id = sessions.longest_ready(tx, tx.now)
-        return None if id is None else Lease(database, tx, sessions.get(tx, id), run_id, ttl)
+        id = queue.longest_ready(tx, tx.now)
+        return None if id is None else Lease(database, tx, sessions.get(tx, id), run_id, ttl, from_queue=True)
 
     return database.write(body) if any_ready(database) else None
 

@@ -155,8 +155,8 @@ RULES = (
     ),
     Rule(
         "ready",
-        "it is leased, but has no expiry or is in the ready queue",
-        f"{_HEADERS} run_id NOT NULL AND (due_at IS NULL OR ready_at NOT NULL)",
+        "its run and its lease do not match",
+        f"{_HEADERS} (run_id NOT NULL) != EXISTS (SELECT 1 FROM lease_holders WHERE id = holder)",
     ),
     Rule(
         "parent",

@@ -1,7 +1,6 @@
 """Going through the whole store: its sessions, its size, and a copy of it."""
 
 import os
-import time
 from contextlib import suppress
 from typing import Any
 
@@ -37,15 +36,15 @@ def session_count(tx: Tx) -> int:
     return int(tx.value("SELECT count(*) FROM sessions"))
 
 
-def counts(tx: Tx) -> tuple[Any, ...]:
+def counts(tx: Tx, leased: int, ready: int) -> tuple[Any, ...]:
     """The first fields of `Stats`, from the headers and small indexes alone."""
     (row,) = tx.rows(
         "SELECT count(*), coalesce(sum(message_count), 0), coalesce(sum(archived_count), 0), "
-        "(SELECT count(*) FROM blob_refs), count(*) FILTER (WHERE run_id NOT NULL AND due_at > ?1), "
-        "count(*) FILTER (WHERE ready_at NOT NULL OR due_at <= ?1), "
+        "(SELECT count(*) FROM blob_refs), ?, ?, "
         "(SELECT count(*) FROM inbox INDEXED BY inbox_pending WHERE state = 'pending' AND kind = 'input'), "
         f"{LATEST_REVISION} FROM sessions",
-        time.time(),
+        leased,
+        ready,
     )
     size, wal = tx.value("PRAGMA page_size"), 0
     if tx.path != MEMORY:

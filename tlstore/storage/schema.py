@@ -64,8 +64,19 @@ CREATE TABLE state (namespace TEXT, key TEXT, value BLOB NOT NULL, UNIQUE (names
 CREATE TABLE records (sid INTEGER, space TEXT, key TEXT, value BLOB NOT NULL, UNIQUE (sid, space, key));
 """
 
+_FORMAT_2 = """
+CREATE TABLE lease_holders (
+    id INTEGER PRIMARY KEY, ttl REAL NOT NULL, clock TEXT NOT NULL, awake REAL NOT NULL, wall REAL NOT NULL
+);
+ALTER TABLE sessions ADD COLUMN holder INTEGER;
+CREATE INDEX sessions_by_holder ON sessions (holder, epoch) WHERE holder IS NOT NULL;
+-- A run of format 1 can no longer write, so its lease has expired.
+INSERT INTO lease_holders SELECT 0, 0, '', 0, due_at FROM sessions WHERE run_id NOT NULL ORDER BY due_at LIMIT 1;
+UPDATE sessions SET holder = 0, due_at = NULL WHERE run_id NOT NULL;
+"""
+
 # Step n turns format n into format n + 1. A released step never changes.
-LADDER = (_FORMAT_1,)
+LADDER = (_FORMAT_1, _FORMAT_2)
 
 
 def version_of(cursor: Cursor, path: str) -> int:

@@ -1,4 +1,16 @@
 """The SQL of each table, and the registry that describes them all."""
 
 # Importing a module registers its tables. A plain import is what a freezer such as PyInstaller can follow.
-from tlstore.storage.tables import blobs, fields, inbox, messages, records, search_index, sessions, state, turns, usage  # noqa: F401
+from tlstore.storage.tables import (  # noqa: F401
+    blobs,
+    fields,
+    holders,
+    inbox,
+    messages,
+    records,
+    search_index,
+    sessions,
+    state,
+    turns,
+    usage,
+)

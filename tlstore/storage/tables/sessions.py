@@ -256,14 +256,31 @@ def changes(tx: Tx, after: int, id: str | None, uuid: str | None, limit: int) ->
     )
 
 
-def longest_ready(tx: Tx, now: float) -> str | None:
-    """The session that has waited longest for a run."""
-    rows = tx.rows(
-        "SELECT * FROM (SELECT ready_at, id FROM sessions WHERE ready_at IS NOT NULL ORDER BY ready_at LIMIT 1) "
+def longest_ready(tx: Tx, now: float) -> list[tuple[float, str]]:
+    """Since when, and the id, of the first unleased session that is ready and of the first that is overdue."""
+    return tx.rows(
+        "SELECT * FROM (SELECT ready_at, id FROM sessions WHERE ready_at NOT NULL AND run_id IS NULL "
+        "ORDER BY ready_at LIMIT 1) "
         "UNION ALL SELECT * FROM (SELECT due_at, id FROM sessions WHERE due_at <= ? ORDER BY due_at LIMIT 1)",
         now,
     )
-    return min(rows)[1] if rows else None
+
+
+def count_running_and_ready(tx: Tx, now: float) -> tuple[int, int]:
+    ((running, ready),) = tx.rows(
+        "SELECT count(run_id), count(*) FILTER (WHERE run_id IS NULL AND (ready_at NOT NULL OR due_at <= ?)) "
+        "FROM sessions",
+        now,
+    )
+    return running, ready
+
+
+def held_by(tx: Tx, holder: int, limit: int) -> list[str]:
+    return [id for (id,) in tx.rows("SELECT id FROM sessions WHERE holder = ? LIMIT ?", holder, limit)]
+
+
+def set_holder(tx: Tx, sid: int, holder: int) -> None:
+    tx.headers.pop(tx.value("UPDATE sessions SET holder = ? WHERE sid = ? RETURNING id", holder, sid), None)
 
 
 def requires_lease(tx: Tx) -> bool:
