@@ -23,9 +23,8 @@ from tlstore.port import StorePersistence
 from tlstore.results import Change, Deletion, SaveResult, SearchHit, SessionSummary
 from tlstore.scheduling import leases
 from tlstore.transaction.access import Access, Handle
-from tlstore.transcript import branches, listing, rewrites, saving, snapshots
+from tlstore.transcript import branches, forking, listing, rewrites, saving, snapshots
 from tlstore.transcript.listing import Feed
-from tlstore.transcript.reading import position_of
 
 
 class Operations(Handle):
@@ -184,14 +183,15 @@ class Operations(Handle):
 
         What a removed summary covered is unarchived, and a retry of a removed turn conflicts. Raises `NotFound`.
         """
-        return self._access.write_session(id, lambda session: branches.rewind(session, position_of(session, before)))
+        return branches.rewind(self._access, id, before)
 
     def fork(self, id: str, new_id: str, *, before: str | None = None) -> Session:
         """Create an independent session with this one's title, model, metadata, and history before a message.
 
-        The policy filters the copy, and large bodies are shared. Raises `NotFound`, or `Conflict` if `new_id` exists.
+        The policy filters the copy, and large bodies are shared. Past 10,000 messages, the snapshot reads them when
+        it is first used. Raises `NotFound`, or `Conflict` if `new_id` exists.
         """
-        return branches.fork(self._access, id, new_id, before)
+        return forking.fork(self._access, id, new_id, before)
 
     def search(self, query: str, *, id: str | None = None, limit: int = 20) -> builtins.list[SearchHit]:
         """The messages that have every word of the query, best first, archived ones included.

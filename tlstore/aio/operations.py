@@ -114,6 +114,10 @@ class Operations(AsyncWrapper[S]):
         create = partial(self._sync.load_or_create, id, model=model, parent_id=parent_id, metadata=metadata)
         return await self.load(id) or await self._dispatcher.write(create)
 
+    async def fork(self, id: str, new_id: str, *, before: str | None = None) -> Session:
+        """`tlstore.SessionRepository.fork`. The snapshot is read whole, so that using it never blocks the loop."""
+        return await self._dispatcher.long(lambda: self._sync.fork(id, new_id, before=before).copy())
+
     def watch(
         self, after: int | None = None, *, id: str | None = None, timeout: float | None = None
     ) -> AsyncIterator[Change]:
@@ -143,7 +147,6 @@ class Operations(AsyncWrapper[S]):
     checkpoint_manual_archive_consumption = awaited(_Sync.checkpoint_manual_archive_consumption, "encode_then_write")
     interrupt = awaited(_Sync.interrupt)
     list = awaited(_Sync.list, "read")
-    rewind = awaited(_Sync.rewind)
-    fork = awaited(_Sync.fork)
+    rewind = awaited(_Sync.rewind, "long")
     search = awaited(_Sync.search, "long")
     delete = awaited(_Sync.delete, "long")

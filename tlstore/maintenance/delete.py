@@ -21,8 +21,8 @@ def leased_member(access: Access, tx: Tx, family: list[Header]) -> Header | None
 def remove_family(access: Access, tx: Tx, family: list[Header]) -> None:
     """Remove a session and its descendants, leased or not. The caller purges afterwards."""
     tails, lifetimes = access.database.draft_tails, {member.born for member in family}
+    sessions.remove(tx, family)
     for member in family:
-        sessions.remove(tx, member)
         cached.evict(access.database.cache, member)
     for key in [key for key in list(tails) if key[0] in lifetimes]:
         tx.on_commit.append(partial(tails.pop, key, None))

@@ -7,6 +7,7 @@ from tlstore.errors import Error
 from tlstore.search import index
 from tlstore.storage.engine import pages
 from tlstore.storage.engine.database import Database
+from tlstore.transaction import staging
 
 # Between attempts to empty a WAL that a reader is using, other writers get the lock.
 _PAUSES = (0, 0.002, 0.01, 0.03, 0.06, 0.1)
@@ -38,6 +39,7 @@ def purge(database: Database, *, edits: bool = False) -> str | None:
 
 def _purge(database: Database, *, edits: bool) -> str | None:
     try:
+        staging.sweep(database)
         index.remove_deleted_text(database, edits)
         while database.read(pages.free_pages) and database.write(pages.return_space):
             pass

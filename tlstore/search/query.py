@@ -15,6 +15,7 @@ from tlstore.storage.engine.connection import DamageError, Tx, scratch
 from tlstore.storage.tables import messages, sessions
 from tlstore.storage.tables.keys import position_at, sid_of
 from tlstore.transaction.access import Access
+from tlstore.transaction.session import finished
 
 # How long a search waits for the write lock before it does without.
 _LOCK_TIMEOUT = 0.5
@@ -110,7 +111,7 @@ class _Search:
             if header is None or self.id not in (None, header.id):
                 continue
             try:
-                message = messages.at(tx, header, position_at(at))
+                message = messages.at(tx, finished(header), position_at(at))
             except StorageError:
                 continue  # One damaged message must not hide the others. `check` reports it.
             if message is not None:

@@ -33,7 +33,9 @@ _SIZES = f"(SELECT count(*) FROM messages WHERE {_SPAN}) AS a, (SELECT count(*) 
 def orphan_rules() -> Iterator[Rule]:
     for table in registry.of_sessions():
         for name in table.parts:
-            unowned = f"{_SID if table.by_at else 'sid'} NOT IN (SELECT sid FROM sessions)"
+            unowned = (
+                f"{_SID if table.by_at else 'sid'} NOT IN (SELECT sid FROM sessions UNION SELECT sid FROM detached)"
+            )
             query = f"SELECT NULL, count(*) n FROM {name} WHERE {unowned} HAVING n"
             yield Rule("orphan", f"{{}} rows of {name} belong to no session", query)
             if table.owner == "at, sid":
@@ -86,7 +88,8 @@ RULES = (
     Rule(
         "message_id",
         "the id {!r} does not lead to its message",
-        "SELECT sid, id FROM message_ids i WHERE iif(position IS NULL, removed IS NULL, removed NOT NULL OR NOT "
+        "SELECT sid, id FROM message_ids i WHERE sid NOT IN (SELECT sid FROM detached) "
+        "AND iif(position IS NULL, removed IS NULL, removed NOT NULL OR NOT "
         f"(EXISTS (SELECT 1 FROM messages {_LISTED}) OR EXISTS (SELECT 1 FROM archive {_LISTED})))",
     ),
     Rule(
@@ -122,7 +125,8 @@ RULES = (
     Rule(
         "archive",
         "message {!r} is under archive {}, which is not recorded",
-        f"SELECT {_SID}, id, archived FROM archive WHERE NOT EXISTS (SELECT 1 FROM fields "
+        f"SELECT {_SID}, id, archived FROM archive WHERE {_SID} NOT IN (SELECT sid FROM detached) "
+        "AND NOT EXISTS (SELECT 1 FROM fields "
         f"WHERE sid = {_SID} AND space = 'archives' AND key = CAST(archived AS TEXT))",
     ),
     Rule(

@@ -41,7 +41,8 @@ def counts(tx: Tx, leased: int, ready: int) -> tuple[Any, ...]:
     (row,) = tx.rows(
         "SELECT count(*), coalesce(sum(message_count), 0), coalesce(sum(archived_count), 0), "
         "(SELECT count(*) FROM blob_refs), ?, ?, "
-        "(SELECT count(*) FROM inbox INDEXED BY inbox_pending WHERE state = 'pending' AND kind = 'input'), "
+        "(SELECT count(*) FROM inbox INDEXED BY inbox_pending WHERE state = 'pending' AND kind = 'input' "
+        "AND sid NOT IN (SELECT sid FROM detached)), "
         f"{LATEST_REVISION} FROM sessions",
         leased,
         ready,

@@ -73,6 +73,11 @@ CREATE INDEX sessions_by_holder ON sessions (holder, epoch) WHERE holder IS NOT 
 -- A run of format 1 can no longer write, so its lease has expired.
 INSERT INTO lease_holders SELECT 0, 0, '', 0, due_at FROM sessions WHERE run_id NOT NULL ORDER BY due_at LIMIT 1;
 UPDATE sessions SET holder = 0, due_at = NULL WHERE run_id NOT NULL;
+
+ALTER TABLE sessions ADD COLUMN rewinding INTEGER NOT NULL DEFAULT 0;
+CREATE TABLE detached (
+    sid INTEGER PRIMARY KEY, token INTEGER, touched_at REAL, source_id TEXT, source_uuid TEXT, source_epoch INTEGER
+);
 """
 
 # Step n turns format n into format n + 1. A released step never changes.

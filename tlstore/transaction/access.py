@@ -14,7 +14,8 @@ from tlstore.model.redaction import mask_key, redact, redact_text
 from tlstore.scheduling.leases import Lease
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.engine.database import Database
-from tlstore.transaction.session import SessionTx
+from tlstore.transaction import rewinding
+from tlstore.transaction.session import SessionTx, Unfinished
 
 T = TypeVar("T")
 
@@ -27,13 +28,24 @@ class Access:
         self.redacts = policy is not None and policy.redact_secrets
 
     def read(self, body: Callable[[Tx], T]) -> T:
-        return self.database.read(body if self.lease is None else partial(_fenced, self.lease, body))
+        while True:
+            try:
+                return self.database.read(body if self.lease is None else partial(_fenced, self.lease, body))
+            except Unfinished as unfinished:
+                rewinding.finish(self.database, unfinished.header)
 
     def try_read_nowait(self, body: Callable[[Tx], T]) -> T | None:
-        return self.database.try_read_nowait(body if self.lease is None else partial(_fenced, self.lease, body))
+        try:
+            return self.database.try_read_nowait(body if self.lease is None else partial(_fenced, self.lease, body))
+        except Unfinished:
+            return None
 
     def write(self, body: Callable[[Tx], T]) -> T:
-        return self.database.write(body if self.lease is None else partial(_fenced, self.lease, body))
+        while True:
+            try:
+                return self.database.write(body if self.lease is None else partial(_fenced, self.lease, body))
+            except Unfinished as unfinished:
+                rewinding.finish(self.database, unfinished.header)
 
     def read_session(self, target: str | Header, body: Callable[[SessionTx], T]) -> T:
         """`read` on the session that `SessionTx.get` finds."""

@@ -22,13 +22,27 @@ if TYPE_CHECKING:
     from tlstore.transaction.access import Access
 
 
+class Unfinished(Exception):
+    """A session is in the middle of a rewind. `Access` finishes that, and runs the transaction's body again."""
+
+    def __init__(self, header: Header) -> None:
+        self.header = header.copy()
+
+
+def finished(header: Header) -> Header:
+    """The header of a session that callers may see."""
+    if header.rewinding:
+        raise Unfinished(header)
+    return header
+
+
 class SessionTx:
     """It must not outlive its transaction. `delta` gathers the `Editor.delta` of each finished edit."""
 
     __slots__ = ("_needs_lease", "access", "delta", "header", "tx")
 
     def __init__(self, access: Access, tx: Tx, header: Header) -> None:
-        self.access, self.tx, self.header = access, tx, header
+        self.access, self.tx, self.header = access, tx, finished(header) if header.rewinding else header
         self.delta: dict[int, Message | None] = {}
         self._needs_lease = True
 

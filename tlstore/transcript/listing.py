@@ -11,6 +11,7 @@ from tlstore.results import Change, SessionSummary
 from tlstore.scheduling.leases import POLL_SECONDS
 from tlstore.storage.tables import sessions
 from tlstore.transaction.access import Access
+from tlstore.transaction.session import finished
 
 _CHANGES_PAGE = 200
 
@@ -49,7 +50,9 @@ def summaries(
         raise InvalidInput(f"pinned must be True, False or None, not {shown(pinned)}")
     before = _sort_key(order, cursor)
     check_count(limit, "limit")
-    headers = access.read(lambda tx: sessions.listing(tx, prefix, parent_id, pinned, order, before, limit))
+    headers = access.read(
+        lambda tx: [*map(finished, sessions.listing(tx, prefix, parent_id, pinned, order, before, limit))]
+    )
     return [summary_of(header) for header in headers]
 
 

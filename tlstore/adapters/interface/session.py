@@ -10,10 +10,10 @@ from tlstore.model.header import Header
 from tlstore.model.limits import check_id
 from tlstore.model.message import Body, Encoded, Message, shared_body
 from tlstore.storage.tables import messages, sessions
-from tlstore.transaction import cached
+from tlstore.transaction import cached, rewinding
 from tlstore.transaction.records import SessionRecords
 from tlstore.transaction.session import SessionTx
-from tlstore.transcript import branches, rewrites
+from tlstore.transcript import rewrites
 
 T = TypeVar("T")
 
@@ -116,7 +116,8 @@ class StoredSession(SessionTx):
     def clear(self) -> None:
         """Remove every message, archived ones too. The session keeps its title, metadata and lease."""
         for first in messages.between(self.tx, self.header, limit=1):
-            branches.rewind(self, first.position)
+            self.check_lease()
+            rewinding.start(self.access.database, self.tx, self.header, first.position)
 
     def remove_leading(self, expired: Callable[[Body], bool], before: Message) -> None:
         """Remove the expired messages that come before both a message and the first active one that is not."""

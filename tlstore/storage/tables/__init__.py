@@ -3,6 +3,7 @@
 # Importing a module registers its tables. A plain import is what a freezer such as PyInstaller can follow.
 from tlstore.storage.tables import (  # noqa: F401
     blobs,
+    detached,
     fields,
     holders,
     inbox,

@@ -99,11 +99,14 @@ class Editor:
         self.delta.update((message.position, message._with(archived=event)) for message in active)
         self.header.archived_count += len(active)
 
-    def unarchive(self, event: int) -> None:
-        """Take every message out from under an archive event. `delta` does not follow."""
-        where, values = "at BETWEEN ? AND ? AND archived = ?", (*span(self.header.sid), event)
+    def unarchive(self, event: int, limit: int) -> int:
+        """Take up to `limit` messages out from under an archive event, and return how many. `delta` does not follow."""
+        where = "at IN (SELECT at FROM archive WHERE at BETWEEN ? AND ? AND archived = ? ORDER BY at DESC LIMIT ?)"
+        values = (*span(self.header.sid), event, limit)
         self.tx.run(f"{_MOVE.format('messages', 0, 'archive')} {where}", *values)
-        self.header.archived_count -= self._delete_all("archive", where, values)
+        moved = self._delete_all("archive", where, values)
+        self.header.archived_count -= moved
+        return moved
 
     def remove_from(self, position: int) -> None:
         """Remove every message from a position on, whose turns the caller has voided. `delta` does not follow."""

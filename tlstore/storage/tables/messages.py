@@ -11,9 +11,9 @@ from tlstore.model.header import Header
 from tlstore.model.message import Message
 from tlstore.model.transcript import STRIDE, position_in
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables import blobs, sessions
+from tlstore.storage.tables import blobs
 from tlstore.storage.tables.blobs import BODY
-from tlstore.storage.tables.keys import MAX_POSITION, at_of, span, sql_position
+from tlstore.storage.tables.keys import MAX_POSITION, at_of, position_at, span, sql_position
 from tlstore.storage.tables.registry import Fork, Table, Values, register
 from tlstore.storage.tables.shapes import Id, LastPosition, MessageBody, Name, Position, Row, Time
 
@@ -128,15 +128,46 @@ def scan(
         page = min(page * 2, _LARGEST_PAGE)
 
 
-def bodies(tx: Tx, after: int, through: int, rows: int = BATCH_ROWS) -> list[tuple[int, bytes]]:
-    """The next (at, JSON) pairs of a range of keys: up to `rows`, and few enough to fill about one batch."""
+def _batch_end(tx: Tx, after: int, through: int, rows: int) -> int:
     sizes = f"SELECT at, {blobs.SIZE} FROM history WHERE at > ? AND at <= ?"
     last, total = after, 0
     for key, size in tx.rows(f"{sizes} ORDER BY at LIMIT ?", after, through, rows):
         last, total = key, total + size
         if total >= BATCH_BYTES:
             break
+    return last
+
+
+def batch_end(tx: Tx, header: Header, after: int) -> int | None:
+    """The last position of the batch of messages that follows one, or None if no message does."""
+    low, high = span(header.sid, after)
+    return None if (last := _batch_end(tx, low, high, BATCH_ROWS)) == low else position_at(last)
+
+
+def bodies(tx: Tx, after: int, through: int, rows: int = BATCH_ROWS) -> list[tuple[int, bytes]]:
+    """The next (at, JSON) pairs of a range of keys: up to `rows`, and few enough to fill about one batch."""
+    last = _batch_end(tx, after, through, rows)
     return tx.rows(f"SELECT at, {BODY} FROM history m WHERE at > ? AND at <= ? ORDER BY at", after, last)
+
+
+_NTH = "SELECT at FROM history WHERE at > ? AND at <= ? ORDER BY at {} LIMIT 1 OFFSET ?"
+
+
+def nth_position(tx: Tx, header: Header, n: int, *, after: int, reverse: bool = False) -> int | None:
+    """Of the messages after a position, where the nth from the first, or from the last, is."""
+    low, high = span(header.sid, after)
+    found = tx.value(_NTH.format("DESC" if reverse else ""), low, high, n - 1)
+    return None if found is None else position_at(found)
+
+
+def count_from(tx: Tx, header: Header, position: int) -> int:
+    low, high = span(header.sid, position)
+    return int(tx.value("SELECT count(*) FROM history WHERE at BETWEEN ? AND ?", low, high))
+
+
+def forget_edits(tx: Tx, header: Header) -> None:
+    """Empty the log of a session that no cache has seen."""
+    tx.run("DELETE FROM edits WHERE at BETWEEN ? AND ?", at_of(header.sid), at_of(header.sid, MAX_POSITION))
 
 
 def at(tx: Tx, header: Header, position: int) -> Message | None:
@@ -232,9 +263,11 @@ class _Messages(Table):
         header.message_count += 1
         header.archived_count += bool(archived)
 
-    def delete(self, tx: Tx, sid: int, where: str = "TRUE") -> None:
-        blobs.release_between(tx, *span(sid))
-        super().delete(tx, sid, where)
+    def delete_some(self, tx: Tx, sid: int, limit: int) -> int:
+        low, high = span(sid)
+        high = tx.value(_NTH.format(""), low, high, limit - 1) or high
+        blobs.release_between(tx, low, high)
+        return sum(tx.run(f"DELETE FROM {part} WHERE at BETWEEN ? AND ?", low, high) for part in self.parts)
 
     def problems(self, tx: Tx, header: Header, values: Values) -> Iterator[tuple[str, str]]:
         listed = tx.value("SELECT position FROM message_ids WHERE sid = ? AND id = ?", header.sid, values["id"])
@@ -254,25 +287,27 @@ class _Ids(Table):
 
 def _fork_messages(table: Table, fork: Fork) -> None:
     """The copies share the large bodies."""
-    tx, source, target, before = fork
-    low, cut = at_of(source.sid), at_of(source.sid, before)
+    tx, target = fork.tx, fork.target
+    low, high = at_of(fork.source.sid, fork.after), at_of(fork.source.sid, fork.through)
     copy = (
         "INSERT INTO {0} SELECT at + ?, id, created_at, turn_id, ?, archived, summary, blob, body "
-        "FROM {0} WHERE at > ? AND at < ?"
+        "FROM {0} WHERE at > ? AND at <= ?"
     )
-    active, archived = (
-        tx.run(copy.format(part), at_of(target.sid) - low, target.born, low, cut) for part in table.parts
-    )
-    for (key,) in tx.rows("SELECT blob FROM history WHERE at > ? AND at < ? AND blob NOT NULL", low, cut):
+    shift = at_of(target.sid) - at_of(fork.source.sid)
+    active, archived = (tx.run(copy.format(part), shift, target.born, low, high) for part in table.parts)
+    for (key,) in tx.rows("SELECT blob FROM history WHERE at > ? AND at <= ? AND blob NOT NULL", low, high):
         blobs.retain(tx, key)
-    sessions.update(
-        tx, target, last_position=source.last_position, message_count=active + archived, archived_count=archived
-    )
+    target.message_count += active + archived
+    target.archived_count += archived
 
 
 def _fork_ids(_: Table, fork: Fork) -> None:
-    sql = "INSERT INTO message_ids SELECT ?, id, position, NULL FROM message_ids WHERE sid = ? AND position < ?"
-    fork.tx.run(sql, fork.target.sid, fork.source.sid, fork.before)
+    sql = (
+        "INSERT INTO message_ids SELECT ?1, i.id, position, NULL FROM history m CROSS JOIN message_ids i "
+        "ON i.sid = ?2 AND i.id = m.id WHERE at > ?3 AND at <= ?4 AND position NOT NULL"
+    )
+    sid = fork.source.sid
+    fork.tx.run(sql, fork.target.sid, sid, at_of(sid, fork.after), at_of(sid, fork.through))
 
 
 TABLE = register(

@@ -23,15 +23,22 @@ RowKey = tuple[Any, ...]
 
 _KEYS_PAGE = 400
 _PAGE_BYTES = 256 << 10
+# Names cannot change, and bodies and bytes have filters of their own.
+UNFILTERED = Content.NAME, Content.BODY, Content.BYTES
 
 
 class Fork(NamedTuple):
-    """`target` is a new session, and gets the transcript of `source` below the position `before`."""
+    """One step of a fork, which gives `target` the transcript of `source` below the position `before`.
+
+    This step copies the positions above `after`, up to `through`. Other rows are copied in the first, from 0.
+    """
 
     tx: Tx
     source: Header
     target: Header
     before: int
+    after: int
+    through: int
 
 
 @dataclass(eq=False)
@@ -129,9 +136,8 @@ class Table:
         return values | {name: encode(values[name], name, limit) for name in stored}
 
     def filtered(self, values: Values, redact: Callable[[Any], Any]) -> Values:
-        """`masked` for a policy. Names cannot change, and bodies and bytes have filters of their own."""
-        kept = Content.NAME, Content.BODY, Content.BYTES
-        return self.masked(values, lambda content, value: value if content in kept else redact(value))
+        """`masked` for a policy."""
+        return self.masked(values, lambda content, value: value if content in UNFILTERED else redact(value))
 
     def masked(self, values: Values, mask: Callable[[Content | Structure, Any], Any]) -> Values:
         """A row whose JSON is decoded, with each column of users' text passed through `mask`."""
@@ -215,13 +221,17 @@ class Table:
         arguments = [0 if header is None else header.sid, *key, *stored.values()]
         tx.run(f"UPDATE OR REPLACE {self.name} SET {assignments} WHERE {where}", *arguments)
 
-    def delete(self, tx: Tx, sid: int, where: str = "TRUE") -> None:
-        for part in self.parts:
-            tx.run(f"DELETE FROM {part} WHERE {self._owned} AND {where}", sid)
+    def delete_some(self, tx: Tx, sid: int, limit: int) -> int:
+        """Delete about `limit` of a session's rows, and return how many. Fewer means that none is left."""
+        some = f"SELECT {self.key} FROM {{0}} WHERE {self._owned} LIMIT ?2"
+        sql = f"DELETE FROM {{0}} WHERE {self._scope} AND ({self.key}) IN ({some})"
+        return sum(tx.run(sql.format(part), sid, limit) for part in self.parts)
 
 
 def copy_rows(table: Table, fork: Fork, where: str = "TRUE") -> None:
     """Give a fork the source's rows, in their order."""
+    if fork.after:
+        return
     sql = {name: name for name in table.columns if name != table.sequence}
     sql |= {name: str(number) for name, number in table._own_columns(fork.target).items()}
     if table.by_at:

@@ -8,14 +8,17 @@ from typing import Annotated, Any
 from tlstore.errors import NotFound, SessionDeleted, StorageError
 from tlstore.model.header import COLUMNS, Header, Status
 from tlstore.storage.engine.connection import LATEST_REVISION, Tx
-from tlstore.storage.tables import registry
+from tlstore.storage.tables import detached
 from tlstore.storage.tables.keys import MAX_SID
 from tlstore.storage.tables.registry import Table, register
 from tlstore.storage.tables.shapes import Content, Counter, Flag, Id, LastPosition, Name, Row, Text, Time
 
 _SELECT = f"SELECT {', '.join(COLUMNS)} FROM sessions"
 _BY_ID = f"{_SELECT} WHERE id = ?"
-_INSERT = f"INSERT INTO sessions ({', '.join(COLUMNS[1:])}) VALUES ({', '.join('?' * len(COLUMNS[1:]))})"
+_INSERT = (
+    f"INSERT INTO sessions ({', '.join(COLUMNS)}) "
+    f"VALUES (coalesce(nullif(?, 0), {detached.NEXT_SID}), {', '.join('?' * len(COLUMNS[1:]))})"
+)
 # Up to this many matches, sorting them beats walking every session from the newest.
 _FEW = 500
 # The columns that each order of a listing sorts by. Together they are unique, and a summary has them.
@@ -142,10 +145,10 @@ def blank_deletions(tx: Tx, id: str) -> None:
 
 
 def insert(tx: Tx, header: Header) -> Header:
-    """Store a copy of a header as a new lifetime, under a new revision."""
+    """Store a copy of a header as a new lifetime, under a new revision. A `sid` of 0 becomes the next free one."""
     header = header.copy()
     header.born = header.revision = header.head = header.control = tx.next_revision()
-    tx.run(_INSERT, *(getattr(header, name) for name in COLUMNS[1:]))
+    tx.run(_INSERT, *(getattr(header, name) for name in COLUMNS))
     header.sid = tx.connection.last_insert_rowid()
     if header.sid > MAX_SID:
         raise StorageError(f"{tx.path} has run out of session numbers; export it and import into a new store")
@@ -199,12 +202,20 @@ def family(tx: Tx, root: Header) -> list[Header]:
     return members
 
 
-def remove(tx: Tx, header: Header) -> None:
-    """Delete every row of one session, leaving only its entry in the change feed."""
-    for table in registry.of_sessions():
-        table.delete(tx, header.sid)
-    tx.run("INSERT INTO deletions VALUES (?, ?, ?)", tx.next_revision(), header.id, header.uuid)
-    tx.headers.pop(header.id, None)
+def remove(tx: Tx, family: list[Header]) -> None:
+    """Delete sessions, leaving their entries in the change feed. `detached.sweep` deletes the rest of their rows."""
+    for header in family:
+        tx.run("DELETE FROM sessions WHERE sid = ?", header.sid)
+        tx.run("INSERT INTO deletions VALUES (?, ?, ?)", tx.next_revision(), header.id, header.uuid)
+        tx.headers.pop(header.id, None)
+    detached.discard(tx, [header.sid for header in family])
+
+
+def renumber(tx: Tx, header: Header, sid: int) -> None:
+    """Give a session the rows of another number in place of its own."""
+    old = header.sid
+    update(tx, header, sid=sid)
+    detached.discard(tx, [old])
 
 
 def listing(

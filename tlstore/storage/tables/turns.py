@@ -10,7 +10,7 @@ from tlstore.model.limits import LARGEST_INTEGER
 from tlstore.model.message import Message, shared_body
 from tlstore.storage.engine.connection import Tx, decoded
 from tlstore.storage.tables import messages
-from tlstore.storage.tables.keys import MAX_POSITION, span
+from tlstore.storage.tables.keys import MAX_POSITION, at_of, span
 from tlstore.storage.tables.registry import Fork, RowKey, Table, Values, register
 from tlstore.storage.tables.shapes import Content, Name, Row, Text
 
@@ -90,19 +90,22 @@ def void_from(tx: Tx, header: Header, position: int, head: int) -> None:
 
 def _fork(_: Table, fork: Fork) -> None:
     """Copy the turns whose messages all lie before the cut."""
-    tx, source, target, before = fork
-    low, high = span(source.sid)
-    between = "SELECT turn_id FROM history WHERE at >= ?{} AND at < ?{}".format
+    tx, source, target = fork.tx, fork.source, fork.target
+    low, high = at_of(source.sid, fork.after), at_of(source.sid, fork.through)
+    in_step = "FROM history WHERE at > ?1 AND at <= ?2 AND turn_id NOT NULL"
+    # Turns do not interleave, so only the last one here can run past the cut.
+    last = tx.value(f"SELECT turn_id, at {in_step} ORDER BY at DESC LIMIT 1", low, high)
     sql = (
-        "INSERT INTO turns SELECT ?1, id, outcome, ?2, digest, entries FROM turns "
-        f"WHERE sid = ?3 AND id IN ({between(4, 5)} EXCEPT {between(5, 6)})"
+        "INSERT OR IGNORE INTO turns SELECT ?3, id, outcome, ?4, digest, entries FROM turns "
+        f"WHERE sid = ?5 AND id IN (SELECT turn_id {in_step}) AND id != ?6"
     )
-    tx.run(sql, target.sid, target.born, source.sid, low, low + before, high)
+    tx.run(sql, low, high, target.sid, target.born, source.sid, last)
     # As in `void_from`, a sealed turn may list messages that have no `turn_id`.
-    for (turn_id,) in tx.rows("SELECT id FROM turns WHERE sid = ? AND digest NOT NULL", source.sid):
+    sealed = [] if fork.after else tx.rows("SELECT id FROM turns WHERE sid = ? AND digest NOT NULL", source.sid)
+    for (turn_id,) in sealed if last is None else [*sealed, (last,)]:
         if (turn := find(tx, source, turn_id)) is not None:
             positions = [found for id in turn.entry_ids if (found := messages.position_of(tx, source, id)[0])]
-            if positions and max(positions) < before:
+            if max(positions, default=fork.before * (turn_id != last)) < fork.before:
                 put(tx, target, turn_id, turn.outcome, target.born, turn.entry_ids, turn.digest)
 
 

@@ -9,6 +9,7 @@ from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import registry, sessions, state
 from tlstore.storage.tables.registry import Values
 from tlstore.transaction.access import Access
+from tlstore.transaction.session import finished
 
 # The kind of a row, and its exported columns.
 Row = tuple[str, Values]
@@ -50,7 +51,7 @@ def dump_session(access: Access, id: str, take: Callable[[Iterator[Row]], object
     def body(tx: Tx) -> bool:
         header = sessions.find(tx, id)
         if header is not None:
-            take(rows(tx, header))
+            take(rows(tx, finished(header)))
         return header is not None
 
     return access.read(body)

@@ -1,6 +1,7 @@
 """Putting a dumped session into a store, whole or not at all."""
 
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
+from functools import partial
 from itertools import islice, takewhile, zip_longest
 from typing import Any, Literal, NamedTuple
 
@@ -11,8 +12,11 @@ from tlstore.model.header import Header
 from tlstore.scheduling import queue
 from tlstore.storage.engine.connection import Tx, decoded
 from tlstore.storage.tables import fields, messages, registry, sessions, state
+from tlstore.storage.tables.keys import MAX_POSITION
+from tlstore.transaction import staging
 from tlstore.transaction.access import Access
-from tlstore.transaction.session import SessionTx
+from tlstore.transaction.session import SessionTx, finished
+from tlstore.transaction.staging import Restart, Staged
 from tlstore.transfer.native import dump
 from tlstore.transfer.native.dump import Row
 
@@ -20,6 +24,8 @@ from tlstore.transfer.native.dump import Row
 _SCHEDULE = "woken_at", "ready_at", "epoch", "attempt"
 # What it keeps wherever it goes.
 _CARRIED = [name for name in sessions.TABLE.columns if name not in (*_SCHEDULE, "revision", "parent_uuid")]
+# How much one transaction loads, and what a row counts for beside its bytes.
+_STEP_BYTES, _ROW_BYTES = 1 << 20, 1000
 
 
 class Restored(NamedTuple):
@@ -36,34 +42,52 @@ def restore(access: Access, session: dict[str, Any], rows: Iterable[Row]) -> Res
     Raises `Conflict` if its id is taken, unless by an untouched earlier copy that it only adds to.
     """
 
-    def body(tx: Tx) -> Restored:
-        parent = None if session["parent_id"] is None else sessions.find(tx, session["parent_id"])
-        if parent is not None and parent.uuid != session["parent_uuid"]:
-            parent = None
-        id, columns = session["id"], {name: session[name] for name in (*_CARRIED, *_SCHEDULE) if name != "id"}
-        stored = sessions.find(tx, id)
-        if stored is not None and stored.parent_id is None:
-            parent = None  # Its descendants are already rooted at it.
-        if parent is None:
-            columns["parent_id"] = None
-        if stored is not None:
-            if _is_same(tx, stored, columns, rows):
-                return Restored("unchanged", 0, False)
-            _require_earlier_copy(tx, stored, columns, rows)
+    id, given = session["id"], {name: session[name] for name in (*_CARRIED, *_SCHEDULE) if name != "id"}
+
+    def find(tx: Tx) -> tuple[Header | None, Header | None, dict[str, Any]]:
+        """The session that has the id, the parent that it would have, and its columns."""
+        stored, parent = sessions.find(tx, id), session["parent_id"] and sessions.find(tx, session["parent_id"])
+        # A stored root keeps its descendants, which are already rooted at it.
+        if not parent or parent.uuid != session["parent_uuid"] or (stored is not None and stored.parent_id is None):
+            return stored, None, given | {"parent_id": None}
+        return stored, parent, dict(given)
+
+    def compare(tx: Tx) -> int | None:
+        """The revision of the earlier copy, 0 if there is none, or None if it is the same."""
+        stored, _, columns = find(tx)
+        if stored is None:
+            return 0
+        if _is_same(tx, finished(stored), columns, rows):
+            return None
+        _require_earlier_copy(tx, stored, columns, rows)
+        return stored.revision
+
+    def load(compared: int, staged: Staged) -> Generator[None, None, Restored]:
+        yield from _insert(staged, rows)
+        tx, (stored, parent, columns) = staged.tx, find(staged.tx)
+        if (0 if stored is None else stored.revision) != compared or (stored is not None and stored.run_id is not None):
+            raise Restart
         # Revisions of the old store live on in receipts and in callers' hands, so none may be used again.
         tx.revision = max(tx.revision, session["revision"])
         if stored is None:
-            count = _load(SessionTx.create(access, tx, id, parent, **columns), rows)
-            return Restored("created", count, columns["parent_id"] != session["parent_id"])
-        revision, columns["epoch"] = tx.next_revision(), max(stored.epoch, columns["epoch"])
-        sessions.update(tx, stored, revision=revision, head=revision, control=revision, drafting=0, **columns)
-        for table in registry.with_rows():
-            if table not in (sessions.TABLE, messages.TABLE):
-                table.delete(tx, stored.sid, table.exported)
-        added = islice(rows, stored.message_count, None)
-        return Restored("extended", _load(SessionTx(access, tx, stored), added), False)
+            _settle(staged.publish(parent, **columns))
+            return Restored("created", staged.header.message_count, columns["parent_id"] != session["parent_id"])
+        revision, added = tx.next_revision(), staged.header.message_count - stored.message_count
+        columns = staged.counters() | columns | {"epoch": max(stored.epoch, columns["epoch"])}
+        sessions.renumber(tx, stored, columns.pop("sid"))
+        sessions.update(tx, stored, revision=revision, head=revision, control=revision, **columns)
+        _settle(SessionTx(access, tx, stored))
+        return Restored("extended", added, False)
 
-    return access.write(body)
+    def attempt() -> Restored:
+        if (compared := access.read(compare)) is None:
+            return Restored("unchanged", 0, False)
+        restored = staging.build(access, id, partial(load, compared))
+        if compared:
+            staging.sweep(access.database)
+        return restored
+
+    return staging.until_settled(access, attempt)
 
 
 def _equal(ours: Iterable[Row], theirs: Iterable[Row]) -> bool:
@@ -86,30 +110,29 @@ def _require_earlier_copy(tx: Tx, stored: Header, columns: dict[str, Any], rows:
         raise Conflict("the store's copy of it differs, and was kept; delete that copy to import this one")
 
 
-def _load(session: SessionTx, rows: Iterable[Row]) -> int:
-    """Add the rows, bring the header in line with them, and return how many were messages."""
-    tx, header = session.tx, session.header
-    before = header.message_count
-    tables = {table.kind: table for table in registry.with_rows()}
+def _insert(staged: Staged, rows: Iterable[Row]) -> Generator[None, None, None]:
+    tables, size = {table.kind: table for table in registry.with_rows()}, 0
+    staged.header.last_position = MAX_POSITION
     for kind, values in rows:
-        tables[kind].insert(tx, header, values)
+        if size > _STEP_BYTES:
+            size = 0
+            yield
+        tables[kind].insert(staged.tx, staged.header, values)
+        size += registry.size_of(values) + _ROW_BYTES
+
+
+def _settle(session: SessionTx) -> None:
+    """Bring the header in line with the session's fields."""
+    tx, header = session.tx, session.header
     session.check_metadata_size()
     header.holds = 1
     waits = wait_in(fields.holds(tx, header)) is not None
-    sessions.update(
-        tx,
-        header,
-        message_count=header.message_count,
-        archived_count=header.archived_count,
-        drafting=header.drafting,
-        holds=len(fields.items(tx, header, QUESTIONS)) + waits,
-    )
+    sessions.update(tx, header, holds=len(fields.items(tx, header, QUESTIONS)) + waits)
     # This finds the deadlines. The place in the ready queue also depends on what past runs saw, so it is kept.
     ready_at = header.ready_at
     queue.reschedule(tx, header)
     if header.ready_at is not None:
         sessions.update(tx, header, ready_at=header.woken_at if ready_at is None else ready_at)
-    return header.message_count - before
 
 
 def restore_state(access: Access, values: list[dict[str, Any]]) -> list[int]:

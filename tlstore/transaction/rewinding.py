@@ -1,0 +1,108 @@
+"""Removing the end of a transcript.
+
+A long rewind commits its cut as `Header.rewinding`, and then removes the messages in short transactions. Whoever
+needs the session meanwhile, or after a crash, finishes it first, so nobody sees it half done.
+"""
+
+import contextlib
+import time
+from functools import partial
+
+from tlstore.errors import Error, Timeout
+from tlstore.model.control import ARCHIVES, ArchiveEvent, questions_in, wait_in
+from tlstore.model.dialects import tool_calls
+from tlstore.model.header import Header
+from tlstore.model.message import shared_body
+from tlstore.scheduling import holds
+from tlstore.storage.engine.connection import Tx
+from tlstore.storage.engine.database import Database
+from tlstore.storage.tables import fields, messages, sessions, turns
+from tlstore.storage.tables.editor import Editor
+
+# How many messages one transaction removes, moves or copies.
+STEP = 1000
+# How long a read-only repository waits for another process to take a rewind's next step.
+_STALLED_SECONDS = 2.0
+
+
+def archives_ending_from(tx: Tx, header: Header, position: int) -> list[int]:
+    """The archive events whose summary, or else whose last message, is at or after a position, oldest first."""
+    found = []
+    for stored in fields.items(tx, header, ARCHIVES).values():
+        event = ArchiveEvent(**stored)
+        ends = (messages.position_of(tx, header, id)[0] for id in (event.summary_id, event.through) if id is not None)
+        if next(filter(None, ends), 0) >= position:
+            found.append(event.number)
+    return sorted(found)
+
+
+def unarchive_some(editor: Editor, events: list[int]) -> bool:
+    """Undo archive events from the last, taking each off the list. Returns whether a step was enough for all."""
+    left = STEP
+    while events and (left := left - editor.unarchive(events[-1], left)):
+        fields.remove(editor.tx, editor.header, ARCHIVES, str(events.pop()))
+    return not events
+
+
+def start(database: Database, tx: Tx, header: Header, cut: int) -> None:
+    """Remove the messages from a position on, with their turns and holds. The caller has checked the lease."""
+    _step(tx, header, cut)
+    if header.rewinding:
+        tx.on_commit.append(partial(database.afterwards.append, partial(_finish_if_possible, database, header.copy())))
+
+
+def _step(tx: Tx, header: Header, cut: int) -> None:
+    editor, first = Editor(tx, header), None
+    if unarchive_some(editor, archives_ending_from(tx, header, cut)):
+        nearer = messages.nth_position(tx, header, STEP, after=cut, reverse=True)
+        first = cut if nearer is None else nearer
+        removed = messages.scan(tx, header, first - 1) if header.holds else ()
+        calls = {call.id for message in removed for call in tool_calls(shared_body(message))}
+        turns.void_from(tx, header, first, editor.revision)
+        editor.remove_from(first)
+    editor.finish()
+    done = first == cut
+    sessions.touch_control(
+        tx, header, context_epoch=header.context_epoch + done, rewound=header.head, rewinding=0 if done else cut
+    )
+    if first is not None and header.holds:
+        held = fields.holds(tx, header)
+        wait = wait_in(held)
+        asked = [each for each in questions_in(held) if each.position >= first or each.call_id in calls]
+        ends_wait = wait is not None and (wait.position >= first or wait.call_id in calls)
+        holds.clear(tx, header, asked, wait if ends_wait else None)
+
+
+def _unfinished(known: Header, tx: Tx) -> Header | None:
+    header = sessions.find(tx, known.id)
+    return header if header is not None and header.born == known.born and header.rewinding else None
+
+
+def finish(database: Database, known: Header) -> None:
+    """Return once the session is not being rewound."""
+
+    def advance(tx: Tx) -> bool:
+        if (header := _unfinished(known, tx)) is not None:
+            _step(tx, header, header.rewinding)
+        return header is not None and bool(header.rewinding)
+
+    if not database.options.readonly:
+        while database.write(advance):
+            pass
+        return
+    revision, since = known.revision, time.monotonic()
+    while (header := database.read(partial(_unfinished, known))) is not None:
+        if header.revision != revision:
+            revision, since = header.revision, time.monotonic()
+        elif time.monotonic() - since > _STALLED_SECONDS:
+            raise Timeout(
+                f"session {known.id!r} is in the middle of a rewind, which a read-only repository cannot finish; "
+                "open the store for writing and read the session once"
+            )
+        time.sleep(0.01)
+
+
+def _finish_if_possible(database: Database, known: Header) -> None:
+    # The rewind has committed, so a full disk must not make it look refused. The session's next use finishes it.
+    with contextlib.suppress(Error):
+        finish(database, known)

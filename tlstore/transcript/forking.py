@@ -1,0 +1,144 @@
+"""Copying a session's history to a new session."""
+
+from collections.abc import Generator
+from functools import partial
+from typing import Any
+
+from tlstore.errors import Conflict
+from tlstore.model.header import Header
+from tlstore.model.limits import check_id
+from tlstore.model.merge import State
+from tlstore.model.message import encode_message, shared_body
+from tlstore.model.policy import filter_message
+from tlstore.model.session import Session
+from tlstore.storage.tables import messages, registry, sessions
+from tlstore.storage.tables.editor import Editor
+from tlstore.storage.tables.registry import UNFILTERED, Fork, Table
+from tlstore.storage.tables.shapes import Content
+from tlstore.transaction import cached, rewinding, staging
+from tlstore.transaction.access import Access
+from tlstore.transaction.rewinding import STEP
+from tlstore.transaction.session import SessionTx
+from tlstore.transaction.staging import Restart, Staged
+from tlstore.transcript import reading, snapshots
+
+# A fork with more messages than this returns a snapshot that reads them when they are first needed.
+_EAGER_MESSAGES = 10_000
+
+
+def fork(access: Access, id: str, new_id: str, before: str | None) -> Session:
+    def snapshot(session: SessionTx) -> Session:
+        if session.header.message_count <= _EAGER_MESSAGES:
+            return snapshots.snapshot(session)
+        return _LazySession.of(access, snapshots.snapshot(session, messages=False))
+
+    attempt = partial(staging.build, access, check_id(new_id), partial(_copy, check_id(id), before))
+    return access.read_session(staging.until_settled(access, attempt), snapshot)
+
+
+def _require_free(staged: Staged) -> None:
+    if sessions.find(staged.tx, staged.header.id) is not None:
+        raise Conflict(f"session {staged.header.id!r} already exists; fork to a new id")
+
+
+def _copy(id: str, before: str | None, staged: Staged) -> Generator[None, None, Header]:
+    """The fork is of the source as the first step finds it. Later appends to it do not disturb the copy."""
+    access, target = staged.access, staged.header
+    session = SessionTx.get(access, staged.tx, id)
+    source = staged.source = session.header.copy()
+    _require_free(staged)
+    cut = source.last_position + 1 if before is None else reading.position_of(session, before)
+    events, after, target.last_position = (
+        rewinding.archives_ending_from(staged.tx, source, cut),
+        0,
+        source.last_position,
+    )
+    while True:
+        through = min(messages.nth_position(staged.tx, source, STEP, after=after) or cut, cut - 1)
+        for table in registry.of_sessions():
+            if table.fork is not None:
+                table.fork(table, Fork(staged.tx, source, target, cut, after, through))
+        if (after := through) == cut - 1:
+            break
+        yield
+        _require_unchanged(staged, source)
+    if events or access.policy is not None:
+        yield from _adjust(staged, events)
+    _require_free(staged)
+    title, model = access.filtered([source.title, source.model])
+    kept = {"title_by_person": source.title_by_person, "context_epoch": source.context_epoch}
+    return staged.publish(None, title=title, model=model, **kept).header.copy()
+
+
+def _require_unchanged(staged: Staged, source: Header) -> None:
+    now = sessions.find(staged.tx, source.id)
+    if now is None or (now.sid, now.born, now.context_epoch) != (source.sid, source.born, source.context_epoch):
+        raise Restart
+    if now.head != source.head and messages.edited_positions(staged.tx, now, source.head, source.last_position):
+        raise Restart
+
+
+def _adjust(staged: Staged, events: list[int]) -> Generator[None, None, None]:
+    """Undo the archives whose summaries were left behind, and filter what a looser policy may have stored."""
+    policy, target = staged.access.policy, staged.header
+    while not rewinding.unarchive_some(Editor(staged.tx, target), events):
+        messages.forget_edits(staged.tx, target)
+        yield
+    after = 0
+    while policy is not None and (last := messages.batch_end(staged.tx, target, after)) is not None:
+        if after:
+            messages.forget_edits(staged.tx, target)
+            yield
+        editor = Editor(staged.tx, target)
+        for message in messages.between(staged.tx, target, after, last + 1):
+            if filter_message(shared_body(message), policy) is not shared_body(message):
+                editor.replace(message, encode_message(message, f"message {message.id!r}", policy))
+        after = last
+    messages.forget_edits(staged.tx, target)
+    for table in registry.with_rows() if policy is not None else ():
+        if table.fork is not None and {*table.contents.values()} - {*UNFILTERED, Content.OWN_JSON}:
+            _filter_rows(staged, table)
+
+
+def _filter_rows(staged: Staged, table: Table) -> None:
+    for key, values in table.scan(staged.tx, staged.header.sid):
+        old = table.decode(values)
+        new = table.filtered(old, staged.access.filtered)
+        if changes := {name: value for name, value in new.items() if value is not old[name]}:
+            table.rewrite(staged.tx, staged.header, key, table.encode(changes))
+
+
+class _LazySession(Session):
+    """A snapshot that reads its messages, as they are by then, when anything but its name is first needed."""
+
+    __slots__ = ("_access", "_unloaded")
+    _access: Access
+    _unloaded: State
+
+    id: Any = property(lambda self: self._unloaded.header.id)
+    uuid: Any = property(lambda self: self._unloaded.header.uuid)
+
+    @classmethod
+    def of(cls, access: Access, unloaded: Session) -> Session:
+        session = cls.__new__(cls)
+        session._reset(unloaded._base)
+        session._access, session._unloaded = access, session._base
+        del session._base
+        return session
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "_base":
+            raise AttributeError(f"'Session' object has no attribute {name!r}")
+        cache = self._access.database.cache
+        transcript = self._access.read_session(
+            self._unloaded.header, lambda session: cached.whole_transcript(cache, session.tx, session.header)
+        )
+        with self._lock:
+            try:  # Another thread may have loaded it meanwhile.
+                return object.__getattribute__(self, name)
+            except AttributeError:
+                self._base = self._unloaded._replace(transcript=transcript)
+                return self._base
+
+    def __reduce__(self) -> Any:
+        return object.__new__, (Session,), self.__getstate__()
