@@ -36,7 +36,7 @@ from tlstore.model.message import Message
 from tlstore.model.policy import PersistencePolicy
 from tlstore.model.session import Session
 from tlstore.port import RuntimeSessionPersistence
-from tlstore.repository import SessionRepository, open
+from tlstore.repository import SessionRepository, open, restore
 from tlstore.results import (
     Capabilities,
     Change,
@@ -114,6 +114,7 @@ __all__ = [
     "Unsupported",
     "Usage",
     "open",
+    "restore",
 ]
 
 if TYPE_CHECKING:

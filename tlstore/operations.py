@@ -52,6 +52,7 @@ class Operations(Handle):
         """Commit every call that this thread makes inside the block together, or none of them.
 
         The block holds the write lock, so keep it short. Snapshots are updated when the outermost block commits.
+        Do not await in it: a write by another task on this thread raises `InvalidInput`.
         """
         lease = self._access.lease
         return self._access.database.block(None if lease is None else lease.fence.check)

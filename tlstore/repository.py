@@ -181,3 +181,16 @@ def open(
             repository.close()
             raise
     return repository
+
+
+def restore(
+    backup: str | os.PathLike[str], path: str | os.PathLike[str], *, allow_network_mount: bool = False
+) -> str | None:
+    """Check a backup, then make it the store at `path`, whole or not at all, whatever files a crash left there.
+
+    Returns the name under which the replaced store is kept beside it, or None if there was none. Snapshots and heads
+    from before no longer apply. Raises `Conflict` if the store is open, and `StorageError` if the backup is damaged.
+    """
+    from tlstore.maintenance.restore import restore
+
+    return restore(backup, path, allow_network_mount)

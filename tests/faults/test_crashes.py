@@ -11,7 +11,7 @@ import tlstore
 from tests.faults.disk import Disk, Platter
 from tests.messages import contents, user
 from tests.stress import kills, power
-from tlstore.storage.engine import opening
+from tlstore.storage.engine.wal import Wal
 from tlstore.storage.tables.editor import Editor
 
 
@@ -109,5 +109,6 @@ def test_a_retry_that_finds_an_unsynced_commit_makes_it_durable(tmp_path):
 
 
 def test_without_the_sync_at_open_an_acknowledged_retry_is_lost(tmp_path, monkeypatch):
-    monkeypatch.setattr(opening, "sync_recovered", lambda *_: None)
+    monkeypatch.setattr(Wal, "_checkpoint_recovered", lambda _: True)
+    monkeypatch.setattr(Wal, "catch_up", lambda _: None)
     assert [] in retry_then_cut_power(tmp_path)

@@ -15,6 +15,7 @@ from tests.faults.children import Child, wait_until
 from tests.messages import contents, user
 from tests.storage.processes import descriptors_under
 from tlstore.storage.engine import lifecycle
+from tlstore.storage.engine.identity import FileIdentity
 from tlstore.storage.engine.lifecycle import Connections
 from tlstore.storage.locks import guard
 
@@ -89,6 +90,7 @@ def test_without_closing_connections_at_a_fork_a_commit_is_lost(path, monkeypatc
     )
     # The guard is a second line of defence: it would make the child's writes fail.
     monkeypatch.setattr(guard, "protect", lambda _: None)
+    monkeypatch.setattr(FileIdentity, "moved", lambda _: None)  # And this is a third.
     assert parent_closes_first(path) == ["early"]
 
 

@@ -33,7 +33,7 @@ class NumberedBookmarkRow(Row, tag="bookmark"):
 def store(request, monkeypatch, path):
     """A store with one more table, made of a schema step and an entry, and one row in it."""
     step = "CREATE TABLE bookmarks (at INTEGER PRIMARY KEY, sid INTEGER, name TEXT, note TEXT, data BLOB)"
-    monkeypatch.setattr(schema, "LADDER", (*schema.LADDER, step))
+    monkeypatch.setattr(schema, "LADDER", (*schema.LADDER, (step,)))
     monkeypatch.setattr(registry, "TABLES", list(registry.TABLES))
     if request.param == "sid":
         registry.register(Table("bookmarks", owner="sid", fork=copy_rows, row=BookmarkRow, key="name"))

@@ -1,7 +1,9 @@
 """A file of each released format keeps opening, whole."""
 
 import contextlib
+import gzip
 import json
+import os
 import shutil
 import sqlite3
 
@@ -10,6 +12,7 @@ import pytest
 import tlstore
 from tests.format import sample
 from tests.messages import user
+from tlstore import cli, transfer
 from tlstore.storage import schema
 
 VERSIONS = sorted(int(file.stem.removeprefix("format-")) for file in sample.FOLDER.glob("format-*.db"))
@@ -49,6 +52,57 @@ def test_a_released_file_recognises_retries_and_takes_new_work(version, path):
         assert repo.check() == []
 
 
+@pytest.mark.parametrize("readonly", [False, True])
+def test_a_backup_made_by_0_1_0_opens_whole(path, readonly):
+    expected = copy_of(1, path)
+    path.write_bytes(gzip.decompress((sample.FOLDER / "format-1.backup.gz").read_bytes()))
+    with tlstore.open(path, readonly=readonly) as repo:
+        assert sample.contents(repo) == expected
+        assert repo.check() == []
+
+
+def without_revisions(contents):
+    """An import gives sessions new revisions, and starts the change feed anew."""
+    for session in contents["sessions"].values():
+        for name in ("revision", "head"):
+            session.pop(name, None)
+        for message in session["messages"]:
+            message.pop("born", None)
+    return contents | {"changes": None, "turns": [[turn and turn[:2], ids] for turn, ids in contents["turns"]]}
+
+
+def test_an_export_made_by_0_1_0_imports_whole(path, repo):
+    transfer.import_paths(repo, sample.FOLDER / "format-1.jsonl")
+    expected = json.loads((sample.FOLDER / "format-1.json").read_text())
+    assert without_revisions(sample.contents(repo)) == without_revisions(expected)
+    assert repo.check() == []
+
+
+def test_reading_an_older_store_changes_nothing_and_makes_no_file(path, capsys):
+    expected, before = copy_of(1, path), path.read_bytes()
+    with tlstore.open(path, readonly=True) as repo:
+        assert sample.contents(repo) == expected
+        assert repo.stats().format == 1
+        assert os.listdir(path.parent) == [path.name]
+    for command in (["ls"], ["show", "chat"], ["stats"], ["check"], ["search", "zebra"]):
+        assert cli.run([command[0], str(path), *command[1:]]) == 0
+    assert "zebra" in capsys.readouterr().out
+    assert path.read_bytes() == before
+
+
+def test_a_reader_of_an_older_store_follows_its_writers_and_its_upgrade(path):
+    copy_of(1, path)
+    with tlstore.open(path, readonly=True) as reader:
+        for theme in ("red", "blue"):
+            with contextlib.closing(sqlite3.connect(path)) as old_writer, old_writer:
+                old_writer.execute("UPDATE state SET value = ? WHERE key = 'theme'", [json.dumps(theme).encode()])
+            assert reader.state.get("app", "theme") == theme
+        with tlstore.open(path) as writer:
+            writer.state.set("app", "theme", "green")
+        assert reader.state.get("app", "theme") == "green"
+        assert reader.stats().format == len(schema.LADDER)
+
+
 def test_a_new_sample_uses_every_table_and_has_the_schema_of_an_upgraded_file(path, tmp_path):
     sample.write(path)
     copy_of(1, tmp_path / "old.db")
@@ -62,14 +116,17 @@ def test_a_new_sample_uses_every_table_and_has_the_schema_of_an_upgraded_file(pa
 
 def test_a_schema_migration_applies_whole_or_not_at_all(path, monkeypatch):
     expected, released = copy_of(1, path), schema.LADDER
-    monkeypatch.setattr(schema, "LADDER", (*released, "CREATE TABLE later (x); SELECT broken()"))
+    monkeypatch.setattr(schema, "LADDER", (*released, ("CREATE TABLE later (x)", "SELECT broken()")))
     with pytest.raises(tlstore.StorageError):
         tlstore.open(path)
     assert query(path, "SELECT name FROM sqlite_schema WHERE name = 'later'") == []
-    monkeypatch.setattr(schema, "LADDER", (*released, "CREATE TABLE later (x)"))
+    monkeypatch.setattr(
+        schema, "LADDER", (*released, ("CREATE TABLE later (x)", lambda tx: tx.run("INSERT INTO later VALUES (7)")))
+    )
     with tlstore.open(path) as repo:
         assert sample.contents(repo) == expected
     assert query(path, "PRAGMA user_version") == [(len(released) + 1,)]
+    assert query(path, "SELECT x FROM later") == [(7,)]
 
 
 def test_a_lease_of_format_1_has_expired_after_the_upgrade(path):

@@ -48,13 +48,29 @@ def test_a_store_in_memory_and_a_readonly_one_can_be_copied(folder):
         assert second.delete("a").residue is None
 
 
+def test_a_backup_holds_no_removed_text(repo, chat, path, folder, spawn):
+    chat.append([user("walrus"), user("zyzzyva")])
+    repo.search("zyzzyva")
+    chat.pop()
+    careless = "PRAGMA secure_delete = OFF; CREATE TABLE t AS SELECT printf('%.*c', 9000, 'q'); DROP TABLE t"
+    assert not spawn(
+        "import sqlite3, sys; sqlite3.connect(sys.argv[1]).executescript(sys.argv[2])", path, careless
+    ).wait()
+    repo.backup(folder / "copy.db")
+    copied = (folder / "copy.db").read_bytes()
+    assert b"zyzzyva" not in copied
+    assert b"q" * 100 not in copied
+    with tlstore.open(folder / "copy.db") as copy:
+        assert found(copy, "walrus") == ["s"]
+
+
 def test_a_backup_never_overwrites(repo, path, folder, monkeypatch):
     (folder / "taken").write_text("mine")
     (folder / "stale-wal").write_text("log")
     for target in (folder / "taken", folder / "stale", path):
         with pytest.raises(tlstore.Conflict):
             repo.backup(target)
-    monkeypatch.setattr(inventory, "copy_to", lambda *_: (folder / "raced").write_text("mine"))
+    monkeypatch.setattr(inventory, "finish_backup", lambda *_: (folder / "raced").write_text("mine"))
     with pytest.raises(tlstore.Conflict):
         repo.backup(folder / "raced")
     assert {file.name: file.read_text() for file in folder.iterdir()} == {

@@ -1,6 +1,7 @@
 """`open`, the repository and its runs, awaited."""
 
 import asyncio
+import os
 from collections.abc import Callable, Coroutine, Generator
 from functools import partial, wraps
 from types import TracebackType
@@ -161,3 +162,10 @@ def _opening(open_sync: Callable[P, _Repository]) -> Callable[P, _Entered[Sessio
 
 
 open = _opening(repository.open)
+
+
+async def restore(
+    backup: str | os.PathLike[str], path: str | os.PathLike[str], *, allow_network_mount: bool = False
+) -> str | None:
+    """`tlstore.restore`, in a thread."""
+    return await asyncio.to_thread(repository.restore, backup, path, allow_network_mount=allow_network_mount)

@@ -46,6 +46,7 @@ def _discard_output() -> None:
     cls=_Commands,
     commands=[
         *(inspect.ls, inspect.show, inspect.search, inspect.usage, inspect.stats, maintain.check, transfer.backup),
+        transfer.restore,
         *(maintain.prune, maintain.scrub, maintain.rm, maintain.erase, transfer.import_, transfer.export, demo.demo),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

@@ -1,6 +1,5 @@
 """The commands that only read."""
 
-import os
 import re
 import sys
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from tlstore.cli.terminal import (
     database,
     label,
     open_store,
+    open_to_index,
     print_json,
     print_table,
     progress_bar,
@@ -131,8 +131,7 @@ def _changes(repo: tlstore.SessionRepository, tail: Tail, follow: bool) -> Itera
 def search(db: str, words: tuple[str, ...], session: str | None, limit: int, as_json: bool) -> None:
     """Find the messages that have all of the words."""
     query = " ".join(words)
-    # Writing changes no session. It lets the index keep what this search has to read.
-    with open_store(db, write=os.access(db, os.W_OK)) as repo, progress_bar("Searching"):
+    with open_to_index(db) as repo, progress_bar("Searching"):
         hits = repo.search(query, id=session, limit=limit)
     if as_json:
         print_json(hits)

@@ -42,6 +42,16 @@ def open_store(db: str, *, write: bool = False) -> tlstore.SessionRepository:
     return tlstore.open(db)
 
 
+def open_to_index(db: str) -> tlstore.SessionRepository:
+    """Open for writing, so that the index keeps what a search reads, unless that would fail or upgrade the store."""
+    repo = open_store(db)
+    writable = os.access(repo.path, os.W_OK) and os.access(os.path.dirname(repo.path), os.W_OK)
+    if not writable or not repo._access.read(lambda tx: tx.original() is tx):
+        return repo
+    repo.close()
+    return tlstore.open(db)
+
+
 def label(value: object) -> str:
     """Anyone's text as one harmless line, with credentials masked."""
     return one_line(redact_text(str(value)))

@@ -31,6 +31,20 @@ def backup(db: str, target: str, as_json: bool) -> None:
         print(f"Wrote {label(target)} ({counted(size, 'byte')}).")
 
 
+@click.command()
+@click.argument("backup")
+@database
+@as_json
+def restore(backup: str, db: str, as_json: bool) -> None:
+    """Put a backup in the store's place, and keep the old store."""
+    with progress_bar("Restoring"):
+        kept = tlstore.restore(backup, db)
+    if as_json:
+        print_json({"path": db, "replaced": kept})
+    else:
+        print(f"Restored {label(db)}." + ("" if kept is None else f" What it held is kept in {label(kept)}."))
+
+
 def _report_problem(item: "LeftOut") -> None:
     if not item.harmless:
         warn(f"{item.path}{'' if item.line is None else f':{item.line}'}: {item.reason}")

@@ -1,11 +1,11 @@
 """Copying a store."""
 
 import os
-import tempfile
-from contextlib import suppress
 
 from tlstore.errors import Conflict, InvalidInput, NotFound, StorageError
+from tlstore.search import table
 from tlstore.storage import inventory
+from tlstore.storage.engine import files
 from tlstore.storage.engine.opening import file_name
 from tlstore.transaction.access import Access
 
@@ -35,19 +35,20 @@ def backup(access: Access, path: str | os.PathLike[str]) -> None:
         raise InvalidInput("a backup cannot run inside a transaction; move it after the block")
     name = _target(access, path)
     try:
-        descriptor, partial = tempfile.mkstemp(".partial", ".tlstore-", os.path.dirname(name))
-        try:
-            os.close(descriptor)
-            access.read(lambda tx: inventory.copy_to(tx, partial))
+        with files.partial(name) as partial:
+            copy_into(access, partial)
             _publish(partial, name)
-        finally:
-            for leftover in (partial, partial + "-wal", partial + "-shm"):
-                with suppress(FileNotFoundError):
-                    os.unlink(leftover)
+        files.sync_folder(name)
     except FileExistsError:
         raise _exists(name) from None
     except (OSError, StorageError) as error:
         raise StorageError(f"the backup to {name} failed: {error}") from error
+
+
+def copy_into(access: Access, path: str) -> None:
+    """Fill an empty file with a backup. The search index is left out, since it can hold text that has been removed."""
+    access.read(lambda tx: inventory.copy_to(tx, path))
+    inventory.finish_backup(path, table.drop)
 
 
 def _publish(partial: str, name: str) -> None:
@@ -59,9 +60,3 @@ def _publish(partial: str, name: str) -> None:
     except OSError:  # The file system has no hard links.
         os.close(os.open(name, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
         os.replace(partial, name)
-    if os.name == "posix":
-        folder = os.open(os.path.dirname(name), os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)

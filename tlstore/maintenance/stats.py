@@ -15,6 +15,8 @@ def measure(access: Access) -> Stats:
 
     def body(tx: Tx) -> Stats:
         counts = inventory.counts(tx, *queue.count_leased_and_ready(tx, time.time()))
-        return Stats._make((*counts, cache.size, cache.capacity, table.exists(tx), schema.version_of(tx, tx.path)))
+        return Stats._make(
+            (*counts, cache.size, cache.capacity, table.exists(tx), schema.version_of(tx.original(), tx.path))
+        )
 
     return access.read(body)

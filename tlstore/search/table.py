@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from tlstore.storage.engine import restores
 from tlstore.storage.engine.connection import DamageError, Tx
 from tlstore.storage.tables.keys import at_of, span, sql_position, sql_sid
 from tlstore.storage.tables.messages import BATCH_ROWS
@@ -62,6 +63,7 @@ def create(tx: Tx) -> None:
     if revision(tx) is None:
         drop(tx)
         tx.rows(CREATE)
+        restores.record_schema_version(tx)
 
 
 def drop(tx: Tx) -> None:
@@ -74,6 +76,7 @@ def drop(tx: Tx) -> None:
     tx.rows("CREATE TABLE IF NOT EXISTS search_marks (sid)")
     for name in (*TABLES, "search_state"):
         tx.rows(f"DROP TABLE IF EXISTS {name}")
+    restores.record_schema_version(tx)
 
 
 def mark_of(tx: Tx, sid: int) -> Mark | None:

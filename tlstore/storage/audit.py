@@ -186,7 +186,9 @@ def _definitions(tx: Tx) -> dict[str, str]:
 
 def schema_differences(tx: Tx, create: str | None = None) -> list[str]:
     """How the file differs from what the statements in `create` make, or else from a new store."""
-    with scratch(create or ";".join(schema.LADDER)) as model:
+    with scratch(create or "") as model:
+        if create is None:
+            schema.upgrade(model, model.path)
         expected, found = _definitions(model), _definitions(tx)
     changed = [name for name, sql in expected.items() if found.get(name) != sql]
     return [f"{name} {'has been altered' if name in found else 'is missing'}" for name in changed]

@@ -1,12 +1,15 @@
 """Going through the whole store: its sessions, its size, and a copy of it."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import apsw
 
-from tlstore.storage.engine.connection import LATEST_REVISION, MEMORY, Tx
+from tlstore.errors import StorageError
+from tlstore.storage.engine import restores
+from tlstore.storage.engine.connection import LATEST_REVISION, MEMORY, Tx, private
 
 
 def root_ids(tx: Tx, prefix: str, after: str) -> list[str]:
@@ -55,11 +58,19 @@ def counts(tx: Tx, leased: int, ready: int) -> tuple[Any, ...]:
 
 
 def copy_to(tx: Tx, path: str) -> None:
-    """Fill an empty file with what the transaction sees. One step, since a stepped copy restarts at each write."""
-    target = apsw.Connection(path, apsw.SQLITE_OPEN_READWRITE)
+    """End the read, and fill an empty file with the store's rows at one moment. Unused bytes are not copied."""
+    source = tx.original()
+    source.roll_back()
+    source.connection.execute("VACUUM INTO ?", (path,))
+    source.check_read()
+
+
+def finish_backup(path: str, trim: Callable[[Tx], object]) -> None:
+    """Let `trim` drop what the copy should not hold, and mark it as a backup, which has no WAL."""
     try:
-        target.execute("PRAGMA journal_mode = OFF; PRAGMA fullfsync = ON").fetchall()
-        with target.backup("main", tx.connection, "main") as backup:
-            backup.step(-1)
-    finally:
-        target.close(force=True)
+        with private(path) as tx:
+            tx.rows("PRAGMA journal_mode = OFF; BEGIN")
+            trim(tx)
+            tx.rows(f"PRAGMA incremental_vacuum; PRAGMA schema_version = {restores.BACKUP}; COMMIT")
+    except apsw.Error as error:
+        raise StorageError(str(error)) from error

@@ -1,5 +1,7 @@
 """The file format, and the ladder that brings an older file up to it."""
 
+from collections.abc import Callable
+
 from tlstore.errors import Unsupported
 from tlstore.storage.engine._cursor import Cursor
 
@@ -80,8 +82,11 @@ CREATE TABLE detached (
 );
 """
 
+# SQL scripts and functions, which run in order inside one transaction. A function fills in what SQL cannot compute.
+Step = tuple[str | Callable[[Cursor], object], ...]
+
 # Step n turns format n into format n + 1. A released step never changes.
-LADDER = (_FORMAT_1, _FORMAT_2)
+LADDER: tuple[Step, ...] = ((_FORMAT_1,), (_FORMAT_2,))
 
 
 def version_of(cursor: Cursor, path: str) -> int:
@@ -101,5 +106,9 @@ def version_of(cursor: Cursor, path: str) -> int:
 def upgrade(cursor: Cursor, path: str) -> None:
     """Climb the ladder inside the caller's write transaction, from wherever the file is by now."""
     for version in range(version_of(cursor, path), len(LADDER)):
-        cursor.rows(LADDER[version])
+        for part in LADDER[version]:
+            if isinstance(part, str):
+                cursor.rows(part)
+            else:
+                part(cursor)
         cursor.rows(f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {version + 1}")

@@ -11,6 +11,7 @@ from tlstore.model.message import Body, Encoded, Message
 from tlstore.model.transcript import STRIDE, Transcript
 from tlstore.storage.engine.cache import Cache
 from tlstore.storage.engine.connection import Tx
+from tlstore.storage.engine.restores import FIRST_SKIPPED_TO
 from tlstore.storage.tables import fields, messages
 
 # The cache's views of a session: every message, the bodies of the active ones, and its fields.
@@ -24,12 +25,19 @@ class _Entry(NamedTuple):
     views: dict[frozenset[str] | None, list[Body]]
 
 
+def _is_undone(tx: Tx, cached: int, stored: int) -> bool:
+    """Whether what was cached at a revision is from before a restore, so that later changes do not apply to it."""
+    return stored > FIRST_SKIPPED_TO and tx.is_undone(cached)
+
+
 def _entry(cache: Cache | None, tx: Tx, header: Header, view: str) -> _Entry:
     """A session's transcript, fetching only what has changed since it was cached."""
-    key, body_only = (header.born, view), view == BODY_ONLY
+    key, body_only = (header.born, header.uuid, view), view == BODY_ONLY
     entry: _Entry | None = None if cache is None else cache.get(key)
     if entry is not None and entry.transcript.head == header.head:
         return entry
+    if entry is not None and _is_undone(tx, entry.transcript.head, header.head):
+        entry = None
     if entry is not None and entry.transcript.head < header.head:
         old = entry.transcript
         delta = messages.delta(tx, header, old.head, old.last_position, body_only=body_only)
@@ -48,8 +56,10 @@ def whole_transcript(cache: Cache | None, tx: Tx, header: Header) -> Transcript:
 
 
 def current_fields(cache: Cache | None, tx: Tx, header: Header) -> Fields:
-    key = header.born, FIELDS
+    key = header.born, header.uuid, FIELDS
     known, revision = (None if cache is None else cache.get(key)) or ({}, 0)
+    if revision != header.control and _is_undone(tx, revision, header.control):
+        known, revision = {}, 0
     if revision > header.control:
         return fields.load(tx, header, {}, 0)
     current = fields.load(tx, header, known, revision)
@@ -60,12 +70,12 @@ def current_fields(cache: Cache | None, tx: Tx, header: Header) -> Fields:
 
 def evict(cache: Cache, header: Header) -> None:
     for view in (WHOLE, BODY_ONLY, FIELDS):
-        cache.discard((header.born, view))
+        cache.discard((header.born, header.uuid, view))
 
 
 def extend(cache: Cache, tx: Tx, header: Header, before: int, entries: list[Encoded]) -> None:
     """When an append onto the head `before` commits, extend the cached history, so the next read fetches nothing."""
-    key, head, last = (header.born, BODY_ONLY), header.head, header.last_position
+    key, head, last = (header.born, header.uuid, BODY_ONLY), header.head, header.last_position
 
     def grow() -> None:
         cached = cache.get(key)
@@ -81,7 +91,7 @@ def extend(cache: Cache, tx: Tx, header: Header, before: int, entries: list[Enco
 
 def has_active_bodies(cache: Cache, header: Header) -> bool:
     """Whether the active bodies can be had without reading any."""
-    entry = cache.get((header.born, BODY_ONLY))
+    entry = cache.get((header.born, header.uuid, BODY_ONLY))
     return entry is not None and entry.transcript.head == header.head
 
 
@@ -105,7 +115,7 @@ def _view(found: list[Message], held: frozenset[str] | None) -> list[Body]:
 
 
 def _tail(cache: Cache, tx: Tx, header: Header, limit: int, widen: bool) -> list[Message]:
-    if (header.born, BODY_ONLY) in cache:
+    if (header.born, header.uuid, BODY_ONLY) in cache:
         log, length = _entry(cache, tx, header, BODY_ONLY).transcript[:2]
         if not widen:
             return log[length - limit : length]

@@ -129,10 +129,16 @@ class Save:
         known = self.base.header if self.base.header.revision else self._origin
         if known.revision:
             session = SessionTx.get(self._access, tx, known)
-            if known.void or self.base.transcript.head > session.header.head or known.control > session.header.control:
+            head, stored = self.base.transcript.head, session.header
+            if (
+                known.void
+                or head > stored.head
+                or known.control > stored.control
+                or tx.is_undone(max(head, known.control))
+            ):
                 raise Conflict(
-                    f"this snapshot of {known.id!r} holds changes that were rolled back or that this store never "
-                    "had; load it again"
+                    f"this snapshot of {known.id!r} holds changes that were rolled back, by a failure or a restore, "
+                    "or that this store never had; load it again"
                 )
             return session
         if (found := SessionTx.find(self._access, tx, known.id)) is not None:

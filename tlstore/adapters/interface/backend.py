@@ -128,11 +128,11 @@ class Backend:
 
     def recall(self, key: str) -> Any:
         """What `remember` was given, unless the store's cache has dropped it. The caller checks that it is current."""
-        return self._access.database.cache.get((0, key))
+        return self._access.database.cache.get((0, "", key))
 
     def remember(self, key: str, value: object, size: int) -> None:
         """Keep a value of about `size` bytes in the store's cache."""
-        self._access.database.cache.put((0, key), value, size)
+        self._access.database.cache.put((0, "", key), value, size)
 
     def aread(self, body: Callable[[StoreTx], T]) -> Awaitable[T]:
         return self._dispatcher.read(partial(self.read, body))

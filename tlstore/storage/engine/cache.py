@@ -4,8 +4,8 @@ import threading
 from collections import OrderedDict
 from typing import Any
 
-# The revision that created the session, and which of its views this is.
-Key = tuple[int, str]
+# The revision that created the session, its uuid, and which of its views this is.
+Key = tuple[int, str, str]
 
 _ENTRY_BYTES = 500
 

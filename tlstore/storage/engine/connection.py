@@ -13,10 +13,12 @@ from tlstore.errors import Error, InvalidInput, OutcomeUnknown, StorageError, Ti
 from tlstore.model.codec import decode
 from tlstore.model.header import Header
 from tlstore.storage import schema
+from tlstore.storage.engine import restores
 from tlstore.storage.engine._cursor import Cursor
 from tlstore.storage.locks import guard
 
 MEMORY = ":memory:"
+TEMPORARY = ""  # SQLite makes a file with mode 0600, and unlinks it at once.
 FAILURES = (apsw.Error, OSError)
 # What a sound statement raises when the file's contents are at fault, and not the disk or a lock.
 DAMAGE = (apsw.CorruptError, apsw.SQLError, apsw.ConstraintError)
@@ -41,7 +43,7 @@ class Tx(Cursor):
         self.timeout = self.busy_timeout = timeout
         self._busy_since = 0.0
         flags = apsw.SQLITE_OPEN_READONLY if readonly else apsw.SQLITE_OPEN_READWRITE
-        self._protected = path != MEMORY
+        self._protected = path not in (MEMORY, TEMPORARY)
         if self._protected:
             guard.protect(path)
         try:
@@ -67,6 +69,8 @@ class Tx(Cursor):
         self.revision = 0
         self.require_lease = False
         self.committed_revision = 0
+        self._schema_version: int | None = None  # the last that was found recorded in the file
+        self._undone: restores.Undone = []
 
     def _keep_waiting(self, attempts: int) -> bool:
         """SQLite's busy handler. Sleeping in Python lets Ctrl-C through."""
@@ -78,6 +82,17 @@ class Tx(Cursor):
             time.sleep(min(left, 0.0001 * (attempts + 1), 0.01))
         return left > 0
 
+    def is_current(self) -> bool:
+        """Whether a new read would see the latest commit. Only a read-only connection can fall behind."""
+        return True
+
+    def check_read(self) -> None:
+        """Raise if the read that has just ended may not have seen one state of the store."""
+
+    def original(self) -> "Tx":
+        """The connection to the store's own file, where this one is to a copy."""
+        return self
+
     def next_revision(self) -> int:
         """A revision that the store has never used."""
         self.revision += 1
@@ -87,14 +102,36 @@ class Tx(Cursor):
         """Whether a revision that this transaction sees is sure to outlive it."""
         return not self.writing or revision <= self.committed_revision
 
+    def is_undone(self, revision: int) -> bool:
+        """Whether a restore has taken back a revision, and the store has been written to since."""
+        ranges = self._undone if self.writing else restores.undone(self)
+        return bool(ranges) and any(low < revision <= high for low, high in ranges)
+
+    def follow_file(self) -> None:
+        """At the start of a write, deal with what others may have done to the whole file: an upgrade, or a restore."""
+        version = restores.schema_version(self)
+        if self.value("PRAGMA user_version") != len(schema.LADDER):
+            schema.upgrade(self, self.path)  # It refuses a newer format.
+        elif version == self._schema_version:
+            return
+        if restores.is_unrecorded(self):
+            self.record_restore()
+        else:
+            self._schema_version = version
+        self._undone = restores.undone(self)
+
+    def record_restore(self) -> None:
+        latest = self.value(f"SELECT {LATEST_REVISION}")
+        restores.record(self, latest, latest)
+
     def load_store_state(self) -> None:
         """Forget the remembered headers, and reread the store's revision and settings."""
         self.headers.clear()
-        if self.value("PRAGMA user_version") > len(schema.LADDER):  # A newer tlstore has upgraded the open file.
-            schema.version_of(self, self.path)
         ((self.revision, self.require_lease),) = self.rows(
             f"SELECT {LATEST_REVISION}, EXISTS (SELECT 1 FROM settings WHERE name = 'require_lease')"
         )
+        if self._undone:
+            self.revision = max(self.revision, self._undone[-1][1])
 
     def tokenize(self, text: str, tokenizer: str, *arguments: str) -> list[str]:
         """The terms that an FTS5 tokenizer finds in a text."""
@@ -142,6 +179,17 @@ def scratch(sql: str) -> Iterator[Tx]:
         yield tx
     finally:
         tx.close(checkpoint=False)
+
+
+@contextlib.contextmanager
+def private(path: str) -> Iterator[Tx]:
+    """A connection to a file that nothing else has open."""
+    tx = Tx(path, readonly=False, timeout=0)
+    try:
+        tx.rows("PRAGMA secure_delete = ON; PRAGMA fullfsync = ON")
+        yield tx
+    finally:
+        tx.close(checkpoint=True)
 
 
 LATEST_REVISION = (

@@ -1,6 +1,7 @@
 """The one way to read and the one way to write, for every thread of a process."""
 
 import contextlib
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -8,14 +9,16 @@ from typing import TypeVar
 
 import apsw
 
-from tlstore.errors import InvalidInput
+from tlstore.errors import InvalidInput, StorageError
 from tlstore.storage.engine._cleanup import Block, complete
 from tlstore.storage.engine.cache import Cache
 from tlstore.storage.engine.connection import FAILURES, MEMORY, Options, Tx, translate
 from tlstore.storage.engine.lifecycle import Connections
+from tlstore.storage.engine.tasks import current_task
 from tlstore.storage.engine.writer import Savepoint, forbid_commit
 
 T = TypeVar("T")
+_Steps = tuple[Callable[[], Tx], Callable[[], None], Callable[[], None]]  # begin, commit and end
 
 
 class Database:
@@ -48,7 +51,11 @@ class Database:
     def read(self, body: Callable[[Tx], T]) -> T:
         """Run `body` on one consistent view. Inside a write, that is the write's own."""
         writer = self._writer
-        if writer.mutex.is_mine() and (tx := writer.tx) is not None and (tx.writing or self.path == MEMORY):
+        if (
+            writer.mutex.is_mine()
+            and (tx := writer.tx) is not None
+            and (self.path == MEMORY or (tx.writing and (writer.task is None or writer.task is current_task())))
+        ):
             try:
                 return body(writer.current() if tx.writing else tx)
             except apsw.Error as error:
@@ -63,11 +70,21 @@ class Database:
         try:
             self._readers.lend(loan)
             loan[0].run("BEGIN")
-            return body(loan[0])
+            return self._read_checked(body, loan[0]) if self.options.readonly else body(loan[0])
         except apsw.Error as error:
             raise translate(error, self.options) from error
         finally:
             complete(take_back)
+
+    def _read_checked(self, body: Callable[[Tx], T], tx: Tx) -> T:
+        try:
+            return body(tx)
+        finally:
+            try:
+                tx.check_read()
+            except StorageError:
+                self.cache.clear()
+                raise
 
     def try_read_nowait(self, body: Callable[[Tx], T]) -> T | None:
         """A short `read` for an event loop's own thread. It returns None where it would have to wait, or fails.
@@ -125,9 +142,26 @@ class Database:
             if check is not None:
                 self.read(check)
 
-        return Block(partial(self._steps, None), enter)
+        return Block(self._steps_of_task, enter)
 
-    def _steps(self, timeout: float | None) -> tuple[Callable[[], Tx], Callable[[], None], Callable[[], None]]:
+    def _steps_of_task(self) -> _Steps:
+        """The steps of a block in which the caller may await, and so let other tasks run on this thread."""
+        writer, task = self._writer, current_task()
+        (begin, commit, end), outer = self._steps(None), writer.task
+        nested = writer.mutex.is_mine()
+
+        def claim() -> Tx:
+            tx, writer.task = begin(), task
+            return tx
+
+        def give_back() -> None:
+            if writer.mutex.is_mine():
+                writer.task = outer
+            end()
+
+        return claim, commit, give_back if nested else end
+
+    def _steps(self, timeout: float | None) -> _Steps:
         writer = self._writer
         if writer.mutex.is_mine():
             savepoint = Savepoint(writer.current())
@@ -161,9 +195,14 @@ class Database:
             raise translate(error, self.options) from error
         self.cache.clear()
 
-    def __del__(self) -> None:
-        # Besides a fork, only a thread that will never finish its transaction can hold the lock now.
-        if self._writer.mutex.acquire(1.0):
-            self._writer.mutex.release()
-            with contextlib.suppress(*FAILURES):
-                self._connections.close(wait=False)
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        try:
+            # Besides a fork, only a thread that will never finish its transaction can hold the lock now.
+            if self._writer.mutex.acquire(1.0):
+                self._writer.mutex.release()
+                with contextlib.suppress(*FAILURES):
+                    self._connections.close(wait=False)
+        except:  # noqa: E722 (even the built-in names may be gone)
+            # At exit, modules may have been emptied already. apsw then closes the connections as they are collected.
+            if not is_finalizing():
+                raise

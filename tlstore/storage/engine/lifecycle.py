@@ -6,7 +6,7 @@ import time
 
 from tlstore.errors import InvalidInput, StorageError
 from tlstore.storage.engine.cache import Cache
-from tlstore.storage.engine.connection import FAILURES, MEMORY, Options
+from tlstore.storage.engine.connection import FAILURES, MEMORY, Options, Tx
 from tlstore.storage.engine.opening import connect, prepare
 from tlstore.storage.engine.readers import ReaderPool
 from tlstore.storage.engine.writer import Writer
@@ -47,7 +47,13 @@ class Connections:
             _open.add(self)
         with self.writer.mutex:
             self.check_usable()
-            self.writer.tx = prepare(self._options, self.writer.queue)
+            tx = prepare(self._options, self.writer.queue)
+            if type(tx) is Tx:
+                self.writer.attach(tx)
+            elif tx.is_current():  # It can fall behind, and only the pool replaces a connection that has.
+                self.readers.idle.append(tx)
+            else:
+                tx.discard()
 
     def close(self, *, wait: bool) -> None:
         """Wait for the writes in progress, and close. With `wait`, wait for reads and other processes too."""
@@ -75,11 +81,7 @@ class Connections:
 
     def _disconnect(self, checkpoint: bool) -> None:
         self.readers.close_idle()
-        if (tx := self.writer.tx) is not None:
-            try:
-                tx.close(checkpoint=checkpoint)
-            finally:
-                self.writer.tx = None
+        self.writer.detach(checkpoint=checkpoint)
 
     def pause(self) -> None:
         """Before a fork, stop new work and close the connections: one that crosses a fork loses commits."""

@@ -3,18 +3,19 @@
 import contextlib
 import os
 import time
+from collections.abc import Iterator
 
 import apsw
 
 from tlstore.errors import InvalidInput, NotFound, Unsupported
 from tlstore.storage import schema
+from tlstore.storage.engine import files, readonly, restores, wal
 from tlstore.storage.engine.connection import MEMORY, Options, Tx, not_a_database, timed_out
 from tlstore.storage.locks.mounts import network_filesystem
 from tlstore.storage.locks.writer_queue import WriterQueue
 
 # A commit that grows the WAL syncs the file's size too, and takes twice as long as one that reuses it.
 _WAL_PAGES = 500
-_WAL_KEPT_BYTES = 16 << 20
 _SMALLEST_DATABASE = 512
 
 
@@ -53,37 +54,48 @@ def resolve(path: str | os.PathLike[str], readonly: bool, allow_network: bool) -
 
 
 def connect(options: Options, *, writer: bool) -> Tx:
-    tx = Tx(options.path, readonly=options.readonly, timeout=options.timeout)
-    try:
-        tx.rows("PRAGMA temp_store = MEMORY")
-        if writer:
-            tx.rows(
-                f"PRAGMA synchronous = {'FULL' if options.durability == 'full' else 'NORMAL'};"
-                "PRAGMA fullfsync = ON; PRAGMA checkpoint_fullfsync = ON; PRAGMA secure_delete = ON;"
-                f"PRAGMA wal_autocheckpoint = {_WAL_PAGES}; PRAGMA journal_size_limit = {_WAL_KEPT_BYTES};"
-                "PRAGMA cache_size = -8000"
-            )
-    except BaseException:
-        tx.close(checkpoint=False)
-        raise
+    if options.readonly:
+        return readonly.connect(options)
+    with _vetted(options) if writer and options.path != MEMORY else contextlib.nullcontext():
+        tx = Tx(options.path, readonly=False, timeout=options.timeout)
+        try:
+            tx.rows("PRAGMA temp_store = MEMORY")
+            if writer:
+                tx.rows(
+                    f"PRAGMA synchronous = {'FULL' if options.durability == 'full' else 'NORMAL'};"
+                    "PRAGMA fullfsync = ON; PRAGMA checkpoint_fullfsync = ON; PRAGMA secure_delete = ON;"
+                    f"PRAGMA wal_autocheckpoint = {_WAL_PAGES}; PRAGMA journal_size_limit = {wal.KEPT_BYTES};"
+                    "PRAGMA cache_size = -8000; PRAGMA user_version"
+                )
+        except BaseException:
+            tx.close(checkpoint=False)
+            raise
     return tx
 
 
-def sync_recovered(tx: Tx, options: Options) -> None:
-    """Make whatever a new connection can see durable.
-
-    A writer that died, or failed, before its sync leaves a commit that recovery makes visible without syncing it.
-    A retry would find it there and acknowledge it. A checkpoint syncs the WAL first, and this kind never waits.
-    """
-    if options.durability == "full" and not options.readonly:
-        with contextlib.suppress(apsw.Error):  # On a full disk the store must still open.
-            tx.rows("PRAGMA wal_checkpoint(PASSIVE)")
+@contextlib.contextmanager
+def _vetted(options: Options) -> Iterator[None]:
+    """Make sure that the side files are this database's only ones, and its own. No restore can run in the block."""
+    path = options.path
+    with files.locked(path, options.timeout) as store:
+        if (names := os.stat(path).st_nlink) > 1:
+            raise Unsupported(
+                f"{path} has {names} hard links, and commits made under one name would be lost under another; "
+                "remove the other links, or open a copy"
+            )
+        wal.refuse_foreign(store, path)
+        in_wal_mode = store.is_in_wal_mode()
+        if not in_wal_mode and store.schema_version() == restores.RESTORED:
+            files.remove(path + "-wal", path + "-shm")
+            files.sync_folder(path)
+        if not in_wal_mode or os.path.exists(path + "-journal"):
+            store.close()  # Rolling a journal back takes the exclusive lock.
+        yield
 
 
 def _refuse_foreign(path: str) -> None:
     """Check the file without locking it, which for another program's database would leave files beside it."""
-    uri = "file:" + "".join(f"%{byte:02x}" for byte in os.fsencode(path.replace(os.sep, "/"))) + "?immutable=1"
-    tx = Tx(path, readonly=True, timeout=0, uri=uri)
+    tx = Tx(path, readonly=True, timeout=0, uri=files.uri(path, "immutable=1"))
     try:
         is_ours = tx.value("PRAGMA application_id") == schema.APPLICATION_ID
         if not is_ours or tx.value("PRAGMA user_version") > len(schema.LADDER):
@@ -118,18 +130,25 @@ def prepare(options: Options, queue: WriterQueue) -> Tx:
         current = schema.version_of(tx, path) == len(schema.LADDER)
         if path == MEMORY:
             _install(tx)
-        elif options.readonly:
-            if not current:
-                raise Unsupported(f"{path} is empty or has an older format; open it once without readonly")
-        elif not current or tx.value("PRAGMA journal_mode") != "wal":
+        elif not options.readonly and (not current or tx.value("PRAGMA journal_mode") != "wal"):
             try:
                 if not queue.acquire(options.timeout):
                     raise timed_out(path, options.timeout)
                 _install(tx)
             finally:
                 queue.release()
-        else:
-            sync_recovered(tx, options)
+    except BaseException:
+        tx.close(checkpoint=False)
+        raise
+    return tx
+
+
+def reconnect(options: Options) -> Tx:
+    """A writer's connection after a fork or a failure. The store may have been restored while it had none."""
+    tx = connect(options, writer=True)
+    try:
+        if not options.readonly and tx.value("PRAGMA journal_mode") != "wal":
+            _install(tx)
     except BaseException:
         tx.close(checkpoint=False)
         raise
@@ -138,9 +157,9 @@ def prepare(options: Options, queue: WriterQueue) -> Tx:
 
 def _install(tx: Tx) -> None:
     """Write the schema before switching to WAL, so that the file's own header always identifies it."""
-    if schema.version_of(tx, tx.path) < len(schema.LADDER):
+    if schema.version_of(tx, tx.path) < len(schema.LADDER) or restores.is_unrecorded(tx):
         tx.rows("PRAGMA auto_vacuum = INCREMENTAL; BEGIN IMMEDIATE")
-        schema.upgrade(tx, tx.path)
+        _bring_up_to_date(tx)
         tx.run("COMMIT")
     deadline = time.monotonic() + tx.timeout
     while True:
@@ -153,3 +172,15 @@ def _install(tx: Tx) -> None:
             time.sleep(0.002)
     if mode != "wal" and tx.path != MEMORY:
         raise Unsupported(f"{tx.path} is on a file system that cannot hold a SQLite WAL")
+
+
+def _bring_up_to_date(tx: Tx) -> None:
+    version = schema.version_of(tx, tx.path)
+    if not version and tx.path != MEMORY:
+        files.remove(tx.path + "-shm")  # It may be in use by a process whose store was deleted from this path.
+    # Format 1 did not record its schema version.
+    restored = restores.is_unrecorded(tx) if version > 1 else restores.schema_version(tx) == restores.BACKUP
+    if restored:
+        tx.record_restore()
+    schema.upgrade(tx, tx.path)
+    restores.record_schema_version(tx)

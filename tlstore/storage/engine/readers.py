@@ -25,6 +25,8 @@ class ReaderPool:
         """Put a reader in `loan`. Unlike a returned value, that cannot be lost to an interrupt."""
         with self.gate:
             self._check_usable()
+            if self._options.readonly:
+                self._close_outdated()
             if not self.idle:
                 self.idle.append(connect(self._options, writer=False))
             with self._lock:
@@ -33,11 +35,17 @@ class ReaderPool:
                 del self.idle[-1]
                 loan.append(tx)
 
+    def _close_outdated(self) -> None:
+        with self._lock:
+            for tx in [tx for tx in self.idle if not tx.is_current()]:
+                self.idle.remove(tx)
+                tx.discard()
+
     def take_back(self, loan: list[Tx]) -> None:
         """End the read of a `loan`, if it still has one."""
         if not loan or (tx := loan[0]) not in self.lent:
             return
-        reusable = tx.roll_back()
+        reusable = tx.roll_back() and (not self._options.readonly or tx.is_current())
         with self._lock:
             if reusable and len(self.idle) < self.max_idle:
                 del self.lent[tx], loan[0]

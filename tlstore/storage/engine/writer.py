@@ -7,15 +7,21 @@ through `complete`. Several writes share one commit by each taking a `Savepoint`
 """
 
 import contextlib
+import os
 import time
 from collections.abc import Callable
 
 import apsw
 
 from tlstore.errors import Error, InvalidInput, StorageError, Unsupported
+from tlstore.storage.engine import pages
 from tlstore.storage.engine._cleanup import combined, complete
+from tlstore.storage.engine._precheck import Precheck
 from tlstore.storage.engine.connection import FAILURES, MEMORY, Options, Tx, failed_commit, timed_out, translate
-from tlstore.storage.engine.opening import connect, sync_recovered
+from tlstore.storage.engine.identity import FileIdentity
+from tlstore.storage.engine.opening import reconnect
+from tlstore.storage.engine.tasks import current_task
+from tlstore.storage.engine.wal import Wal
 from tlstore.storage.locks._owned_lock import OwnedLock
 from tlstore.storage.locks.writer_queue import WriterQueue
 
@@ -28,6 +34,11 @@ class Writer:
         self._options, self._check_usable = options, check_usable
         self.queue = WriterQueue(options.path, enabled=options.path != MEMORY and not options.readonly)
         self.tx: Tx | None = None
+        # These are None for a store in memory, and for one that is only read.
+        self._precheck: Precheck | None = None
+        self._wal: Wal | None = None
+        self._identity: FileIdentity | None = None
+        self.task: object = None  # The task whose `transaction()` block is open. Others on its thread stay out of it.
         self._due: _Hooks = []  # The hooks of the transaction that has just ended, last first.
         # A commit hook may add work here. The same thread does it once the lock is free, so it may write.
         self.afterwards: _Hooks = []
@@ -36,6 +47,43 @@ class Writer:
     def reset_locks(self) -> None:
         # Threads pass the gate to reach the mutex, so the last holder cannot jump back in ahead of a waiter.
         self.gate, self.mutex = OwnedLock(), OwnedLock()
+
+    def attach(self, tx: Tx) -> Tx:
+        """Take a new connection as the writer's own, or close it and raise."""
+        try:
+            if tx.path != MEMORY and not self._options.readonly:
+                tx.value("PRAGMA user_version")  # Opens the WAL of a file that has just been switched to one.
+                precheck = self._precheck = Precheck(os.fsencode(os.path.dirname(tx.path)))
+                self._identity, self._wal = FileIdentity(tx.path, precheck), Wal(tx, self._options, precheck)
+            self.tx = tx
+        except BaseException:
+            tx.discard()
+            raise
+        return tx
+
+    def detach(self, *, checkpoint: bool) -> None:
+        """Close the connection. With `checkpoint`, the file's last connection folds the WAL into the database."""
+        if (tx := self.tx) is None:
+            return
+        try:
+            if checkpoint and self._identity is not None and self._identity.moved():
+                checkpoint = False  # SQLite would delete side files that may be another store's by now.
+                self._rescue_commits(tx, self._identity)
+        finally:
+            try:
+                for handle in (self._wal, self._precheck):
+                    if handle is not None:
+                        handle.close()
+                tx.close(checkpoint=checkpoint)
+            finally:
+                self.tx = self._wal = self._identity = self._precheck = None
+
+    @staticmethod
+    def _rescue_commits(tx: Tx, identity: FileIdentity) -> None:
+        """Fold the WAL into the database that it has been parted from."""
+        with contextlib.suppress(*FAILURES):
+            if tx.roll_back() and not identity.has_successor():
+                pages.empty_wal(tx)
 
     def lock(self, timeout: float) -> Tx:
         """Exclude other threads, then other processes, and return the connection. Even if this raises, call `end`."""
@@ -49,8 +97,7 @@ class Writer:
             if not locked or not self.queue.acquire(deadline - time.monotonic()):
                 raise timed_out(options.path, options.timeout)
             if (tx := self.tx) is None:
-                tx = self.tx = connect(options, writer=True)
-                sync_recovered(tx, options)
+                tx = self.attach(reconnect(options))
         except FAILURES as error:
             raise translate(error, options) from error
         tx.busy_timeout = deadline - time.monotonic()
@@ -64,6 +111,9 @@ class Writer:
             tx.run("BEGIN IMMEDIATE")
             known, tx.known_version = tx.known_version, -1
             if tx.connection.data_version() != known or len(tx.headers) > _MAX_CACHED_HEADERS:
+                if self._wal is not None:
+                    self._wal.catch_up()
+                tx.follow_file()
                 tx.load_store_state()
         except FAILURES as error:
             raise translate(error, tx) from error
@@ -79,30 +129,54 @@ class Writer:
                 f"{self._options.path}: this call is neither inside its thread's transaction nor clear of it; "
                 "end a transaction on the thread that began it, and do not write from a signal handler"
             )
+        if self.task is not None and self.task is not current_task():
+            raise InvalidInput(
+                f"{self._options.path}: another task on this thread has a transaction open, and this write would share "
+                "its fate; do not await inside `with repo.transaction():`, or use tlstore.aio"
+            )
         _check_alive(tx)
         return tx
 
     def commit(self) -> None:
-        tx = self.current()
+        self.task = None
+        tx, precheck, oversized = self.current(), self._precheck, False
         try:
-            tx.run("COMMIT")
+            if precheck is None or precheck.passes():
+                tx.run("COMMIT")
+            else:
+                oversized = self._commit_with_checks(tx)
         except apsw.Error as error:
+            if self._wal is not None and isinstance(error, apsw.IOError):
+                self._wal.may_have_hole = True
             raise failed_commit(error, tx) from error
         self._due, tx.on_commit, tx.on_rollback, tx.writing = tx.on_commit[::-1], [], [], False
         tx.known_version = tx.connection.data_version()
+        if oversized and self._wal is not None:
+            self._wal.shrink()
+
+    def _commit_with_checks(self, tx: Tx) -> bool:
+        assert self._identity is not None
+        assert self._wal is not None
+        try:
+            self._identity.check()
+        except StorageError:
+            self._rescue_commits(tx, self._identity)
+            raise
+        return self._wal.commit()
 
     def end(self) -> None:
         """Roll back whatever was not committed, run the hooks, and release whatever was locked."""
         if not self.mutex.is_mine():
             return
+        self.task = None
         if (tx := self.tx) is not None:
             tx.remembers = False
             if tx.writing:
                 self._due, tx.on_commit, tx.on_rollback, tx.writing = tx.on_rollback, [], [], False
                 tx.failure, tx.depth = None, 0
             if tx.connection.in_transaction and not tx.roll_back() and tx.path != MEMORY:
-                self.tx = None
-                tx.discard()
+                with contextlib.suppress(apsw.Error):
+                    self.detach(checkpoint=False)
         self.queue.release()
         if self._due:
             _run_hooks(self._due, 0)
@@ -152,7 +226,7 @@ class Savepoint:
                 tx.load_store_state()
                 tx.revision, self._open = self._revision, False
                 tx.run(f"RELEASE s{self._depth}")
-        except (apsw.Error, Unsupported) as error:
+        except apsw.Error as error:
             forbid_commit(tx, self.cause or error)
 
     def _run(self, sql: str) -> None:

@@ -17,16 +17,54 @@ cdef extern from * nogil:
     #include <time.h>
     #ifdef __linux__
     #include <fcntl.h>
+    #include <signal.h>
     #include <sys/mman.h>
+    #include <sys/stat.h>
     #include <sys/syscall.h>
     #include <unistd.h>
     typedef struct flock tl_flock;
     #define TL(linux_only) (linux_only)
+
+    /* A mapping faults once its file has been emptied. The page that is in use is then replaced by a private one. */
+    static void *volatile tl_in_use;
+    static volatile sig_atomic_t tl_faults;
+    static struct sigaction tl_previous;
+    static void tl_on_sigbus(int number, siginfo_t *info, void *context) {
+        char *page = tl_in_use, *address = info->si_addr;
+        if (page && info->si_code > 0 && address >= page && address < page + 4096 &&
+            mmap(page, 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) != MAP_FAILED) {
+            tl_faults++;
+        } else if (tl_previous.sa_flags & SA_SIGINFO) {
+            tl_previous.sa_sigaction(number, info, context);
+        } else if (tl_previous.sa_handler != SIG_DFL && tl_previous.sa_handler != SIG_IGN) {
+            tl_previous.sa_handler(number);
+        } else {
+            sigaction(number, &tl_previous, NULL);
+            raise(number);
+        }
+    }
+    static void tl_catch_sigbus(void) {
+        static int installed;
+        struct sigaction action = {.sa_sigaction = tl_on_sigbus, .sa_flags = SA_SIGINFO | SA_ONSTACK | SA_NODEFER};
+        if (!installed) installed = !sigaction(SIGBUS, &action, &tl_previous);
+    }
+
+    /* Gives a new file the database's mode and group, and for root its owner, as SQLite does with its own. */
+    static int tl_match_database(int fd, const char *database) {
+        struct stat model, file;
+        if (stat(database, &model) || fstat(fd, &file) || file.st_nlink != 1) return -1;
+        return fchmod(fd, (model.st_mode & 0666) | 0600) | fchown(fd, geteuid() ? (uid_t)-1 : model.st_uid, model.st_gid);
+    }
     #else  /* Compiled, never called. */
     typedef struct { int l_type, l_whence, l_start, l_len, l_pid; } tl_flock;
     #define TL(linux_only) 0
+    static void *tl_in_use;
+    static int tl_faults;
+    #define tl_catch_sigbus() ((void)0)
+    #define tl_match_database(fd, database) 0
     #endif
     #define tl_open(path) TL(open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600))
+    #define tl_barrier() ((void)TL(__atomic_signal_fence(__ATOMIC_SEQ_CST)))
     #define tl_close(fd) ((void)TL(close(fd)))
     #define tl_size(fd) TL(lseek(fd, 0, SEEK_END))
     #define tl_allocate(fd, size) TL(posix_fallocate(fd, 0, size))
@@ -49,6 +87,12 @@ cdef extern from * nogil:
     const int F_WRLCK "TL(F_WRLCK)", F_UNLCK "TL(F_UNLCK)"
     const int F_OFD_GETLK "TL(F_OFD_GETLK)", F_OFD_SETLK "TL(F_OFD_SETLK)"
 
+    void *in_use "tl_in_use"  # Set before each use of a mapping, all of which hold the GIL.
+    int faults "tl_faults"
+
+    void barrier "tl_barrier"()
+    void catch_sigbus "tl_catch_sigbus"()
+    int match_database "tl_match_database"(int fd, const char *database)
     int open_file "tl_open"(const char *path)
     void close_file "tl_close"(int fd)
     int64_t file_size "tl_size"(int fd)
@@ -115,16 +159,17 @@ cdef int64_t first_locked(int fd, int64_t start, int64_t stop) noexcept:
 
 
 cdef class TicketLock:
-    cdef bytes path
+    cdef bytes database, path
     cdef int fd
+    cdef int faults_seen
     cdef SharedState *shared  # NULL while closed
     cdef bint usable, held
     cdef bint reacquiring  # the last acquire came right after a release
     cdef bint waiter_woken  # the first waiter has been woken during this turn
     cdef int64_t turn_ends, released_at
 
-    def __init__(self, bytes path not None, bint enabled):
-        self.path = path
+    def __init__(self, bytes database not None, bint enabled):
+        self.database, self.path = database, database + b"-lock"
         self.usable = SUPPORTED and enabled
 
     def __dealloc__(self):
@@ -132,11 +177,17 @@ cdef class TicketLock:
 
     def acquire(self, double timeout):
         """Waits up to `timeout` seconds for the lock and returns whether it was taken. Raises OSError."""
+        cdef int64_t now = clock()
+        if self.shared and not self.held and self.was_emptied(now):
+            self.unmap_and_close()
         if self.usable and not self.shared:
-            self.open()
+            try:
+                self.open()
+            except PermissionError:  # Another user's file. Writes are safe without the queue.
+                self.usable = False
         if self.held or not self.usable:
             return True
-        cdef int64_t now = clock()
+        self.use_mapping()
         self.reacquiring = now - self.released_at < REACQUIRE_WINDOW
         if self.reacquiring and now < self.turn_ends and self.try_lock():
             return True
@@ -152,6 +203,7 @@ cdef class TicketLock:
         """Gives up the lock, if it is held."""
         if not self.held:
             return
+        self.use_mapping()
         self.released_at = clock()
         cdef bint returning = self.reacquiring and self.released_at < self.turn_ends
         if not returning:
@@ -166,8 +218,19 @@ cdef class TicketLock:
         """Closes the file without unlocking it, as a forked child must. A later `acquire` reopens it."""
         self.unmap_and_close()
 
+    cdef bint was_emptied(self, int64_t now) noexcept:
+        # After a pause the size is checked too, because a SIGBUS handler that was installed later would get the fault.
+        return self.faults_seen != faults or (now - self.released_at > MAX_SLEEP and file_size(self.fd) == 0)
+
+    cdef inline void use_mapping(self) noexcept:
+        global in_use
+        in_use = self.shared
+        barrier()
+
     cdef void unmap_and_close(self) noexcept:
+        global in_use
         if self.shared:
+            in_use = NULL
             unmap(self.shared, sizeof(SharedState))
             close_file(self.fd)
         self.shared = NULL
@@ -186,7 +249,8 @@ cdef class TicketLock:
         if self.fd < 0:
             unmap(shared, sizeof(SharedState))
             self.raise_errno(error)
-        self.shared = shared
+        catch_sigbus()
+        self.shared, self.faults_seen = shared, faults
         if set_lock(self.fd, F_UNLCK, 0) == EINVAL:  # a kernel without OFD locks
             self.usable = False
             self.unmap_and_close()
@@ -202,6 +266,8 @@ cdef class TicketLock:
             size = file_size(fd)
             if size != 0 and size != sizeof(SharedState):
                 raise OSError(EEXIST, "Another program's file is in the way", os.fsdecode(self.path))
+            if size == 0:
+                match_database(fd, self.database)
             # With its block allocated, a store to the mapping cannot fault on a full disk.
             error = allocate(fd, sizeof(SharedState)) if size == 0 else 0
             if error:
@@ -254,6 +320,7 @@ cdef class TicketLock:
                 PyErr_CheckSignals()
                 if self.shared != shared:  # closed meanwhile, as by a signal handler
                     return False
+                self.use_mapping()
         finally:
             if self.shared == shared:
                 set_lock(self.fd, F_UNLCK, ticket)

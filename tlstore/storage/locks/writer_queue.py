@@ -17,7 +17,7 @@ class WriterQueue(TicketLock):
     """
 
     def __init__(self, database_path: str, enabled: bool = True) -> None:
-        super().__init__(os.fsencode(database_path) + b"-lock", enabled)
+        super().__init__(os.fsencode(database_path), enabled)
 
     def close(self) -> None:
         """Releases the lock and closes the file. A later `acquire` reopens it."""

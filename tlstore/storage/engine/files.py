@@ -1,0 +1,138 @@
+"""A store's files as bytes and locks, below SQL.
+
+They are opened through SQLite's VFS, because closing an ordinary descriptor would drop this process's locks.
+"""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+
+import apsw
+
+from tlstore.storage.locks import guard
+
+_CHUNK = 1 << 16  # The VFS takes less than 128 KB at a time.
+
+
+class RawFile:
+    """A file that exists. Its locks are SQLite's own, so connections respect them. Errors are the driver's."""
+
+    def __init__(self, path: str, *, writable: bool = False) -> None:
+        mode = apsw.SQLITE_OPEN_READWRITE if writable else apsw.SQLITE_OPEN_READONLY
+        self._file = apsw.VFSFile("", path, [apsw.SQLITE_OPEN_MAIN_DB | mode, 0])
+
+    def size(self) -> int:
+        return self._file.xFileSize()
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Fewer bytes than `size` only at the end of the file."""
+        size = min(size, self.size() - offset)
+        return self._file.xRead(size, offset) if size > 0 else b""
+
+    def chunks(self) -> Iterator[tuple[int, bytes]]:
+        for offset in range(0, self.size(), _CHUNK):
+            yield offset, self.read(offset, _CHUNK)
+
+    def write(self, offset: int, data: bytes) -> None:
+        self._file.xWrite(data, offset)
+
+    def sync(self) -> None:
+        self._file.xSync(apsw.SQLITE_SYNC_FULL)
+
+    def lock(self, timeout: float, *, exclusive: bool = False) -> None:
+        """Lock until `close`. Every connection to a WAL database holds the shared lock for as long as it is open."""
+        deadline = time.monotonic() + timeout
+        while True:
+            try:
+                self._file.xLock(apsw.SQLITE_LOCK_SHARED)
+                if exclusive:
+                    self._file.xLock(apsw.SQLITE_LOCK_RESERVED)
+                    self._file.xLock(apsw.SQLITE_LOCK_EXCLUSIVE)
+                return
+            except apsw.BusyError:
+                self._file.xUnlock(apsw.SQLITE_LOCK_NONE)
+                if time.monotonic() >= deadline:
+                    raise
+                time.sleep(0.002)
+
+    def is_in_wal_mode(self) -> bool:
+        return self.read(18, 1) == b"\2"
+
+    def change_counter(self) -> int:
+        return int.from_bytes(self.read(24, 4))
+
+    def schema_version(self) -> int:
+        return int.from_bytes(self.read(40, 4))
+
+    def close(self) -> None:
+        self._file.xClose()
+
+    def __enter__(self) -> "RawFile":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def locked(path: str, timeout: float, *, exclusive: bool = False) -> RawFile:
+    """Open and lock the database that has this name once the lock is held: a restore may replace it meanwhile."""
+    while True:
+        with contextlib.ExitStack() as on_failure:
+            before = inode(path)
+            guard.protect(path)
+            try:
+                file = on_failure.enter_context(RawFile(path, writable=exclusive))
+            finally:
+                guard.unprotect(path)
+            file.lock(timeout, exclusive=exclusive)
+            if inode(path) == before:
+                on_failure.pop_all()
+                return file
+
+
+@contextlib.contextmanager
+def partial(beside: str) -> Iterator[str]:
+    """An empty, hidden file with mode 0600. What is left of it, and of a store made in it, is removed afterwards."""
+    path = os.path.join(os.path.dirname(beside), f".tlstore-{os.urandom(8).hex()}.partial")
+    os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+    try:
+        yield path
+    finally:
+        remove(*(path + suffix for suffix in ("", "-wal", "-shm", "-journal", "-lock")))
+
+
+def sync_folder(path: str) -> None:
+    """Make the names in a file's folder durable."""
+    if os.name == "posix":
+        folder = os.open(os.path.dirname(path), os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def uri(path: str, parameters: str) -> str:
+    return "file:" + "".join(f"%{byte:02x}" for byte in os.fsencode(path.replace(os.sep, "/"))) + "?" + parameters
+
+
+def status(path: str) -> os.stat_result | None:
+    try:
+        return os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def inode(path: str) -> tuple[int, int] | None:
+    return None if (found := status(path)) is None else (found.st_dev, found.st_ino)
+
+
+def size_of(path: str) -> int:
+    """0 for a missing file."""
+    return 0 if (found := status(path)) is None else found.st_size
+
+
+def remove(*paths: str) -> None:
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)

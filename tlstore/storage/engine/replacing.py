@@ -1,0 +1,86 @@
+"""Putting another database in a store's place, whatever files a crash has left there.
+
+One rename decides it. The new file is marked as `RESTORED`, so if the old WAL outlives that rename, `open` removes it.
+"""
+
+import contextlib
+import itertools
+import os
+import stat
+import time
+
+import apsw
+
+from tlstore.errors import Conflict, StorageError
+from tlstore.storage.engine import files, restores
+from tlstore.storage.engine.connection import FAILURES, LATEST_REVISION, private
+
+_LOCK_WAIT = 0.25
+
+
+def _mark_restored(path: str) -> None:
+    """Give every session of a closed, private store a new head, so that no earlier snapshot or head applies."""
+    with private(path) as tx:
+        tx.rows("PRAGMA journal_mode = DELETE; BEGIN IMMEDIATE")
+        tx.run(
+            "UPDATE sessions SET revision = new, head = new, control = new FROM "
+            "(SELECT sid AS ranked, ? + row_number() OVER (ORDER BY revision) AS new FROM sessions) WHERE sid = ranked",
+            restores.record(tx, 0, tx.value(f"SELECT {LATEST_REVISION}")),
+        )
+        tx.rows(f"PRAGMA schema_version = {restores.RESTORED}; COMMIT")
+
+
+def replace(staged: str, path: str) -> str | None:
+    """Rename `staged` to `path`, and return the name under which a copy of what was there is kept."""
+    try:
+        _mark_restored(staged)
+        if os.path.exists(path + "-journal") and os.path.exists(path):
+            with contextlib.suppress(apsw.Error), private(path) as tx:
+                tx.value("PRAGMA user_version")  # Rolls back what the journal belongs to.
+        with contextlib.ExitStack() as locks:
+            if (old := files.status(path)) is not None:
+                locks.enter_context(files.locked(path, _LOCK_WAIT, exclusive=True))
+            kept = _keep_copy(path, old)
+            _take_over(staged, old)
+            files.remove(path + "-journal")
+            if os.name != "posix":
+                locks.close()  # Windows renames no file that is open, which does the lock's job.
+            files.sync_folder(path)
+            os.replace(staged, path)
+            files.sync_folder(path)
+    except apsw.BusyError:
+        raise Conflict(f"{path} is open; stop every process that uses it, then restore") from None
+    except FAILURES as error:
+        raise StorageError(f"restoring {path} failed: {error}") from error
+    return kept
+
+
+def _keep_copy(path: str, old: os.stat_result | None) -> str | None:
+    """Copy, since a rename would leave no store for a moment, and a hard link would leave one that `open` refuses."""
+    suffixes = [suffix for suffix in ("-wal", "-journal", "") if files.size_of(path + suffix)]
+    if not suffixes:
+        return None
+    stem = f"{path}.replaced-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}"
+    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    kept = next(name for name in names if not any(os.path.lexists(name + end) for end in ("", "-wal", "-journal")))
+    try:
+        for suffix in suffixes:  # The database goes last, so that it never appears without its log.
+            with files.partial(kept) as partial:
+                with files.RawFile(path + suffix) as source, open(partial, "wb") as target:
+                    target.writelines(data for _, data in source.chunks())
+                    target.flush()
+                    os.fsync(target.fileno())
+                _take_over(partial, old)
+                os.replace(partial, kept + suffix)
+    except BaseException:
+        files.remove(*(kept + suffix for suffix in reversed(suffixes)))
+        raise
+    return kept
+
+
+def _take_over(path: str, old: os.stat_result | None) -> None:
+    """Give a new file the owner and mode of the store, as far as this user may."""
+    if old is not None and os.name == "posix":
+        with contextlib.suppress(PermissionError):
+            os.chown(path, -1 if os.geteuid() else old.st_uid, old.st_gid)
+        os.chmod(path, stat.S_IMODE(old.st_mode) | stat.S_IWUSR)
