@@ -111,7 +111,8 @@ def test_a_new_sample_uses_every_table_and_has_the_schema_of_an_upgraded_file(pa
     definitions = "SELECT type, name, sql FROM sqlite_schema ORDER BY name"
     assert query(path, definitions) == query(tmp_path / "old.db", definitions)
     tables = [name for kind, name, sql in query(path, definitions) if kind == "table" and "VIRTUAL" not in sql]
-    assert [name for name in tables if not query(path, f"SELECT 1 FROM {name} LIMIT 1")] == []
+    empty = [name for name in tables if not query(path, f"SELECT 1 FROM {name} LIMIT 1")]
+    assert empty == ["detached"]  # It has rows only while a large operation is under way.
 
 
 def test_a_schema_migration_applies_whole_or_not_at_all(path, monkeypatch):
