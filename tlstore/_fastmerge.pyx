@@ -135,16 +135,55 @@ def merge(dict base not None, dict ours not None, dict theirs not None):
 
 
 def patch(dict live not None, dict old not None, dict new not None):
-    """Carry the change from old to new into a live dict, in place, except where it has changed since old."""
+    """Carry the change from old to new into a live dict, except where it has changed since old.
+
+    Its dicts and lists are changed in place, since the caller may hold them.
+    """
+    if not _same(old, new, 0):
+        _unshare(live, set(), 0)
+        _patch(live, old, new)
+
+
+cdef int _unshare(container, set seen, int depth) except -1:
+    """Give a copy to each later place that holds the same dict or list, so that a change to one reaches no other."""
+    if depth > MAX_DEPTH:
+        return 0
+    for key, item in list(container.items() if type(container) is dict else enumerate(container)):
+        if type(item) is dict or type(item) is list:
+            if id(item) in seen:
+                container[key] = _copy(item, 0)
+            else:
+                seen.add(id(item))
+                _unshare(item, seen, depth + 1)
+    return 0
+
+
+cdef int _patch(dict live, dict old, dict new) except -1:
     for key, value in new.items():
         before = _get(old, key)
         if _same(before, value, 0):
             continue
         mine = _get(live, key)
         if type(mine) is dict and type(value) is dict:
-            patch(mine, before if type(before) is dict else {}, value)
+            _patch(mine, before if type(before) is dict else {}, value)
         elif _same(before, mine, 0):
-            live[key] = _copy(value, 0)
+            if type(mine) is list and type(value) is list:
+                _patch_list(mine, value)
+            else:
+                live[key] = _copy(value, 0)
     for key, before in old.items():
         if key not in new and _same(before, _get(live, key), 0):
             del live[key]
+    return 0
+
+
+cdef int _patch_list(list live, list new) except -1:
+    """Make a live list equal to another. The items at either end that stay the same remain the same objects."""
+    cdef Py_ssize_t start = 0, old_end = len(live), new_end = len(new)
+    while start < old_end and start < new_end and _same(live[start], new[start], 0):
+        start += 1
+    while start < old_end and start < new_end and _same(live[old_end - 1], new[new_end - 1], 0):
+        old_end -= 1
+        new_end -= 1
+    live[start:old_end] = _copy(new[start:new_end], 0)
+    return 0

@@ -13,6 +13,7 @@ from tlstore.model.session import Session
 from tlstore.results import Capabilities, Deletion, Turn, TurnCommit, TurnOutcome
 from tlstore.storage.engine.connection import MEMORY
 from tlstore.storage.schema import LADDER
+from tlstore.storage.tables import sessions
 from tlstore.transaction.access import Access, Handle
 from tlstore.transcript import drafts, reading, snapshots, turns
 
@@ -48,7 +49,7 @@ class DurableSession(Handle):
         return Path(self._access.database.path)
 
     def capabilities(self) -> Capabilities:
-        """The format, durability and policy behind this handle."""
+        """The format, durability and policy behind this handle, and whether its store requires a lease."""
         access = self._access
         options = access.database.options
         on_disk = options.path != MEMORY
@@ -59,6 +60,7 @@ class DurableSession(Handle):
             survives_power_loss=on_disk and options.durability == "full",
             fenced=access.lease_on(self._header) is not None,
             policy=access.policy or PersistencePolicy(),
+            lease_required=access.database.read(sessions.requires_lease),
         )
 
     def session(self) -> Session:
@@ -105,7 +107,7 @@ class DurableSession(Handle):
         return turns.get(self._access, self._header, turn_id)
 
     def committed_turn_entry_ids(self, turn_id: str) -> list[str]:
-        """The turn's entry ids; one token if it has an outcome and no entries; empty if unknown or aborted."""
+        """The turn's entry ids, less any that were rewound; one token if it had none; empty if unknown or aborted."""
         return turns.entry_ids(self._access, self._header, turn_id)
 
     def append(self, messages: Iterable[MessageLike], *, expected_head: int | None = None) -> TurnCommit:

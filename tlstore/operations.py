@@ -96,7 +96,8 @@ class Operations(Handle):
 
         Where both changed the same thing, the store wins the title, pin, status and messages and the caller wins
         the rest; the result lists each. With `strict`, any other change since the load raises `Conflict`.
-        Reordering messages raises `InvalidInput`, and adding some after a rewind raises `Conflict`.
+        Reordering messages raises `InvalidInput`, and adding some after a rewind raises `Conflict`. Through
+        the session's run a person's title stays, and only that run may change the status.
         """
         return saving.save(self._access, session, strict)
 
@@ -108,7 +109,8 @@ class Operations(Handle):
         """A run's last checkpoint, which settles the status against the store.
 
         `running` becomes `suspended` if a wait or question remains, and `completed` if not. `suspended` with none
-        left becomes `idle`, and so does `completed` while waking input is unread.
+        left becomes `idle`, and so does `completed` while waking input is unread. Raises `SessionBusy` where a
+        write to the transcript would.
         """
         return saving.finalize(self._access, session)
 
@@ -145,7 +147,10 @@ class Operations(Handle):
         return rewrites.manual_archive_rejection(self._access, base, staged)
 
     def checkpoint_manual_archive_consumption(self, base: Session, staged: Session) -> SaveResult:
-        """Commit one `staged.consume_archive_request(call_id)`, so that a restart does not repeat the request."""
+        """Commit one `staged.consume_archive_request(call_id)`, so that a restart does not repeat the request.
+
+        Raises `InvalidInput` if the request failed, and `Conflict` if it has been consumed or rejected.
+        """
         return rewrites.manual_archive_consumption(self._access, base, staged)
 
     def interrupt(self, id: str) -> bool:

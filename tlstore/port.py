@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import abc
+import contextlib
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tlstore._fastmerge import same
@@ -11,6 +14,7 @@ from tlstore.control.permissions import Permissions, Seed
 from tlstore.control.tasks import Tasks
 from tlstore.control.usage import Usage
 from tlstore.errors import NotFound, Unsupported
+from tlstore.model.control import final_status, is_overdue
 from tlstore.model.session import Session
 from tlstore.transaction.access import Handle
 from tlstore.transcript import saving, snapshots
@@ -18,11 +22,32 @@ from tlstore.transcript import saving, snapshots
 _LEGACY_QUEUE = "pending_messages"
 
 
-def _clear_legacy_queue(session: Session, expected: list[Any]) -> bool:
-    if not same(session.metadata.get(_LEGACY_QUEUE), expected):
+def _clear_legacy_queue(session: Session, expected: list[Any], matches: Callable[[Any, Any], bool]) -> bool:
+    if not matches(session.metadata.get(_LEGACY_QUEUE), expected):
         return False
     del session.metadata[_LEGACY_QUEUE]
     return True
+
+
+@contextlib.contextmanager
+def _runtime_save(session: Session) -> Iterator[None]:
+    """Mark the snapshot, so that the port's rule for titles holds even if a persister hands it to `repo.save`."""
+    earlier, session._through_port = saving.check_snapshot(session)._through_port, True
+    try:
+        yield
+    finally:
+        session._through_port = earlier
+
+
+def _merge_latest(port: RuntimeSessionPersistence, session: Session) -> None:
+    if (latest := port.load_runtime_session(saving.check_snapshot(session).id)) is not None:
+        session.merge(latest, keep_stored=True)
+
+
+def _save_and_mark(port: RuntimeSessionPersistence, session: Session) -> None:
+    with _runtime_save(session):
+        port.save_runtime_session(session)
+    session.mark_saved()
 
 
 class RuntimeSessionPersistence(abc.ABC):
@@ -41,12 +66,23 @@ class RuntimeSessionPersistence(abc.ABC):
         """The latest snapshot, or None. The default cannot read, and always returns None."""
         return None
 
+    def load_runtime_admission_snapshot(self, session_id: str) -> Session | None:
+        """The stored snapshot, or None, past any cache. A persister that has a cache must override the default."""
+        return self.load_runtime_session(session_id)
+
     def checkpoint_runtime_session(self, session: Session) -> None:
         """Store the session without removing any stored message."""
-        if (latest := self.load_runtime_session(session.id)) is not None:
-            session.merge(latest, keep_stored=True)
-        self.save_runtime_session(session)
-        session.mark_saved()
+        _merge_latest(self, session)
+        _save_and_mark(self, session)
+
+    def save_finalized_runtime_session(self, session: Session) -> None:
+        """A run's last checkpoint, which settles the status against the stored questions and child wait."""
+        _merge_latest(self, session)
+        now, wait = time.time(), session.child_wait
+        is_waiting = wait is not None and not is_overdue(wait.deadline, now)
+        has_holds = is_waiting or any(question.is_live(now) for question in session.questions)
+        session.status = final_status(session.status, has_holds, has_input=False)
+        _save_and_mark(self, session)
 
     def load_runtime_control_plane(self, session_id: str) -> Session | None:
         """What `save_runtime_control_plane` takes. The default is the whole session, as its pair saves it whole."""
@@ -54,7 +90,7 @@ class RuntimeSessionPersistence(abc.ABC):
 
     def save_runtime_control_plane(self, session: Session) -> None:
         """Store everything but the messages, which callers must not expect it to store. The default stores all."""
-        self.save_runtime_session(session)
+        _save_and_mark(self, session)
 
     def update_task_list_control_plane(self, session_id: str, task_list: list[Any], version: int) -> bool:
         """Change only the task list. Returns False if the session cannot be loaded.
@@ -86,7 +122,7 @@ class RuntimeSessionPersistence(abc.ABC):
         """Remove `metadata["pending_messages"]` if it still equals `expected`, and return whether it did."""
         expected = tasks.as_list(expected, "expected")
         session = self.load_runtime_session(session_id)
-        if session is None or not _clear_legacy_queue(session, expected):
+        if session is None or not _clear_legacy_queue(session, expected, same):
             return False
         self.save_runtime_session(session)
         return True
@@ -97,22 +133,32 @@ class RuntimeSessionPersistence(abc.ABC):
 
 
 class StorePersistence(Handle, RuntimeSessionPersistence):
-    """The port over a repository or a run. Each method is one transaction."""
+    """The port over a repository or a run. Each method is one transaction, and none replaces a person's title."""
 
     def save_runtime_session(self, session: Session) -> None:
-        saving.save(self._access, session, strict=False)
+        with _runtime_save(session):
+            saving.save(self._access, session, strict=False)
 
     def load_runtime_session(self, session_id: str) -> Session | None:
         return snapshots.load(self._access, session_id)
 
+    def load_runtime_admission_snapshot(self, session_id: str) -> Session | None:
+        return snapshots.load(self._access, session_id, use_cache=False)
+
     def checkpoint_runtime_session(self, session: Session) -> None:
-        saving.checkpoint(self._access, session)
+        with _runtime_save(session):
+            saving.checkpoint(self._access, session)
+
+    def save_finalized_runtime_session(self, session: Session) -> None:
+        with _runtime_save(session):
+            saving.finalize(self._access, session)
 
     def load_runtime_control_plane(self, session_id: str) -> Session | None:
         return snapshots.load(self._access, session_id, messages=False)
 
     def save_runtime_control_plane(self, session: Session) -> None:
-        saving.checkpoint(self._access, session, messages=False)
+        with _runtime_save(session):
+            saving.checkpoint(self._access, session, messages=False)
 
     def update_task_list_control_plane(self, session_id: str, task_list: list[Any], version: int) -> bool:
         try:
@@ -122,7 +168,8 @@ class StorePersistence(Handle, RuntimeSessionPersistence):
         return True
 
     def seed_runtime_activation(self, session: Session, seed: Seed) -> None:
-        Permissions(self._access).seed_activation(session, seed)
+        with _runtime_save(session):
+            Permissions(self._access).seed_activation(session, seed)
 
     def record_permission_posture_activation(
         self, session_id: str, expected_audit_revision: int | None, seed: Seed
@@ -137,10 +184,10 @@ class StorePersistence(Handle, RuntimeSessionPersistence):
             return None
 
     def clear_legacy_pending_messages(self, session_id: str, expected: list[Any]) -> bool:
-        expected = self._access.filtered(tasks.as_list(expected, "expected"))
+        expected = tasks.as_list(expected, "expected")
         with self._access.database.transaction():
             session = self.load_runtime_control_plane(session_id)
-            if session is None or not _clear_legacy_queue(session, expected):
+            if session is None or not _clear_legacy_queue(session, expected, self._access.matches):
                 return False
             self.save_runtime_control_plane(session)
         return True

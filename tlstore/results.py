@@ -126,6 +126,7 @@ class Capabilities(NamedTuple):
     survives_power_loss: bool
     fenced: bool
     policy: PersistencePolicy
+    lease_required: bool
 
 
 class SearchHit(NamedTuple):

@@ -125,16 +125,17 @@ def test_calls_grouped_in_a_transaction_fail_together(store):
 
 def test_staged_rewrites_rewind_and_fork_work_sync_and_async(store):
     chat = store.durable("chat")
-    chat.append([system("old"), user("a"), call("c", "archive_context"), result("c"), user("b")])
+    requests = [call("d", "archive_context"), result("d"), call("c", "archive_context"), result("c")]
+    chat.append([system("old"), user("a"), *requests, user("b")])
     base = chat.session()
     staged = base.copy()
     staged.messages[0] = staged.messages[0].replace(content="new")
     store.checkpoint_prompt_rewrite(base, staged)
-    staged.consume_archive_request("c")
+    staged.consume_archive_request("d")
     store.checkpoint_manual_archive_consumption(base, staged)
     staged.reject_archive_request("c", "too soon")
     store.checkpoint_manual_archive_rejection(base, staged)
-    staged.archive(through=staged.messages[3].id, summary="so far")
+    staged.archive(through=staged.messages[5].id, summary="so far")
     store.checkpoint_retrieval_window(base, staged)
     assert (contents(chat.read_messages()), base.context_epoch) == (["new", "so far", "b"], 3)
     assert contents(store.fork("chat", "copy").read_messages()) == ["new", "so far", "b"]
@@ -145,10 +146,10 @@ def test_staged_rewrites_rewind_and_fork_work_sync_and_async(store):
 def test_tasks_permissions_usage_state_and_records_work_sync_and_async(store):
     store.tasks.set("chat", ["a"], 1)
     assert [store.tasks.compare_and_set("chat", 1, ["a"], ["b"], 2) for _ in range(2)] == [True, False]
-    posture = store.permissions.set_mode("chat", "ask")
-    store.permissions.record_activation("chat", posture.revision, tlstore.PermissionSeed("ask", "deny"))
+    posture = store.permissions.set_mode("chat", "ask", effective_mode="deny")
+    store.permissions.record_activation("chat", posture.revision, tlstore.PermissionSeed("ask", "deny", "vm"))
     session = store.persistence.load_runtime_session("chat")
-    assert (session.tasks, session.permission.effective_mode) == (["b"], "deny")
+    assert (session.tasks, session.permission[1:3]) == (["b"], ("deny", "vm"))
     store.usage.append("chat", '{"tokens": 2}')
     store.usage.append("chat", {"tokens": 3})
     assert store.usage.totals("chat")["tokens"] == 5

@@ -9,7 +9,7 @@ import time
 
 import tlstore
 
-TABLES = ("settings", "sessions", "messages", "fields", "inbox", "usage", "state", "turns", "drafts")
+TABLES = ("settings", "sessions", "messages", "fields", "inbox", "usage", "state", "turns", "drafts", "records")
 
 
 def rows(path):

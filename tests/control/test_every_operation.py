@@ -12,7 +12,7 @@ from tlstore import PermissionSeed
 NOT_IDS = [None, "", 7, b"s", ["s"], "x" * 1025]
 NOT_JSON = [object(), {1: 2}, [b"bytes"]]
 NOT_COUNTS = [-1, "1", 1.0, True, 2**63]
-NOT_MOMENTS = ["soon", math.nan, True, [1]]
+NOT_MOMENTS = ["soon", math.nan, True, [1], -(10**400), -1e300]
 NOT_SECONDS = [-1, "1", None, math.nan]
 NOT_LISTS = [None, "task", {"a": 1}, [object()]]
 NOT_MESSAGES = ["text", [user("Hi")], {"content": object()}]
@@ -60,7 +60,7 @@ CALLS = {
     "questions.pending": {"id": ID},
     "children.wait": {
         "parent_id": ("s", NOT_IDS),
-        "child_ids": (["a"], [None, "a", [], [7], ["s"]]),
+        "child_ids": (["a"], [None, "a", {"a": 1}, [], [7], ["s"]]),
         "policy": ("all", [None, "some", ["all"]]),
         "deadline": (None, NOT_MOMENTS),
         "call_id": ("c", [*OPTIONAL_ID, 0]),
@@ -99,6 +99,9 @@ CALLS = {
     "state.get": {"namespace": ("n", NOT_IDS), "key": ("k", [None, 7])},
     "state.delete": {"namespace": ("n", NOT_IDS), "key": ("k", [None, 7])},
     "state.items": {"namespace": ("n", NOT_IDS)},
+    "records.put": {"id": ID, "space": ("x", NOT_IDS), "items": ({"k": b"v"}, [None, "k", [("k", b"v")], {"k": "v"}])},
+    "records.get": {"id": ID, "space": ("x", NOT_IDS), "keys": (["k"], NOT_LISTS)},
+    "records.delete": {"id": ID, "space": ("x", NOT_IDS), "keys": (["k"], NOT_LISTS)},
     "interrupt": {"id": ID},
     "acquire": {"id": ID, "run_id": ("run", NOT_IDS), "ttl": (9, [*NOT_SECONDS, 0]), "wait": (0, NOT_SECONDS)},
     "acquire_next": {"run_id": ("run", NOT_IDS), "ttl": (9, [*NOT_SECONDS, 0]), "wait": (0, NOT_SECONDS)},

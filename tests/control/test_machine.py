@@ -117,6 +117,7 @@ class ControlMachine(SnapshotMachine):
         self.lapsed = [hold for hold in control.holds() if hold.is_spent()]
         self.stack.callback(run.release)
         self.run, self.repos, self.expired = run, [run, run], False
+        self.stored["main"].saved_by_run = True
         for old in self.ended[-3:]:
             with pytest.raises((tlstore.Fenced, tlstore.SessionDeleted)):
                 old.rename("main", "From a run that has ended")
@@ -125,6 +126,7 @@ class ControlMachine(SnapshotMachine):
     def drop_run(self):
         self.ended += filter(None, [self.run])
         self.run, self.repos = None, self.outside
+        self.stored["main"].saved_by_run = False
 
     def note_work_taken(self):
         self.was_ready = self.serving = True

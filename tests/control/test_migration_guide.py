@@ -46,4 +46,6 @@ def test_the_migration_guide_maps_every_method_of_the_original(page):
     file = ROOT.parent / "shared" / "reference" / f"{page}.txt"
     if not file.exists():
         pytest.skip("the original's API pages are not part of the project")
-    assert mapped(SECTIONS[page]) == set(re.findall(r"\bfn (\w+)", file.read_text()))
+    # The trait's page is older than the repository's, which shows two more of its methods.
+    later = {"save_finalized_runtime_session", "load_runtime_admission_snapshot"} if "persistence" in page else set()
+    assert mapped(SECTIONS[page]) == set(re.findall(r"\bfn (\w+)", file.read_text())) | later

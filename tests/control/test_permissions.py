@@ -57,3 +57,40 @@ def test_a_warm_worker_does_not_keep_the_last_runs_posture(store):
 
 def test_setting_the_same_mode_again_keeps_the_revision(store):
     assert store.permissions.set_mode("s", "ask") == store.permissions.set_mode("s", "ask")
+
+
+ROUTES = {
+    "record": lambda run, seed: run.permissions.record_activation("s", run.load("s").permission.revision, seed),
+    "seed": lambda run, seed: run.permissions.seed_activation(run.load("s"), seed),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("host_acts", ["before the run", "during the run"])
+def test_a_worker_changes_only_the_mapping_of_the_hosts_posture(store, path, route, host_acts):
+    def restrict():
+        store.permissions.set_mode("s", "ask", effective_mode="read-only", policy_revision=7)
+
+    store.permissions.seed_activation(store.load("s"), PermissionSeed("ask", "read-only", None, 7))
+    if host_acts == "before the run":
+        restrict()
+    with store.acquire("s", "run") as run:
+        if host_acts == "during the run":
+            restrict()
+        before = rows(path)
+        for seed in (PermissionSeed("bypass"), PermissionSeed("ask", "bypass"), PermissionSeed("ask", None, None, 3)):
+            with pytest.raises(tlstore.Conflict, match="only its executor mapping"):
+                ROUTES[route](run, seed)
+        assert rows(path) == before
+        ROUTES[route](run, PermissionSeed("ask", executor_mapping="vm"))
+    assert store.load("s").permission[:4] == ("ask", "read-only", "vm", 7)
+
+
+def test_each_run_seeds_over_the_last_runs_posture_once(store):
+    for mode in ("bypass", "ask"):
+        with store.acquire("s", "run") as run:
+            for _ in range(2):
+                ROUTES["seed"](run, PermissionSeed(mode))
+            with pytest.raises(tlstore.Conflict):
+                ROUTES["seed"](run, PermissionSeed("other"))
+        assert store.load("s").permission.effective_mode == mode

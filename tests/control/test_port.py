@@ -199,3 +199,73 @@ def test_the_built_in_port_is_atomic_across_processes(repo, path, spawn):
     """
     assert sorted(race(spawn, path, source)) == ["False", "False", "False", "True"]
     assert sorted(contents(repo.load("s").messages)) == ["0", "1", "2", "3"]
+
+
+SAVES = ["checkpoint_runtime_session", "save_runtime_control_plane", "save_finalized_runtime_session"]
+
+
+def rename_as_a_person(port, repo, title):
+    if isinstance(port, JsonPersister):
+        session = load(port)
+        session.title = title
+        session.mark_saved(title_by_person=True)
+        port.documents["s"] = json.dumps(session.to_dict())
+    else:
+        repo.rename("s", title)
+
+
+@pytest.mark.parametrize("save", ["save_runtime_session", *SAVES])
+def test_the_port_replaces_a_generated_title_and_never_a_persons(port, repo, save):
+    if isinstance(port, ForwardingPersister):
+        port.save_runtime_session = repo.persistence.save_runtime_session if save not in SAVES else repo.save
+    session = load(port)
+    for title in ("First guess", "Second guess"):
+        session.title = title
+        getattr(port, save)(session)
+        assert load(port).title == title
+    rename_as_a_person(port, repo, "Mine")
+    for title in ("Second guess", "Third guess", None):
+        session.title = title
+        getattr(port, save)(session)
+        assert session.title == load(port).title == "Mine"
+
+
+def test_a_runs_save_reports_losing_to_a_persons_title_and_the_repositorys_replaces_it(store):
+    store.rename("s", "Mine")
+    with store.acquire("s", "run") as run:
+        session = run.load("s")
+        session.title = "Generated"
+        assert run.checkpoint(session).conflicts == [tlstore.LostEdit(("title",), kept="Mine", lost="Generated")]
+        store.persistence.save_runtime_session(session)
+        session.title = "Also mine"
+        store.save(session)
+    assert store.load("s").title == "Also mine"
+
+
+@pytest.mark.parametrize(("status", "settled"), [("running", "completed"), ("suspended", "idle"), ("error", "error")])
+def test_the_final_save_settles_the_status_and_removes_no_message(port, status, settled):
+    session = load(port)
+    session.status, session.messages = status, session.messages[1:]
+    port.save_finalized_runtime_session(session)
+    stored = port.load_runtime_admission_snapshot("s")
+    assert (session.status, stored.status, contents(stored.messages)) == (settled, settled, ["Hi", "Hello"])
+    assert port.load_runtime_admission_snapshot("missing") is None
+
+
+@pytest.mark.parametrize("port", ["repository", "forwarding"], indirect=True)
+def test_the_final_save_sees_a_wait_armed_or_ended_since_the_load(port, repo):
+    repo.create("child", parent_id="s")
+    session = load(port)
+    repo.children.wait("s", ["child"])
+    session.status = "running"
+    port.save_finalized_runtime_session(session)
+    assert load(port).status == "suspended"
+    repo.children.cancel_wait("s")
+    port.save_finalized_runtime_session(session)
+    assert load(port).status == "idle"
+
+
+def test_the_admission_snapshot_leaves_the_cache_empty(store, other):
+    store.durable("s").append([user("Hi")])
+    assert contents(other.persistence.load_runtime_admission_snapshot("s").messages) == ["Hi"]
+    assert other.stats().cache_bytes == 0

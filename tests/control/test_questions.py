@@ -5,6 +5,7 @@ import pytest
 import tlstore
 from tests.control.probes import race, rows, run_until_killed, woken
 from tests.messages import call, contents, result, user
+from tlstore import transfer
 
 
 @pytest.fixture
@@ -152,3 +153,57 @@ def test_a_question_outlives_changes_that_leave_its_call_open(store):
     store.update("s", lambda session: session.messages.__delitem__(slice(2)))
     replace_the_call(store, call("c1"))
     assert [question.id for question in store.questions.pending("s")] == ["q"]
+
+
+def ask_again(store, name):
+    """Finish the open call, and ask about another with the same call id and question id."""
+    store.durable("s").append([result("c1"), call("c1", name)])
+    assert [store.questions.ask("s", "q", name, call_id="c1") for _ in range(2)] == [True, False]
+    (question,) = store.questions.pending("s")
+    return question
+
+
+def test_a_retried_answer_or_cancel_never_reaches_a_question_that_reuses_its_id(asked, path):
+    earlier = ["q"]
+    asked.questions.answer("s", "q", "yes")
+    for name in ("ls", "rm", "rm"):
+        question, before = ask_again(asked, name), rows(path)
+        with pytest.raises(tlstore.Conflict, match=question.id):
+            asked.questions.answer("s", "q", "yes")
+        with pytest.raises(tlstore.Conflict, match=question.id):
+            asked.questions.cancel("s", "q")
+        assert not any(asked.questions.answer("s", id, "yes") for id in earlier[1:])
+        assert asked.questions.claim("s", "q") is None
+        assert rows(path) == before
+        assert asked.questions.answer("s", question.id, name)
+        assert [asked.questions.claim("s", id) for id in ("q", question.id)] == [name, None]
+        earlier.append(question.id)
+    assert earlier == ["q", "q#2", "q#3", "q#4"]
+
+
+def test_a_late_retry_of_any_earlier_ask_stores_nothing(asked, path):
+    ask_again(asked, "ls")
+    asked.durable("s").append([result("c1")])
+    before = rows(path)
+    assert not any(asked.questions.ask("s", "q", payload, call_id="c1") for payload in ({"text": "May I?"}, "ls"))
+    assert asked.questions.answer("s", "q", "yes") is False
+    assert rows(path) == before
+
+
+def test_a_reused_id_does_not_take_the_id_of_another_question(store):
+    for id, payload in [("q#2", "Other"), ("q", "First")]:
+        store.questions.ask("s", id, payload)
+    store.questions.cancel("s", "q")
+    store.questions.ask("s", "q", "Second")
+    assert [question[:2] for question in store.questions.pending("s")] == [("q#2", "Other"), ("q#3", "Second")]
+
+
+def test_an_export_remembers_which_ids_were_reused(asked, tmp_path):
+    question = ask_again(asked, "rm")
+    transfer.export(asked, tmp_path / "all.jsonl")
+    with tlstore.open(":memory:") as copy:
+        transfer.import_paths(copy, tmp_path / "all.jsonl")
+        with pytest.raises(tlstore.Conflict):
+            copy.questions.answer("s", "q", "yes")
+        assert copy.questions.answer("s", question.id, "no")
+        assert (copy.questions.claim("s", "q"), copy.check()) == ("no", [])

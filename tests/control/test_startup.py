@@ -17,7 +17,7 @@ def run(store):
         lambda repo: repo.rename("a", "New"),
         lambda repo: repo.update("a", lambda session: setattr(session, "model", "other")),
         lambda repo: repo.permissions.set_mode("a", "ask"),
-        lambda repo: repo.questions.ask("a", "another", "Why?"),
+        lambda repo: repo.questions.cancel("a", "q"),
         lambda repo: repo.questions.answer("a", "q", "yes"),
     ],
 )

@@ -50,6 +50,9 @@ def test_a_restored_document_shows_every_field_of_its_snapshot(repo, document):
 
 
 def test_a_restored_document_saves_its_changes_over_later_ones(repo, document):
+    title = repo.load("chat").title
+    repo.rename("chat", None)
+    repo.rename("chat", title, generated=True)  # A run's save never replaces a person's title.
     with repo.acquire("chat", "worker") as run:
         run.durable("chat").append([{"role": "user", "content": "meanwhile"}])
         run.update("chat", lambda session: session.metadata.update(other=2))

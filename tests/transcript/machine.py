@@ -305,6 +305,7 @@ class SnapshotMachine(RuleBasedStateMachine):
     def rename(self, side, id, title):
         self.repos[side].rename(id, title)
         self.stored[id].view.scalars["title"] = title
+        self.stored[id].title_by_person = True
 
     @rule(side=sides, id=ids, place=places)
     def rewind(self, side, id, place):

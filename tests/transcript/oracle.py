@@ -58,6 +58,8 @@ class Stored:
     turns: dict = field(default_factory=dict)  # the bodies that each turn was committed with
     rewound_turns: set = field(default_factory=set)
     rewinds: int = 0
+    title_by_person: bool = False
+    saved_by_run: bool = False
 
     def active(self):
         return [body for n, body in self.view.messages.items() if n not in self.archived]
@@ -106,6 +108,10 @@ class Stored:
         stored.metadata = deepcopy(reference.merge(old.metadata, ours.metadata, stored.metadata)[0])
         for name, value in ours.scalars.items():
             if value != old.scalars[name] and (name == "model" or stored.scalars[name] == old.scalars[name]):
+                if name == "title":
+                    if self.saved_by_run and self.title_by_person:
+                        continue
+                    self.title_by_person = value is not None and not self.saved_by_run
                 stored.scalars[name] = value
         return self.base(base.forgotten | (trimmed if keep else set()))
 

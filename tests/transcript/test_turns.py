@@ -178,3 +178,17 @@ def test_a_readonly_repository_follows_writes_and_makes_none(path, chat):
         for write in (view.pop, lambda: reader.save(session), lambda: reader.create("new")):
             with pytest.raises(tlstore.Unsupported, match="readonly"):
                 write()
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_turn_that_a_rewind_cut_lists_the_entries_that_are_left(repo, chat, checkpointed):
+    turn = [tlstore.Message(user(text)) for text in "abc"]
+    if checkpointed:
+        chat.append(turn)
+    ids = chat.commit_turn("t", turn).entry_ids
+    repo.rewind("s", before=ids[2])
+    assert (chat.committed_turn_entry_ids("t"), chat.get_turn("t"), repo.check()) == (ids[:2], None, [])
+    chat.pop()
+    assert (chat.committed_turn_entry_ids("t"), repo.check()) == (ids[:1], [])
+    repo.rewind("s", before=ids[0])
+    assert (chat.committed_turn_entry_ids("t"), repo.check()) == ([], [])

@@ -75,6 +75,8 @@ class Persistence(AsyncWrapper[_Port]):
     save_runtime_session = awaited(_Port.save_runtime_session)
     load_runtime_session = awaited(_Port.load_runtime_session, "read")
     checkpoint_runtime_session = awaited(_Port.checkpoint_runtime_session)
+    save_finalized_runtime_session = awaited(_Port.save_finalized_runtime_session)
+    load_runtime_admission_snapshot = awaited(_Port.load_runtime_admission_snapshot, "read")
     load_runtime_control_plane = awaited(_Port.load_runtime_control_plane, "read")
     save_runtime_control_plane = awaited(_Port.save_runtime_control_plane)
     update_task_list_control_plane = awaited(_Port.update_task_list_control_plane)

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from tlstore import durable
 from tlstore.aio import control
 from tlstore.aio.wrapper import AsyncWrapper, awaited
-from tlstore.errors import NotFound
+from tlstore.errors import InvalidInput, NotFound
+from tlstore.model import copies
 from tlstore.model.message import Body
 from tlstore.model.session import Session
 from tlstore.operations import Operations as _Sync
 from tlstore.results import Change
 from tlstore.scheduling.leases import POLL_SECONDS
+from tlstore.storage.tables import sessions
 from tlstore.transaction.access import run_callback
 from tlstore.transcript.listing import Feed
 from tlstore.transcript.reading import try_read_messages_nowait
@@ -47,10 +49,12 @@ class DurableSession(AsyncWrapper[_Durable]):
     async def read_messages(self, limit: int | None = None, *, repair: bool = True) -> list[Body]:
         """The active messages as fresh dicts, as `tlstore.DurableSession.read_messages` gives them."""
         chat = self._sync
-        return await self._dispatcher.read_soon(
-            partial(try_read_messages_nowait, chat._access, chat._header, limit, repair),
-            partial(chat.read_messages, limit, repair=repair),
-        )
+
+        def try_nowait() -> list[Body] | None:
+            bodies = try_read_messages_nowait(chat._access, chat._header, limit, repair)
+            return bodies and copies.remember(chat.uuid, bodies)
+
+        return await self._dispatcher.read_soon(try_nowait, partial(chat.read_messages, limit, repair=repair))
 
     capabilities = awaited(_Durable.capabilities, "read")
     session = awaited(_Durable.session, "read")
@@ -91,6 +95,8 @@ class Operations(AsyncWrapper[S]):
             with self._sync.transaction():
                 return run_callback(partial(function, self._sync), "the function")
 
+        if not callable(function):
+            raise InvalidInput(f"atomically takes a function of the repository, not {type(function).__name__}")
         return await self._dispatcher.write(call)
 
     async def durable(self, id: str, *, create: bool = True) -> DurableSession:
@@ -111,8 +117,9 @@ class Operations(AsyncWrapper[S]):
         metadata: dict[str, Any] | None = None,
     ) -> Session:
         """Load a session, or atomically create it with these values."""
-        create = partial(self._sync.load_or_create, id, model=model, parent_id=parent_id, metadata=metadata)
-        return await self.load(id) or await self._dispatcher.write(create)
+        call = partial(self._deferred.load_or_create, id, model=model, parent_id=parent_id, metadata=metadata)
+        found: Session | Callable[[], Session] = await self._dispatcher.read(call)
+        return found if isinstance(found, Session) else await self._dispatcher.write(found)
 
     async def fork(self, id: str, new_id: str, *, before: str | None = None) -> Session:
         """`tlstore.SessionRepository.fork`. The snapshot is read whole, so that using it never blocks the loop."""
@@ -122,8 +129,12 @@ class Operations(AsyncWrapper[S]):
         self, after: int | None = None, *, id: str | None = None, timeout: float | None = None
     ) -> AsyncIterator[Change]:
         """Yield changes and deletions from any process, after a revision or from now."""
-        # Made here, not in the generator, so that "now" is this call. That is one lookup, which takes no lock.
-        return self._follow(Feed(self._sync._access, after, id, timeout))
+        access = self._sync._access
+        if after is None:
+            # Looked up here, not in the generator, so that "now" is this call.
+            latest = access.database.read_unless_locked(sessions.latest_revision)
+            after = access.database.last_revision if latest is None else latest
+        return self._follow(Feed(access, after, id, timeout))
 
     async def _follow(self, feed: Feed) -> AsyncIterator[Change]:
         while (changes := await self._dispatcher.read(feed.poll)) is not None:

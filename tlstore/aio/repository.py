@@ -1,6 +1,7 @@
 """`open`, the repository and its runs, awaited."""
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Callable, Coroutine, Generator
 from functools import partial, wraps
@@ -10,7 +11,7 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar
 from tlstore import execution, repository
 from tlstore.aio.operations import Operations
 from tlstore.aio.wrapper import awaited
-from tlstore.errors import SessionBusy
+from tlstore.errors import Conflict, Error, SessionBusy
 from tlstore.model.control import ChildWait
 from tlstore.results import Receipt
 from tlstore.scheduling import leases
@@ -55,11 +56,28 @@ class Execution(Operations[_Run]):
         super().__init__(sync)
         self.id, self.run_id, self.epoch, self.attempt = sync.id, sync.run_id, sync.epoch, sync.attempt
         self.inherited_child_wait: ChildWait | None = sync.inherited_child_wait
+        self._was_interrupted = self._is_refreshing = False
 
     @property
     def interrupted(self) -> bool:
-        """Whether to stop. This is one lookup, which takes no lock."""
-        return self._sync.interrupted
+        """Whether to stop. It never waits: while a store in memory is locked, it gives the last value seen."""
+        try:
+            header = self._sync._access.database.read_unless_locked(self._sync._lease.fence.check)
+        except Conflict:
+            self._was_interrupted = True
+            return True
+        if header is not None:
+            self._was_interrupted = bool(header.interrupted)
+        elif not self._is_refreshing:
+            self._is_refreshing = True
+            self._dispatcher.read(self._refresh_interrupted)
+        return self._was_interrupted
+
+    def _refresh_interrupted(self) -> None:
+        """Wait for the lock in a thread, so that a store that is always busy cannot hide an interrupt."""
+        with contextlib.suppress(Error):
+            self._was_interrupted = self._sync.interrupted or self._was_interrupted
+        self._is_refreshing = False
 
     @property
     def inbox_receipt(self) -> Receipt | None:

@@ -8,7 +8,7 @@ from tlstore.control.inbox import encode_input
 from tlstore.errors import Conflict, InvalidInput
 from tlstore.model.control import GUARDED, WAIT_CURSOR, ChildStatus, ChildWait, WaitPolicy, wait_in
 from tlstore.model.header import Header
-from tlstore.model.limits import check_id, check_moment, shown
+from tlstore.model.limits import check_id, check_list, check_moment, shown
 from tlstore.model.message import MessageLike
 from tlstore.scheduling import holds, queue
 from tlstore.storage.engine.connection import Tx
@@ -88,18 +88,19 @@ class Children(Handle):
         """Arm the parent's wait, in place of any other. Returns False, and arms nothing, if it is satisfied.
 
         `first_error` is satisfied by one error, or by all finishing. The parent becomes ready when the wait is
-        satisfied or overdue, and until then the tool call `call_id` stays open. Raises `NotFound`.
+        satisfied or overdue, and until then the tool call `call_id` stays open. Raises `NotFound`, or
+        `SessionBusy` while another run holds the parent.
         """
         if policy not in get_args(WaitPolicy):
             raise InvalidInput(f"policy must be one of {', '.join(get_args(WaitPolicy))}, not {shown(policy)}")
-        listed = isinstance(child_ids, Iterable) and not isinstance(child_ids, str)
-        ids = list(dict.fromkeys(check_id(id, "child id") for id in child_ids)) if listed else []
+        ids = list(dict.fromkeys(check_id(id, "child id") for id in check_list(child_ids, "child_ids")))
         if not ids:
             raise InvalidInput("child_ids must be a list of at least one session id")
         call_id = None if call_id is None else check_id(call_id, "call id")
         wait = ChildWait(ids, policy, check_moment(deadline), call_id, 0)
 
         def body(session: SessionTx) -> bool:
+            session.check_lease(only_if_held=True)
             tx, parent = session.tx, session.header
             for id in ids:
                 if sessions.get(tx, id).parent_id != parent_id:
@@ -119,7 +120,7 @@ class Children(Handle):
         """Record a child's outcome, deliver its message, and wake the parent if it has nothing left to wait for.
 
         The first outcome stands until the child gets new waking input: a repeat returns False and delivers
-        nothing, and another status raises `Conflict`.
+        nothing, and another status raises `Conflict`. Raises `SessionBusy` while another run holds the child.
         """
         if status not in get_args(ChildStatus):
             raise InvalidInput(f"status must be one of {', '.join(get_args(ChildStatus))}, not {shown(status)}")
@@ -133,6 +134,7 @@ class Children(Handle):
                 if earlier != status:
                     raise Conflict(f"session {child_id!r} has already finished as {earlier}")
                 return False
+            session.check_lease(only_if_held=True)
             session.set_field(GUARDED, "outcome", status, status=status)
             parent, item = sessions.get(tx, child.parent_id), None
             wait = wait_in(fields.holds(tx, parent))

@@ -100,6 +100,8 @@ class Inbox(Handle):
         defaults to that of a `Message`, or to a new one. Raises `InvalidInput` past 1,024 unread items.
         """
         fingerprint, raw = encode_input(self._access, message)
+        # A writer with no policy may have made the first delivery.
+        unfiltered = fingerprint if self._access.policy is None else digest(encode_message(message, "", None).body)
         default = message.id if isinstance(message, Message) else new_id()
         key = default if message_id is None else check_id(message_id, "message id")
 
@@ -112,7 +114,7 @@ class Inbox(Handle):
                 if wake:
                     _reopen(session)
                     queue.reschedule(tx, header)
-            elif item.digest != fingerprint:
+            elif item.digest not in (fingerprint, unfiltered):
                 raise Conflict(f"input {key!r} was delivered to session {id!r} with other content; use a new id")
             return _receipt(header, item)
 
@@ -154,11 +156,13 @@ class Inbox(Handle):
 
         Returns the admitted messages, oldest first. While a tool call is open it admits nothing, unless the call
         was abandoned: an earlier run left it, `attempt` is above 1, and no question or wait holds it.
+        Raises `SessionBusy` where a write to the transcript would.
         """
         save = Save(self._access, session)
 
         def body(tx: Tx) -> list[Message]:
             stored = save.begin(tx, will_edit=True)
+            stored.check_lease()
             save.apply()
             admitted = _admit(stored)
             save.publish()

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from tlstore.control.inbox import require_room
 from tlstore.errors import Conflict, Fenced, InvalidInput, NotFound
-from tlstore.model.codec import digest, encode
+from tlstore.model.codec import digest, encode, freeze
 from tlstore.model.control import GUARDED, Loop
 from tlstore.model.limits import check_count, check_id, shown
 from tlstore.model.session import Session
@@ -115,7 +115,8 @@ class Loops(Handle):
 
     def _send(self, id: str, command: LoopCommand, by: str, epoch: int | None) -> LoopOutcome:
         operation_id = check_id(command.operation_id, "operation id")
-        stored = self._access.storable(command._asdict(), "command")
+        given = freeze(command._asdict(), "command")
+        stored = self._access.filtered(given)
         bounds = stored["bounds"]
         if type(bounds) is not dict or not all(type(n) in (int, float) and 0 <= n < math.inf for n in bounds.values()):
             raise InvalidInput("bounds must be a dict of finite numbers, zero or more")
@@ -127,8 +128,10 @@ class Loops(Handle):
             tx, header = session.tx, session.header
             if header.parent_id is None or by != header.parent_id:
                 raise Conflict(f"only its parent may steer session {id!r}, and {shown(by)} is not its parent")
+            if session.lease is not None:
+                raise Conflict(f"only its parent may steer session {id!r}, and this run is the session's own")
             if (item := inbox.find(tx, header, LOOP, operation_id)) is not None:
-                if item.digest != fingerprint:
+                if item.digest not in (fingerprint, digest(given)):
                     raise Conflict(f"operation {operation_id!r} of session {id!r} was another command; use a new id")
                 return _outcome(item)
             require_room(tx, header, LOOP)

@@ -5,16 +5,20 @@ from typing import Any
 
 from tlstore._fastmerge import same
 from tlstore.errors import Conflict, InvalidInput
-from tlstore.model.control import GUARDED, PermissionSeed, Posture
+from tlstore.model.control import GUARDED, POSTURE_SOURCE, PermissionSeed, Posture
 from tlstore.model.limits import check_count, check_id
 from tlstore.model.session import Session
 from tlstore.results import SaveResult
 from tlstore.storage.engine.connection import Tx
+from tlstore.storage.tables import fields
 from tlstore.transaction.access import Handle
 from tlstore.transaction.session import SessionTx
 from tlstore.transcript.saving import Save
 
 Seed = PermissionSeed | Posture | Mapping[str, Any]
+
+# The source of a posture's modes is the host, or else the epoch of the run that seeded them: 0 with no lease.
+_HOST = -1
 
 
 def _stored(session: SessionTx) -> Posture | None:
@@ -32,6 +36,28 @@ def _record(session: SessionTx, values: list[Any]) -> Posture:
     posture = Posture._make([*_completed(values), 1 if earlier is None else earlier.revision + 1, session.tx.now])
     session.set_field(GUARDED, "permission", posture._asdict())
     return posture
+
+
+def _set_source(session: SessionTx, source: int) -> None:
+    if session.field(POSTURE_SOURCE, "") != source:
+        session.touch()
+        fields.put(session.tx, session.header, POSTURE_SOURCE, "", source)
+
+
+def _seed(session: SessionTx, values: list[Any]) -> Posture:
+    _set_source(session, 0 if session.lease is None else session.header.epoch)
+    return _record(session, values)
+
+
+def _record_mapping(session: SessionTx, stored: Posture, values: list[Any], mapping: Any) -> Posture:
+    """Change the executor mapping alone. Whatever else the seed gives must be what is stored."""
+    for name, old, new in zip(PermissionSeed._fields, stored, values, strict=False):
+        if name != "executor_mapping" and new is not None and new not in (old, session.access.filtered(old)):
+            raise Conflict(
+                f"session {session.header.id!r} has {name} {old!r}, not {new!r}, and a worker declares only its "
+                "executor mapping; load the posture again, or have the host call repo.permissions.set_mode"
+            )
+    return _record(session, list(stored._replace(executor_mapping=mapping)[:4]))
 
 
 class Permissions(Handle):
@@ -60,23 +86,38 @@ class Permissions(Handle):
         effective_mode: str | None = None,
         policy_revision: int | str | None = None,
     ) -> Posture:
-        """The host's change of mode. It drops the executor mapping, which was for the old posture."""
+        """The host's change of mode. It drops the executor mapping, which was for the old posture.
+
+        Raises `Conflict` through the session's own run.
+        """
         values = _completed(self._checked(PermissionSeed(mode, effective_mode, None, policy_revision)))
 
         def body(session: SessionTx) -> Posture:
+            if session.lease is not None:
+                raise Conflict(f"a run cannot set the mode of its own session {id!r}; use repo.permissions.set_mode")
             stored = _stored(session)
+            _set_source(session, _HOST)
             return stored if stored is not None and same(list(stored[:4]), values) else _record(session, values)
 
         return self._access.write_session(id, body)
 
     def seed_activation(self, session: Session, seed: Seed) -> SaveResult:
-        """Checkpoint the session and replace whatever posture a previous run left, together."""
+        """Checkpoint the session and replace whatever posture a previous run left, together.
+
+        Through the session's run it changes only the executor mapping of a posture that the host set, or that this
+        run has seeded, and raises `Conflict` for other modes. Raises `SessionBusy` where a transcript write would.
+        """
         values, save = self._checked(seed), Save(self._access, session)
 
         def body(tx: Tx) -> SaveResult:
             stored = save.begin(tx)
+            stored.check_lease()
             save.apply()
-            _record(stored, values)
+            posture = None if stored.lease is None else _stored(stored)
+            if posture is not None and stored.field(POSTURE_SOURCE, "") in (_HOST, stored.header.epoch):
+                _record_mapping(stored, posture, values, values[2])
+            else:
+                _seed(stored, values)
             return save.publish()
 
         return self._access.write(body)
@@ -85,19 +126,19 @@ class Permissions(Handle):
         """Record a worker's executor mapping for the posture that it was dispatched with.
 
         `expected_revision` is None if there was no posture. What the seed leaves as None stays as the host set it.
-        Raises `Conflict` if the posture has moved, or the seed requests another mode.
+        Raises `Conflict` if the posture has moved, or the seed gives another mode or policy revision, and
+        `SessionBusy` where a transcript write would.
         """
         values = self._checked(seed)
         expected = 0 if expected_revision is None else check_count(expected_revision, "expected_revision")
 
         def body(session: SessionTx) -> Posture:
+            session.check_lease()
             stored = _stored(session)
             if expected != (0 if stored is None else stored.revision):
                 raise Conflict(f"the posture of session {id!r} has moved from revision {expected}; load it again")
             if stored is None:
-                return _record(session, values)
-            if stored.requested_mode != values[0]:
-                raise Conflict(f"session {id!r} requests mode {stored.requested_mode!r}, not {values[0]!r}")
-            return _record(session, [old if new is None else new for new, old in zip(values, stored, strict=False)])
+                return _seed(session, values)
+            return _record_mapping(session, stored, values, stored.executor_mapping if values[2] is None else values[2])
 
         return self._access.write_session(id, body)

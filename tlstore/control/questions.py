@@ -1,15 +1,21 @@
 """Questions and approvals."""
 
 from datetime import datetime
+from itertools import count
 from typing import Any
 
 from tlstore.errors import Conflict, InvalidInput, NotFound
-from tlstore.model.control import CLOSED_QUESTIONS, QUESTIONS, Question, is_overdue, questions_in
+from tlstore.model.codec import freeze
+from tlstore.model.control import CLOSED_QUESTIONS, QUESTIONS, REUSED_QUESTIONS, Question, is_overdue, questions_in
 from tlstore.model.limits import check_id, check_moment
 from tlstore.scheduling import holds, queue
 from tlstore.storage.tables import fields
 from tlstore.transaction.access import Handle
 from tlstore.transaction.session import SessionTx
+
+
+def _is_taken(session: SessionTx, question_id: str) -> bool:
+    return any(session.field(space, question_id) is not None for space in (QUESTIONS, CLOSED_QUESTIONS))
 
 
 def _open_question(session: SessionTx, question_id: str) -> Question | None:
@@ -18,6 +24,53 @@ def _open_question(session: SessionTx, question_id: str) -> Question | None:
     if stored is None and session.field(CLOSED_QUESTIONS, question_id) is None:
         raise NotFound(f"session {session.header.id!r} has no question {question_id!r}")
     return None if stored is None else Question(**stored)
+
+
+# An id names one question for good. A later question that is asked under it is stored as "id#2", "id#3" and so on,
+# and `REUSED_QUESTIONS` keeps the latest number.
+
+
+def _numbered(question_id: str, number: int) -> str:
+    return question_id if number == 1 else f"{question_id}#{number}"
+
+
+def _latest_number(session: SessionTx, question_id: str) -> int:
+    return int(session.field(REUSED_QUESTIONS, check_id(question_id, "question id"), 1))
+
+
+def _latest_id(session: SessionTx, question_id: str) -> str:
+    return _numbered(question_id, _latest_number(session, question_id))
+
+
+def _next_id(session: SessionTx, question_id: str) -> str:
+    """Take a new id for a question that reuses a closed one's."""
+    number = next(
+        n for n in count(_latest_number(session, question_id)) if not _is_taken(session, _numbered(question_id, n))
+    )
+    fields.put(session.tx, session.header, REUSED_QUESTIONS, question_id, number)
+    return check_id(_numbered(question_id, number), "question id")
+
+
+def _named_question(session: SessionTx, question_id: str) -> Question | None:
+    """`_open_question` for a call that may be a late retry, and so must not reach a later question."""
+    question = _open_question(session, question_id)
+    if question is None and (later := _open_question(session, _latest_id(session, question_id))) is not None:
+        raise Conflict(
+            f"question {question_id!r} of session {session.header.id!r} is over, and a later one has reused its id; "
+            f"if that is the one meant, use its id from `pending`, {later.id!r}"
+        )
+    return question
+
+
+def _repeats_a_closed_one(session: SessionTx, question: Question, fingerprints: set[str]) -> bool:
+    latest = _latest_number(session, question.id)
+    # Providers reuse call ids, so the same words about a later call are a new question.
+    if _has_call_after(session, question.call_id, session.field(CLOSED_QUESTIONS, _numbered(question.id, latest))[1]):
+        return False
+    # With no call to tell by, an older question's words may be meant again.
+    numbers = [latest] if question.call_id is None else range(latest, 0, -1)
+    closed = (session.field(CLOSED_QUESTIONS, _numbered(question.id, number)) for number in numbers)
+    return any(record is not None and record[0] in fingerprints for record in closed)
 
 
 def _store(session: SessionTx, question: Question, **columns: Any) -> None:
@@ -47,33 +100,36 @@ class Questions(Handle):
     ) -> bool:
         """Store a question, and return False if this repeats one. It holds the tool call `call_id` open.
 
-        At the deadline the question lapses and the session becomes ready. Raises `Conflict` if a different
-        question is open under the same id.
+        A question that reuses the id of an earlier one is stored under a new id, which `pending` gives and `answer`
+        needs. At the deadline the question lapses and the session becomes ready. Raises `Conflict` if a different
+        question is open under the same id, and `SessionBusy` while another run holds the session.
         """
-        question = Question(
+        given = Question(
             check_id(question_id, "question id"),
-            self._access.storable(payload, "payload"),
+            freeze(payload, "payload"),
             None if call_id is None else check_id(call_id, "call id"),
             bool(to_parent),
             check_moment(deadline),
             position=0,
         )
-        fingerprint = holds.fingerprint(question)
+        question = given._replace(payload=self._access.filtered(given.payload))
+        # A writer with no policy may have asked it first.
+        fingerprints = {holds.fingerprint(each) for each in ([question, given] if self._access.redacts else [question])}
 
         def body(session: SessionTx) -> bool:
-            tx, header = session.tx, session.header
+            session.check_lease(only_if_held=True)
+            header, stored_id = session.header, question.id
             if to_parent and header.parent_id is None:
                 raise InvalidInput(f"session {id!r} has no parent to ask")
-            if (stored := session.field(QUESTIONS, question_id)) is not None:
-                if holds.fingerprint(Question(**stored)) != fingerprint:
+            if (stored := session.field(QUESTIONS, _latest_id(session, question.id))) is not None:
+                if holds.fingerprint(Question(**stored)) not in fingerprints:
                     raise Conflict(f"session {id!r} already has another question {question_id!r}; use a new id")
                 return False
-            if (closed := session.field(CLOSED_QUESTIONS, question_id)) is not None:
-                # Providers reuse call ids, so the same words about a later call are a new question.
-                if closed[0] == fingerprint and not _has_call_after(session, call_id, closed[1]):
+            if _is_taken(session, question.id):
+                if _repeats_a_closed_one(session, question, fingerprints):
                     return False
-                fields.remove(tx, header, CLOSED_QUESTIONS, question_id)
-            _store(session, question._replace(position=header.last_position), holds=header.holds + 1)
+                stored_id = _next_id(session, question.id)
+            _store(session, question._replace(id=stored_id, position=header.last_position), holds=header.holds + 1)
             return True
 
         return self._access.write_session(id, body)
@@ -85,8 +141,8 @@ class Questions(Handle):
     def answer(self, id: str, question_id: str, answer: Any, *, by: str | None = None) -> bool:
         """Answer a question and wake the session. Returns whether this answer won: only the first does.
 
-        Raises `NotFound`, or `Conflict` after the deadline or if the question is for the parent and `by` is not
-        the parent's id.
+        Raises `NotFound`, or `Conflict` after the deadline, while a later question that reused this id is open, or
+        if the question is for the parent and either `by` is not the parent's id or the child's own run answers.
         """
         if answer is None:
             raise InvalidInput("an answer cannot be None, which `claim` returns when there is no answer")
@@ -96,8 +152,8 @@ class Questions(Handle):
 
         def body(session: SessionTx) -> bool:
             tx, header = session.tx, session.header
-            question = _open_question(session, question_id)
-            if question is not None and question.to_parent and by != header.parent_id:
+            question = _named_question(session, question_id)
+            if question is not None and question.to_parent and (by != header.parent_id or session.lease is not None):
                 raise Conflict(f"only its parent {header.parent_id!r} may answer {question_id!r} of session {id!r}")
             if question is None or question.state != "pending":
                 return False
@@ -112,12 +168,14 @@ class Questions(Handle):
         """Hand out the answer, once. Returns None if there is none yet or it was already claimed.
 
         Claim before running an approved call: after a crash the call then reads as outcome unknown, and is not
-        run again. Raises `NotFound`.
+        run again. A reused id stands for its latest question. Raises `NotFound`, or `SessionBusy` where a write to
+        the transcript would.
         """
 
         def body(session: SessionTx) -> Any:
+            session.check_lease()
             tx, header = session.tx, session.header
-            question = _open_question(session, question_id)
+            question = _open_question(session, _latest_id(session, question_id))
             if question is None or question.state != "answered":
                 return None
             if question.call_id is None:
@@ -131,11 +189,14 @@ class Questions(Handle):
         return self._access.write_session(id, body)
 
     def cancel(self, id: str, question_id: str) -> bool:
-        """Withdraw a question, and return whether it was still there. Raises `NotFound`."""
+        """Withdraw a question, and return whether it was still there.
+
+        Raises `NotFound`, or `Conflict` while a later question that reused this id is open.
+        """
 
         def body(session: SessionTx) -> bool:
             tx, header = session.tx, session.header
-            question = _open_question(session, question_id)
+            question = _named_question(session, question_id)
             if question is not None:
                 holds.clear(tx, header, [question], None)
             return question is not None

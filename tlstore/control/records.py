@@ -3,10 +3,14 @@
 from collections.abc import Iterable, Mapping
 
 from tlstore.errors import InvalidInput
-from tlstore.model.limits import MESSAGE_BYTES, check_count, check_id, check_key
+from tlstore.model.limits import MESSAGE_BYTES, check_count, check_id, check_key, check_list
 from tlstore.transaction.access import Handle
 from tlstore.transaction.records import SessionRecords
 from tlstore.transaction.session import SessionTx
+
+
+def _checked_keys(keys: Iterable[str]) -> list[str]:
+    return [check_key(key) for key in check_list(keys, "keys")]
 
 
 class Records(Handle):
@@ -17,6 +21,8 @@ class Records(Handle):
 
     def put(self, id: str, space: str, items: Mapping[str, bytes], *, replace: bool = True) -> None:
         """Store values. Without `replace`, a key that exists keeps its first value."""
+        if not isinstance(items, Mapping):
+            raise InvalidInput(f"items must be a dict of bytes by key, not {type(items).__name__}")
         rows = [(check_key(key), value) for key, value in items.items()]
         if not all(type(value) is bytes and len(value) <= MESSAGE_BYTES for _, value in rows):
             raise InvalidInput(f"a record is a bytes object of at most {MESSAGE_BYTES:,} bytes")
@@ -25,11 +31,11 @@ class Records(Handle):
 
     def get(self, id: str, space: str, keys: Iterable[str]) -> dict[str, bytes]:
         """The values of those keys that exist."""
-        check_id(space, "space")
+        space, names = check_id(space, "space"), _checked_keys(keys)
 
         def body(session: SessionTx) -> dict[str, bytes]:
             records = SessionRecords(session)
-            return {key: value for key in keys if (value := records.get(space, check_key(key))) is not None}
+            return {key: value for key in names if (value := records.get(space, key)) is not None}
 
         return self._access.read_session(id, body)
 
@@ -52,5 +58,5 @@ class Records(Handle):
 
     def delete(self, id: str, space: str, keys: Iterable[str]) -> int:
         """Remove keys, and return how many existed."""
-        space, names = check_id(space, "space"), [check_key(key) for key in keys]
+        space, names = check_id(space, "space"), _checked_keys(keys)
         return self._access.write_session(id, lambda session: SessionRecords(session).remove(space, names))

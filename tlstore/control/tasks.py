@@ -19,7 +19,7 @@ def _version(session: SessionTx) -> int:
 
 
 def _matches(session: SessionTx, version: int, tasks: list[Any]) -> bool:
-    return _version(session) == version and same(session.field(GUARDED, "tasks", []), tasks)
+    return _version(session) == version and session.access.matches(session.field(GUARDED, "tasks", []), tasks)
 
 
 def _store(session: SessionTx, raw: bytes, version: int) -> None:
@@ -52,13 +52,10 @@ def set_in_memory(session: Session, tasks: list[Any], version: int) -> None:
 class Tasks(Handle):
     """Each session's task list: a JSON list and a version, which start as `[]` and 0."""
 
-    def _checked(self, tasks: object, what: str) -> list[Any]:
-        return self._access.filtered(as_list(tasks, what))
-
     def set(self, id: str, tasks: list[Any], version: int) -> None:
         """Replace the list. Raises `Conflict` unless the version rises, or this repeats the stored pair."""
-        tasks = self._checked(tasks, "tasks")
-        raw = encode(tasks, "tasks")
+        tasks = as_list(tasks, "tasks")
+        raw = encode(self._access.filtered(tasks), "tasks")
 
         def body(session: SessionTx) -> None:
             if version > (stored := _version(session)):
@@ -85,7 +82,7 @@ class Tasks(Handle):
         """
         ids = dict.fromkeys([check_id(id), id if shared_id is None else check_id(shared_id)])
         check_count(version, "version", check_count(expected_version, "expected_version") + 1)
-        expected, raw = self._checked(expected, "expected"), encode(self._checked(tasks, "tasks"), "tasks")
+        expected, raw = as_list(expected, "expected"), encode(self._access.filtered(as_list(tasks, "tasks")), "tasks")
 
         def body(tx: Tx) -> bool:
             both = [SessionTx.get(self._access, tx, each) for each in ids]

@@ -1,5 +1,7 @@
 """Usage records."""
 
+import contextlib
+import math
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, Literal
@@ -29,12 +31,20 @@ def parse_record(record: object) -> dict[str, Any]:
     return parsed
 
 
+def _sum(a: float, b: float) -> float:
+    """A sum that no float can hold is an integer."""
+    with contextlib.suppress(OverflowError):
+        if math.isfinite(total := a + b):
+            return total
+    return round(a) + round(b)
+
+
 def _add_numbers(totals: dict[str, Any], record: dict[str, Any], prefix: str = "") -> None:
     for key, value in record.items():
         if type(value) is dict:
             _add_numbers(totals, value, f"{prefix}{key}.")
-        elif type(value) in (int, float):
-            totals[prefix + key] = totals.get(prefix + key, 0) + value
+        elif type(value) is int or (type(value) is float and math.isfinite(value)):
+            totals[prefix + key] = _sum(totals.get(prefix + key, 0), value)
 
 
 class Usage(Handle):
@@ -76,7 +86,7 @@ class Usage(Handle):
     def totals(self, id: str | None = None, *, by: Literal["session", "model"] | None = None) -> dict[Any, Any]:
         """The sum of each numeric field, for one session or the whole store. Nested fields get dotted names.
 
-        With `by`, a dict of such sums for each session id or model.
+        With `by`, a dict of such sums for each session id or model. NaN and infinities are left out.
         """
         if by not in (None, "session", "model"):
             raise InvalidInput(f"by must be 'session', 'model' or None, not {shown(by)}")

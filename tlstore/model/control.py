@@ -2,6 +2,8 @@
 
 from typing import Any, Literal, NamedTuple
 
+from tlstore.model.header import Status
+
 # A session's keyed JSON values, by space and then by key. The trees are private and never mutated.
 Fields = dict[str, dict[str, Any]]
 
@@ -12,7 +14,9 @@ ARCHIVES = "archives"
 CONSUMED = "consumed"
 SNAPSHOT_SPACES = (METADATA, GUARDED, QUESTIONS, ARCHIVES, CONSUMED)
 CLOSED_QUESTIONS = "closed-questions"  # kept to recognise a retry; no snapshot holds them
+REUSED_QUESTIONS = "reused-questions"  # the number of the latest question that was asked under an id
 WAIT_CURSOR = "wait-cursor"  # how many of the awaited children are known to have finished
+POSTURE_SOURCE = "posture-source"  # who chose the modes; no snapshot holds it
 STAGED_TASKS = "staged-tasks"  # never stored: marks the base of a snapshot whose tasks were set in memory
 
 WaitPolicy = Literal["all", "any", "first_error"]
@@ -72,7 +76,7 @@ class Loop(NamedTuple):
     """The state of a bounded loop. `epoch` is that of the run that last changed it."""
 
     goal: Any
-    bounds: dict[str, float]
+    bounds: dict[str, int | float]
     revision: int
     stopped: bool
     epoch: int
@@ -98,6 +102,13 @@ def questions_in(fields: Fields) -> list[Question]:
 def wait_in(fields: Fields) -> ChildWait | None:
     stored = fields.get(GUARDED, {}).get("child_wait")
     return None if stored is None else ChildWait(**stored)
+
+
+def final_status(status: Status, has_holds: bool, has_input: bool) -> Status:
+    """The status that a run leaves, given whether a question or wait remains, and whether waking input is unread."""
+    if status == "running":
+        status = "suspended" if has_holds else "completed"
+    return "idle" if (status == "suspended" and not has_holds) or (status == "completed" and has_input) else status
 
 
 def held_calls(fields: Fields, now: float) -> frozenset[str]:

@@ -1,7 +1,8 @@
 """The stated limits, and the checks of simple arguments."""
 
-import math
+from collections.abc import Iterable, Mapping
 from datetime import datetime
+from typing import Any
 
 from tlstore.errors import InvalidInput
 
@@ -61,9 +62,16 @@ def check_moment(value: object, what: str = "deadline") -> float | None:
         return value.timestamp()
     if value is None:
         return None
-    if isinstance(value, bool) or not isinstance(value, int | float) or not -math.inf < value < 1e15:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not -1e15 < value < 1e15:
         raise InvalidInput(f"{what} must be a datetime or seconds since the epoch, not {shown(value)}")
     return float(value)
+
+
+def check_list(value: object, what: str) -> list[Any]:
+    """Return the items of an iterable. A string or a mapping is refused: its characters or keys are not the items."""
+    if isinstance(value, str | bytes | bytearray | Mapping) or not isinstance(value, Iterable):
+        raise InvalidInput(f"{what} must be a list, not {type(value).__name__}")
+    return list(value)
 
 
 def check_key(value: object) -> str:

@@ -64,12 +64,15 @@ def scalars_of(header: Header) -> tuple[Any, ...]:
 
 
 def merge_scalars(
-    base: tuple[Any, ...], ours: tuple[Any, ...], stored: tuple[Any, ...], lost: list[LostEdit]
+    base: tuple[Any, ...], ours: tuple[Any, ...], stored: tuple[Any, ...], lost: list[LostEdit], *, keep_title: bool
 ) -> tuple[Any, ...]:
-    """A change on one side survives. If both changed, the caller wins the model and the store the rest."""
+    """A change on one side survives. If both changed, the caller wins the model and the store the rest.
+
+    With `keep_title` the stored title wins even if the base had it.
+    """
     merged = []
     for name, old, mine, other in zip(SCALARS, base, ours, stored, strict=True):
-        if mine != old and other not in (old, mine):
+        if mine not in (old, other) and (other != old or (keep_title and name == "title")):
             kept, loser = (mine, other) if name == "model" else (other, mine)
             lost.append(LostEdit((name,), kept, loser))
             merged.append(kept)

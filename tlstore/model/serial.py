@@ -9,7 +9,7 @@ from tlstore.errors import Error, InvalidInput, Unsupported
 from tlstore.model.codec import digest, freeze
 from tlstore.model.control import METADATA
 from tlstore.model.header import Header
-from tlstore.model.limits import LARGEST_INTEGER, check_id, check_key
+from tlstore.model.limits import LARGEST_INTEGER, check_id, check_key, check_moment
 from tlstore.model.merge import DIGEST_ONLY, SCALARS, Content, State, digest_of
 from tlstore.model.message import Message
 from tlstore.model.readonly import Snapshot
@@ -23,7 +23,7 @@ _IDENTITY = ("id", "uuid", "parent_id", "root_id", "created_at", "updated_at")
 _COUNTERS = ("revision", "head", "title_version", "metadata_version", "context_epoch")
 _CONTROL = ("tasks", "task_version", "permission", "child_wait", "questions", "loop")
 # What a snapshot shows of its header, and what a save or a merge compares with the store's.
-_HEADER = _IDENTITY + _COUNTERS + SCALARS + ("born", "control", "rewound", "void")
+_HEADER = _IDENTITY + _COUNTERS + SCALARS + ("born", "control", "rewound", "void", "title_by_person")
 
 
 def _plain(value: Any) -> Any:
@@ -91,6 +91,7 @@ def _parse_messages(entries: list[Any]) -> dict[str, Message]:
     messages = {}
     for index, entry in enumerate(entries):
         id, created_at = check_id(entry["id"], "message id"), float(entry.get("created_at", time.time()))
+        check_moment(created_at, f"messages[{index}]: created_at")
         if id in messages:
             raise InvalidInput(f"messages[{index}]: the id {id!r} is repeated")
         message = Message._wrap(entry["body"], f"messages[{index}]", id, created_at)

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from tlstore._fastmerge import bodies, copy_tree, diff, merge, patch, same, swap, tail_after, unwrapped
 from tlstore.errors import InvalidInput
-from tlstore.model import control, history, readonly, serial, staging
+from tlstore.model import control, copies, history, readonly, serial, staging
 from tlstore.model.codec import freeze
 from tlstore.model.control import CONSUMED, GUARDED, METADATA
 from tlstore.model.dialects import ToolCall
 from tlstore.model.header import STATUSES, Header, Status
-from tlstore.model.limits import ID_BYTES, check_id, check_text, shown
+from tlstore.model.limits import ID_BYTES, check_id, check_list, check_text, shown
 from tlstore.model.merge import (
     SCALARS,
     Content,
@@ -101,6 +101,8 @@ class Session:
         "_messages",
         "_metadata",
         "_pending",
+        "_recent_reads",
+        "_through_port",
         "model",
         "pinned",
         "status",
@@ -164,6 +166,9 @@ class Session:
         self._metadata: dict[str, Any] | None = None
         self._consumed: dict[str, str] = {}
         self._pending: Pending | None = None
+        self._recent_reads = copies.recent_for(state.header.uuid)
+        # Set while the port saves it: a title that it changes then counts as generated.
+        self._through_port = False
 
     @property
     def messages(self) -> list[Any]:
@@ -179,10 +184,10 @@ class Session:
 
     @messages.setter
     def messages(self, messages: Iterable[MessageLike]) -> None:
-        if isinstance(messages, Mapping | str) or not isinstance(messages, Iterable):
-            raise InvalidInput(f"messages must be a list, not {type(messages).__name__}")
         if messages is not self.messages:
-            self._messages = list(messages)
+            items = check_list(messages, "messages")
+            copies.refuse_as_replacement(self.id, self._recent_reads, self._base.transcript, items)
+            self._messages = items
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -200,9 +205,10 @@ class Session:
         self._metadata = metadata if type(metadata) is dict else dict(metadata)
 
     def read_messages(self, *, repair: bool = True) -> list[Body]:
-        """This snapshot's active messages as fresh dicts, ready for the provider."""
+        """This snapshot's active messages as fresh dicts, ready for the provider but not for `messages`."""
         messages = self._capture().messages()
-        return copy_tree(history.repaired(messages, self._held_calls()) if repair else bodies(messages))
+        active = history.repaired(messages, self._held_calls()) if repair else bodies(messages)
+        return copies.remember(self.uuid, copy_tree(active))
 
     def open_calls(self) -> list[ToolCall]:
         """The tool calls at the end of the transcript that have no result yet."""
@@ -230,7 +236,7 @@ class Session:
         # A copy has given its new messages their ids, and holds nothing of an open transaction.
         twin = self.copy()
         twin.messages  # noqa: B018 (detaches it from the cache's log)
-        return {name: getattr(twin, name) for name in Session.__slots__ if name != "_lock"}
+        return {name: getattr(twin, name) for name in Session.__slots__ if name not in ("_lock", "_recent_reads")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._reset(state["_base"])
@@ -260,25 +266,27 @@ class Session:
         self.messages[:] = staging.archive(self._capture().messages(), through, summary, self._held_calls())
 
     def archive_requests(self) -> list[str]:
-        """The ids of the answered `archive_context` calls that are not marked consumed."""
-        consumed = self._base.fields.get(CONSUMED, {}) | self._consumed
-        requests = staging.archive_requests(self._capture().messages())
-        return [request.call_id for request in requests if request.key not in consumed]
+        """The ids of the successful `archive_context` calls that are not marked consumed."""
+        return [request.call_id for request in self._open_archive_requests()]
 
     def consume_archive_request(self, call_id: str) -> None:
         """Stage the consumed mark of an `archive_context` call. Raises `NotFound` if it has no result."""
-        self._consumed[staging.archive_request(self._capture().messages(), call_id).key] = call_id
+        latest = staging.archive_request(self._capture().messages(), call_id)
+        # Providers reuse call ids, so an earlier request with this one may be the one that is still open.
+        requests = [request for request in self._open_archive_requests() if request.call_id == call_id]
+        self._consumed[(requests[-1] if requests else latest).key] = call_id
 
     def reject_archive_request(self, call_id: str, reason: str) -> None:
         """Stage turning the result of an `archive_context` call into an error, and its consumed mark."""
         self.messages[:] = staging.reject(self._capture().messages(), call_id, check_text(reason, "the reason"))
-        self.consume_archive_request(call_id)
+        self._consumed[staging.archive_request(self.messages, call_id).key] = call_id
 
     def merge(self, latest: "Session", *, keep_stored: bool = False) -> list[LostEdit]:
         """Redo this snapshot's changes on top of a later one, in memory, by the rules of `save`.
 
-        This is for custom persisters. With `keep_stored`, no message of `latest` is removed. Returns the edits
-        that lost. Raises `InvalidInput` for reordered messages, and `Conflict` for new ones after a rewind.
+        This is for custom persisters. A person's title stays, and with `keep_stored` so does every message of
+        `latest`. Returns the edits that lost. Raises `InvalidInput` for reordered messages, and `Conflict` for new
+        ones after a rewind.
         """
         old, mine, new = self._base.content(), self._capture(), latest._capture()
         before, current = old.messages(), mine.messages()
@@ -290,7 +298,9 @@ class Session:
             before = [message for message in before if message.id in held]
         metadata, conflicts = merge(old.metadata, mine.metadata, new.metadata)
         lost = message_conflicts(before, new.messages(), current) + lost_metadata(conflicts)
-        self.title, self.pinned, self.model, self.status = merge_scalars(old.scalars, mine.scalars, new.scalars, lost)
+        by_person = bool(latest._base.header.title_by_person)
+        scalars = merge_scalars(old.scalars, mine.scalars, new.scalars, lost, keep_title=by_person)
+        self.title, self.pinned, self.model, self.status = scalars
         patch(self.metadata, mine.metadata, metadata)
         self.messages[:] = replay_messages(before, new.messages(), current, ours_win=False)
         base = latest._base if latest.revision else latest._settled(new)
@@ -300,13 +310,16 @@ class Session:
         self._base = base
         return lost
 
-    def mark_saved(self) -> None:
+    def mark_saved(self, *, title_by_person: bool | None = None) -> None:
         """Make the present contents the base, after a custom persister has written them.
 
+        `title_by_person` records whether a person chose the title, which `to_dict` keeps and `merge` respects.
         A snapshot that came from a repository is left alone: only a repository's save moves its base.
         """
         if not self.revision:
             self._base = self._settled(self._capture())
+            if title_by_person is not None:
+                self._base.header.title_by_person = int(title_by_person)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Session):
@@ -321,6 +334,11 @@ class Session:
     def __repr__(self) -> str:
         count = self._base.transcript.length if self._messages is None else len(self._messages)
         return f"<Session {self.id!r} revision={self.revision} messages={count} status={self.status}>"
+
+    def _open_archive_requests(self) -> list[staging.ArchiveRequest]:
+        consumed = self._base.fields.get(CONSUMED, {}) | self._consumed
+        requests = staging.archive_requests(self._capture().messages())
+        return [request for request in requests if not request.failed and request.key not in consumed]
 
     def _held_calls(self) -> frozenset[str]:
         return control.held_calls(self._base.fields, time.time())
@@ -360,6 +378,8 @@ class Session:
     def _wrap(self, live: list[Any], start: int, items: list[Any]) -> list[Message]:
         indexes = unwrapped(items)
         if indexes:
+            if not start:
+                copies.refuse_as_replacement(self.id, self._recent_reads, self._base.transcript, items)
             now, ids = time.time(), positional_ids(self._base.transcript.last_position, len(indexes))
             for index, id in zip(indexes, ids, strict=True):
                 message = Message._wrap(items[index], f"messages[{start + index}]", id, now)

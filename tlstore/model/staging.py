@@ -50,6 +50,7 @@ class ArchiveRequest(NamedTuple):
     call_id: str
     place: int
     key: str
+    failed: bool
 
 
 def archive_requests(messages: list[Message]) -> list[ArchiveRequest]:
@@ -60,7 +61,8 @@ def archive_requests(messages: list[Message]) -> list[ArchiveRequest]:
             names.update((call.id, call.name) for call in dialects.tool_calls(message._body))
             for result in dialects.tool_results(message._body):
                 if names.pop(result.call_id, None) == "archive_context":
-                    requests.append(ArchiveRequest(result.call_id, index, f"{message.id} {result.call_id}"))
+                    key = f"{message.id} {result.call_id}"
+                    requests.append(ArchiveRequest(result.call_id, index, key, result.is_error))
     return requests
 
 

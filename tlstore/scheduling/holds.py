@@ -10,6 +10,7 @@ from tlstore.model.control import (
     QUESTIONS,
     ChildWait,
     Question,
+    final_status,
     is_overdue,
     questions_in,
     wait_in,
@@ -96,10 +97,6 @@ def settle_status(tx: Tx, header: Header, work: queue.RunWork | None) -> None:
         work.record(tx, serving=True)
     if work is not None or header.run_id is None:
         clear_spent(tx, header, work)
-    status = header.status
-    if status == "running":
-        status = "suspended" if header.holds else "completed"
-    if (status == "suspended" and not header.holds) or (status == "completed" and queue.is_woken(tx, header)):
-        status = "idle"
+    status = final_status(header.status, bool(header.holds), queue.is_woken(tx, header))
     if status != header.status:
         sessions.touch_control(tx, header, status=status)

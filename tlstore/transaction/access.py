@@ -5,6 +5,7 @@ from functools import partial
 from types import CoroutineType
 from typing import Any, TypeVar
 
+from tlstore._fastmerge import same
 from tlstore.errors import InvalidInput
 from tlstore.model import codec
 from tlstore.model.header import Header
@@ -65,6 +66,10 @@ class Access:
     def filtered(self, tree: T) -> T:
         """A checked value as the policy lets it reach the disk."""
         return redact(tree) if self.redacts else tree
+
+    def matches(self, stored: object, given: object) -> bool:
+        """Whether a stored value is the caller's checked one. A writer with no policy may have stored it unmasked."""
+        return same(stored, given) or (self.redacts and same(stored, redact(given)))
 
     def filtered_text(self, text: str) -> str:
         return redact_text(text) if self.redacts else text

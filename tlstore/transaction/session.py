@@ -80,11 +80,11 @@ class SessionTx:
         self._needs_lease = False
         return self
 
-    def check_lease(self) -> None:
-        """Raise `SessionBusy` unless the caller may change the transcript."""
+    def check_lease(self, *, only_if_held: bool = False) -> None:
+        """Raise `SessionBusy` unless the caller may act as the session's run. `only_if_held` waives `require_lease`."""
         tx, header = self.tx, self.header
         if (header.run_id is not None or tx.require_lease) and self.lease is None:
-            leases.check_outsider(tx, header, tx.require_lease and self._needs_lease)
+            leases.check_outsider(tx, header, tx.require_lease and self._needs_lease and not only_if_held)
 
     def edit(self) -> Edit:
         """Change messages in a `with` block, under one new head. Raises `SessionBusy`."""

@@ -5,6 +5,7 @@ from functools import partial
 
 from tlstore._fastmerge import copy_tree
 from tlstore.errors import NotFound
+from tlstore.model import copies
 from tlstore.model.control import held_calls
 from tlstore.model.header import Header
 from tlstore.model.limits import check_count, check_id
@@ -18,7 +19,7 @@ from tlstore.transaction.session import SessionTx
 
 
 def read_messages(access: Access, known: Header, limit: int | None, repair: bool) -> list[Body]:
-    return copy_tree(access.read_session(known, partial(_context, limit, repair)))
+    return copies.remember(known.uuid, copy_tree(access.read_session(known, partial(_context, limit, repair))))
 
 
 def try_read_messages_nowait(

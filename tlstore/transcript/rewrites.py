@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from tlstore._fastmerge import diff, same
-from tlstore.errors import InvalidInput
+from tlstore.errors import Conflict, InvalidInput
 from tlstore.model import dialects, staging
 from tlstore.model.control import ARCHIVES, CONSUMED, ArchiveEvent
 from tlstore.model.message import Encoded, Message, encode_message
@@ -44,6 +44,11 @@ class _Rewrite:
     def require_no_archive(self) -> None:
         self.require(not self.archived and not self.added, "archives or adds a message")
 
+    def require_successful_requests(self) -> None:
+        if self.marks:
+            successful = {request.key for request in staging.archive_requests(self.held) if not request.failed}
+            self.require(self.marks.keys() <= successful, "consumes an archive request that did not succeed")
+
     def encode(self, message: Message) -> Encoded:
         return encode_message(message, f"message {message.id!r}", self.access.policy)
 
@@ -56,7 +61,14 @@ class _Rewrite:
 
         def body(tx: Tx) -> SaveResult:
             session = self.save.begin(tx, will_edit=True)
+            session.check_lease()
             self.save.require_base_intact()
+            for key, call_id in self.marks.items():
+                if session.field(CONSUMED, key) is not None:
+                    raise Conflict(
+                        f"archive request {call_id!r} of session {self._id!r} has already been consumed or rejected; "
+                        "load the session, and see what archive_requests() still lists"
+                    )
             self.save.apply(first)
             if changes_context:
                 session.update(context_epoch=session.header.context_epoch + 1)
@@ -77,6 +89,7 @@ def retrieval_window(access: Access, base: Session, staged: Session) -> SaveResu
     rewrite = _Rewrite(access, base, staged, "commits only staged.archive(...)")
     rewrite.require(not rewrite.edits, "edits a message")
     rewrite.require(rewrite.archived, "archives nothing")
+    rewrite.require_successful_requests()
     rewrite.require(all(message._summary == STAGED for message in rewrite.added), "adds a message")
     summaries = [message for message in rewrite.added if not message._archived]
     rewrite.require(len(summaries) <= 1, "has more than one summary")
@@ -165,4 +178,5 @@ def manual_archive_consumption(access: Access, base: Session, staged: Session) -
     rewrite.require_no_archive()
     rewrite.require(not rewrite.edits, "edits a message")
     rewrite.require(len(rewrite.marks) == 1, "does not consume exactly one request")
+    rewrite.require_successful_requests()
     return rewrite.commit()

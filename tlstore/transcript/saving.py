@@ -37,7 +37,7 @@ class Save:
 
     def __init__(self, access: Access, snapshot: Session, *, keep: bool = True, messages: bool = True) -> None:
         self._access, self._snapshot = access, check_snapshot(snapshot)
-        self._keep, self._messages = keep, messages
+        self._keep, self._messages, self._through_port = keep, messages, snapshot._through_port
         self._capture()
 
     def _capture(self) -> None:
@@ -154,12 +154,17 @@ class Save:
         old, ours = scalars_of(self.base.header), self._content.scalars
         if ours == old:
             return {}
-        stored = scalars_of(self._session.header)
+        session = self._session
+        stored, by_runtime = scalars_of(session.header), self._through_port or session.lease is not None
         ours = tuple(self._access.filtered_text(value) if isinstance(value, str) else value for value in ours)
-        merged = merge_scalars(old, ours, stored, self._lost)
+        merged = merge_scalars(
+            old, ours, stored, self._lost, keep_title=by_runtime and bool(session.header.title_by_person)
+        )
         columns = {name: new for name, new, was in zip(SCALARS, merged, stored, strict=True) if new != was}
         if "title" in columns:
-            columns["title_by_person"] = columns["title"] is not None
+            columns["title_by_person"] = columns["title"] is not None and not by_runtime
+        if "status" in columns:
+            session.check_lease(only_if_held=True)
         return columns
 
     def _merge_fields(self, columns: dict[str, Any]) -> Fields:
@@ -176,12 +181,16 @@ class Save:
         if merged is stored:
             return current
         for key in stored.keys() - merged.keys():
-            fields.remove(session.tx, session.header, METADATA, access.filtered_key(key))
+            # A writer with no policy may have stored the key unmasked.
+            for name in {key, access.filtered_key(key)}:
+                fields.remove(session.tx, session.header, METADATA, name)
         changed = {}
         for key, value in merged.items():
             if key not in stored or value is not stored[key]:
                 raw = self._encoded[key] if value is ours[key] else access.encode_under(key, value, "metadata")
                 changed[access.filtered_key(key)] = raw
+                if key not in changed:
+                    fields.remove(session.tx, session.header, METADATA, key)
         session.put_metadata(changed)
         return current | {METADATA: merged}
 
@@ -240,6 +249,7 @@ def finalize(access: Access, snapshot: Session) -> SaveResult:
 
     def body(tx: Tx) -> SaveResult:
         session = job.begin(tx)
+        session.check_lease()
         job.apply()
         holds.settle_status(tx, session.header, None if session.lease is None else session.lease.work)
         return job.publish()

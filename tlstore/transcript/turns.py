@@ -1,6 +1,6 @@
 """Turns and appends."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from tlstore._fastmerge import same
 from tlstore.errors import Conflict, InvalidInput, TurnConflict
@@ -40,7 +40,10 @@ def finalize(
     name = _OUTCOMES.get(outcome) if isinstance(outcome, str) else None
     if name is None:
         raise InvalidInput(f"outcome must be a TurnOutcome, not {shown(outcome)}")
-    entries = encode_messages(items, access.policy if policy is None else tighten(access.policy, policy))
+    policy = access.policy if policy is None else tighten(access.policy, policy)
+    if type(items) is not list and isinstance(items, Iterator):
+        items = list(items)
+    entries = encode_messages(items, policy)
 
     def body(session: SessionTx) -> TurnCommit:
         tx, header = session.tx, session.header
@@ -48,7 +51,9 @@ def finalize(
         if earlier is not None:
             if earlier.outcome != name:
                 raise drafts.turn_ended(header, turn_id, earlier.outcome)
-            if turns.digest_of(tx, header, earlier) != _digest(entries):
+            # A writer with no policy may have made the first commit.
+            stored = turns.digest_of(tx, header, earlier)
+            if stored != _digest(entries) and stored != _digest(encode_messages(items, None)):
                 raise TurnConflict(
                     f"turn {turn_id!r} of session {header.id!r} was committed with other messages; "
                     "get_turn returns them"
@@ -86,7 +91,7 @@ def _split_stored(tx: Tx, header: Header, entries: list[Encoded]) -> tuple[list[
                 raise InvalidInput(f"the message id {message.id!r} is repeated in the turn")
             seen.add(message.id)
             if (stored := messages.find(tx, header, message.id)) is not None:
-                if not same(shared_body(stored), body):
+                if not any(same(shared_body(stored), mine) for mine in (body, shared_body(message))):
                     raise Conflict(f"session {header.id!r} already has another message with the id {message.id!r}")
                 adopted.add(message.id)
                 continue
@@ -120,15 +125,11 @@ def abort(access: Access, known: Header, turn_id: str, reason: str) -> None:
     return access.write_session(known, body)
 
 
-def _finished(tx: Tx, header: Header, turn_id: str) -> turns.StoredTurn | None:
-    turn = turns.find(tx, header, check_id(turn_id, "turn id"))
-    return None if turn is None or turn.outcome in (ABORTED, REWOUND) else turn
-
-
 def get(access: Access, known: Header, turn_id: str) -> Turn | None:
     def body(session: SessionTx) -> Turn | None:
         tx, header = session.tx, session.header
-        if (turn := _finished(tx, header, turn_id)) is None:
+        turn = turns.find(tx, header, check_id(turn_id, "turn id"))
+        if turn is None or turn.outcome in (ABORTED, REWOUND):
             return None
         return Turn(TurnOutcome(turn.outcome), [message.to_dict() for message in turns.messages_of(tx, header, turn)])
 
@@ -136,8 +137,15 @@ def get(access: Access, known: Header, turn_id: str) -> Turn | None:
 
 
 def entry_ids(access: Access, known: Header, turn_id: str) -> list[str]:
-    turn = access.read_session(known, lambda session: _finished(session.tx, session.header, turn_id))
-    return [] if turn is None else turn.entry_ids or [f"outcome:{turn.outcome}:{turn_id}"]
+    def body(session: SessionTx) -> list[str]:
+        tx, header = session.tx, session.header
+        if (turn := turns.find(tx, header, check_id(turn_id, "turn id"))) is None:
+            return []
+        if turn.outcome in (ABORTED, REWOUND):
+            return [id for id in turn.entry_ids if messages.position_of(tx, header, id)[0] is not None]
+        return turn.entry_ids or [f"outcome:{turn.outcome}:{turn_id}"]
+
+    return access.read_session(known, body)
 
 
 def append(access: Access, known: Header, items: Iterable[MessageLike], expected_head: int | None) -> TurnCommit:

@@ -200,6 +200,7 @@ class TLStoreSaver(BaseCheckpointSaver[str]):
     ) -> Mapping[str, DeltaChannelHistory]:
         """What each `DeltaChannel` replays, which pruning never changes."""
         thread_id, ns, id = _address(config)
+        _several(channels, "channels")
         found = self._read(thread_id, lambda thread: thread.delta_history(ns, id, channels))
         return found or {channel: DeltaChannelHistory(writes=[]) for channel in channels}
 

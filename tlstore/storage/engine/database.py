@@ -86,6 +86,22 @@ class Database:
                 self.cache.clear()
                 raise
 
+    @property
+    def last_revision(self) -> int:
+        """The store's revision after this process's last commit."""
+        return self._writer.last_revision
+
+    def read_unless_locked(self, body: Callable[[Tx], T]) -> T | None:
+        """`read`, or None if it would wait. That is so only in memory, where reads share the writer's connection."""
+        self._connections.check_usable()  # Closing holds the readers' gate.
+        writer = self._writer
+        if self.path != MEMORY or writer.mutex.is_mine():
+            return self.read(body)
+        try:
+            return self.read(body) if writer.mutex.acquire(0) else None
+        finally:
+            complete(writer.end)
+
     def try_read_nowait(self, body: Callable[[Tx], T]) -> T | None:
         """A short `read` for an event loop's own thread. It returns None where it would have to wait, or fails.
 

@@ -39,6 +39,7 @@ class Writer:
         self._wal: Wal | None = None
         self._identity: FileIdentity | None = None
         self.task: object = None  # The task whose `transaction()` block is open. Others on its thread stay out of it.
+        self.last_revision = 0  # The store's revision after this process's last commit.
         self._due: _Hooks = []  # The hooks of the transaction that has just ended, last first.
         # A commit hook may add work here. The same thread does it once the lock is free, so it may write.
         self.afterwards: _Hooks = []
@@ -150,7 +151,7 @@ class Writer:
                 self._wal.may_have_hole = True
             raise failed_commit(error, tx) from error
         self._due, tx.on_commit, tx.on_rollback, tx.writing = tx.on_commit[::-1], [], [], False
-        tx.known_version = tx.connection.data_version()
+        tx.known_version, self.last_revision = tx.connection.data_version(), tx.revision
         if oversized and self._wal is not None:
             self._wal.shrink()
 

@@ -75,7 +75,7 @@ def seal(tx: Tx, header: Header, turn_id: str) -> None:
 
 
 def void_from(tx: Tx, header: Header, position: int, head: int) -> None:
-    """Mark as rewound every turn that has a message at or after a position."""
+    """Mark as rewound every turn that has a message at or after a position. It keeps its earlier entries."""
     low, high = span(header.sid)
     rows = tx.rows("SELECT id, turn_id FROM history WHERE at BETWEEN ? AND ?", low + position, high)
     voided = {turn_id for _, turn_id in rows if turn_id is not None}
@@ -85,7 +85,9 @@ def void_from(tx: Tx, header: Header, position: int, head: int) -> None:
         if not ids.isdisjoint(decoded(entries, f"turn {turn_id!r} of session {header.id!r}")):
             voided.add(turn_id)
     for turn_id in voided:
-        put(tx, header, turn_id, REWOUND, head, [])
+        turn = find(tx, header, turn_id)
+        left = [] if turn is None else [id for id in turn.entry_ids if id not in ids]
+        put(tx, header, turn_id, REWOUND, head, left, turn.digest if turn is not None and left else None)
 
 
 def _fork(_: Table, fork: Fork) -> None:
