@@ -9,6 +9,7 @@ from typing import Literal, Self
 
 from tlstore.errors import InvalidInput, SessionBusy
 from tlstore.execution import Execution
+from tlstore.maintenance import leftovers
 from tlstore.model.limits import check_count, check_seconds
 from tlstore.model.policy import PersistencePolicy, tighten
 from tlstore.model.where import Where
@@ -131,9 +132,16 @@ class SessionRepository(Operations):
         return measure(self._access)
 
     def close(self) -> None:
-        """Wait for a write in progress, and close the file. Later calls raise `InvalidInput`."""
-        self._access.database.close()
-        leases.stop_renewing(self._access.database)
+        """Wait for a write in progress, and close the file. Later calls raise `InvalidInput`.
+
+        Text that was removed from the store leaves the search index and the WAL first.
+        """
+        database = self._access.database
+        try:
+            leftovers.remove_before_close(database)
+        finally:
+            database.close()
+        leases.stop_renewing(database)
 
     def __enter__(self) -> Self:
         return self

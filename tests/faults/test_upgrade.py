@@ -29,6 +29,12 @@ def _a_step_with_a_backfill(monkeypatch):
     monkeypatch.setattr(schema, "LADDER", (*schema.LADDER, ("CREATE TABLE later (x)", backfill)))
 
 
+@pytest.fixture(autouse=True)
+def _the_upgrade_alone(monkeypatch):
+    """A close would go on to drop the old search index, in transactions of its own."""
+    monkeypatch.setattr("tlstore.maintenance.leftovers.remove_before_close", lambda _: None)
+
+
 def dump(path):
     """The format and every row, as SQLite's own reader finds them."""
     with contextlib.closing(sqlite3.connect(path)) as connection:

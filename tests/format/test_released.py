@@ -105,6 +105,9 @@ def test_a_reader_of_an_older_store_follows_its_writers_and_its_upgrade(path):
 
 def test_a_new_sample_uses_every_table_and_has_the_schema_of_an_upgraded_file(path, tmp_path):
     sample.write(path)
+    with tlstore.open(path, require_lease=False) as repo:
+        repo.durable("long").append([{"role": "user", "content": "word " * 10_000}])
+        repo.search("word")
     copy_of(1, tmp_path / "old.db")
     with tlstore.open(tmp_path / "old.db") as repo:
         repo.search("word")  # The index is outside the ladder, and a search brings it to the present version.

@@ -14,10 +14,11 @@ def test_every_maintenance_call_can_be_awaited(path, tmp_path):
             await repo.backup(tmp_path / "copy.db")
             assert await repo.scrub("zqacanary") == (["a"], 1, None)
             assert await repo.delete("b") == (["b"], 1, [], None)
-            assert await repo.prune(keep_last=2) == (["c"], 1, [], None)
+            assert await repo.prune(keep_last=2) == (["a"], 1, [], None)
+            assert await repo.erase("c") == (["c"], 1, [], None)
             assert "transaction" in (await repo.atomically(lambda sync: sync.delete("d"))).residue
             assert b"canary" not in stored_bytes(path)
-            assert (await repo.stats()).sessions == 1
+            assert (await repo.stats()).sessions == 0
             assert await repo.check(rebuild_index=True) == []
 
     asyncio.run(main())

@@ -9,8 +9,7 @@ import pytest
 import tlstore
 from tests.maintenance.files import churn, found, mark, sql, stored_bytes
 from tests.messages import assistant, user
-from tlstore.search import erasing
-from tlstore.search import index as indexing
+from tlstore.search import stale
 
 
 def test_a_deleted_family_leaves_no_byte_and_its_space_is_returned(repo, path):
@@ -68,20 +67,17 @@ def test_no_term_in_the_index_outlives_a_delete(repo, path, seed):
             assert message.id in [hit.entry_id for hit in repo.search(message.text.split()[0], limit=1000)]
 
 
-@pytest.mark.parametrize("known_format", [True, False])
-def test_no_page_of_a_half_merged_index_stays_filed_under_a_deleted_term(repo, path, known_format, monkeypatch):
+def test_no_page_of_a_half_merged_index_stays_filed_under_a_deleted_term(repo, path, monkeypatch):
     """Neighbouring terms that differ only at the end make a page's key a whole term."""
-    if not known_format:
-        monkeypatch.setattr(erasing, "_KNOWN_FORMATS", ())
-        monkeypatch.delattr(erasing, "_first_term")
+    monkeypatch.setattr(stale, "_ERASE_COST", 0)
     repo.durable("kept").append([user(f"w{n}kept") for n in range(1500)])
-    for part in range(2):
-        repo.durable("gone").append(
-            [user(" ".join(f"w{n}zqcanary{part}{end}" for n in range(1500) for end in "abcde"))]
-        )
+    for part in range(4):
+        repo.durable("gone").append([user(" ".join(f"w{n}zqcanary{part}{end}" for n in range(700))) for end in "abcde"])
         repo.search("anything")
-    sql(path, "PRAGMA secure_delete = ON; INSERT INTO search (search, rank) VALUES ('merge', -20)")
+    sql(path, "PRAGMA secure_delete = ON; INSERT INTO search (search, rank) VALUES ('merge', 20)")
+    assert any(b"zqcanary" in key for (key,) in sql(path, "SELECT CAST(term AS BLOB) FROM search_idx"))
     repo.delete("gone")
+    assert repo.stats().search_indexed
     assert b"zqcanary" not in stored_bytes(path)
     assert all(found(repo, f"w{n}kept") == ["kept"] for n in range(1500))
     assert repo.check() == []
@@ -236,39 +232,37 @@ def test_a_readonly_store_only_previews(repo, path):
 
 
 @pytest.mark.parametrize("stop_after", [None, 0, 1, 3])
-@pytest.mark.parametrize("seed", range(2))
-def test_a_large_prune_merges_its_words_out_of_the_index(repo, path, seed, stop_after, monkeypatch):
-    """Searches go on meanwhile, and if the prune is cut short, the next delete finishes its work."""
-    chance, compact, steps = random.Random(seed), erasing.compact, []
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_large_prune_clears_the_index_in_steps(repo, path, in_place, stop_after, monkeypatch):
+    """Others write and search between the steps, and if the prune is cut short, the next delete finishes its work."""
+    chance, write, steps = random.Random(1), stale.write, []
     for _ in range(6):
         for id in ("kept", "old1", "old2"):
             words = (" ".join(f"zq{id}{chance.randrange(10**5)}" for _ in range(20)) for _ in range(40))
             repo.durable(id).append([user(f"shared {text}") for text in words])
         repo.search("shared")
 
-    def meddle(tx):
+    def meddle(*arguments):
         if len(steps) == stop_after:
             raise KeyboardInterrupt
         steps.append(None)
-        if len(steps) < 6:
-            repo.durable(f"new{len(steps)}").append([user("shared zqnew")] * 2)
-            indexing.catch_up(repo._access.database)
-            repo.durable(f"new{len(steps)}").pop()
-        return compact(tx)
+        other.durable("new").append([user("shared zqnew")])
+        assert len(found(reader, "shared", limit=1000)) == 240 + len(steps)
+        return write(*arguments)
 
-    with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
-        patch.setattr(erasing, "_MERGE_PAGES", 2)
-        patch.setattr(erasing, "compact", meddle)
-        patch.setattr(erasing, "_rekey_pages", lambda _, text: "zqold" in text and pytest.fail("erased in place"))
-        assert repo.prune(prefix="old").residue is None
-    if stop_after is not None:
-        assert b"zqold" in stored_bytes(path)
-        assert repo.delete("nobody").residue is None
-    assert b"zqold" not in stored_bytes(path)
-    assert len(found(repo, "shared", limit=1000)) == 240 + min(len(steps), 5)
+    other, reader = tlstore.open(path, timeout=0, durability="process"), tlstore.open(path, readonly=True)
+    with other, reader:
+        with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
+            patch.setattr(stale, "_ALWAYS_IN_PLACE_BYTES", 1 << 30 if in_place else 0)
+            patch.setattr(stale, "write", meddle)
+            assert repo.prune(prefix="old").residue is None
+            assert (len(steps) > 3, repo.stats().search_indexed) == (True, in_place)
+        if stop_after is not None:
+            assert (b"zqold" in stored_bytes(path), repo.check()) == (True, [])
+            assert repo.delete("nobody").residue is None
+        assert b"zqold" not in stored_bytes(path)
+    assert len(found(repo, "shared", limit=1000)) == 240 + len(steps)
     assert repo.check() == []
-    repo.prune(prefix="new")
-    assert b"zqnew" not in stored_bytes(path)
 
 
 def test_a_bad_progress_argument_is_refused_before_anything_is_pruned(repo):

@@ -219,7 +219,7 @@ def test_a_catch_up_that_read_before_a_scrub_does_not_bring_the_text_back(repo, 
         monkeypatch.setattr(index.IndexBatch, "texts", texts)
         # The scrub commits, and the search goes on before the scrub's purge has reached the index.
         with monkeypatch.context() as patch:
-            patch.setattr("tlstore.search.index.remove_deleted_text", lambda *_: None)
+            patch.setattr("tlstore.search.stale.remove_deleted_text", lambda *_, **__: None)
             assert repo.scrub("zqcanary").values == 1
         return texts(batch)
 

@@ -246,9 +246,9 @@ def test_a_large_fork_reads_its_messages_only_when_they_are_used(repo, monkeypat
 
 def test_a_read_only_repository_says_how_to_finish_a_rewind_that_a_crash_cut_short(path, monkeypatch):
     monkeypatch.setattr(rewinding, "_STALLED_SECONDS", 0.05)
-    with tlstore.open(path) as repo, monkeypatch.context() as crash:
+    with monkeypatch.context() as crash, tlstore.open(path) as repo:
         ids = fill(repo)
-        crash.setattr(rewinding, "_finish_if_possible", lambda *_: None)
+        crash.setattr(rewinding, "finish", lambda *_: None)
         assert repo.rewind("big", before=ids[2]) == len(ids) - 2
     with tlstore.open(path, readonly=True) as reader:
         with pytest.raises(tlstore.Timeout, match="open the store for writing"):

@@ -169,7 +169,7 @@ def test_search_follows_edits_insertions_archives_rewinds_and_forks(repo):
 def test_a_new_session_inherits_nothing_from_the_one_whose_number_it_takes(repo, path, monkeypatch):
     repo.durable("a").append([user("old words")])
     repo.search("old")
-    monkeypatch.setattr("tlstore.maintenance.purge.purge", lambda *_, **__: None)  # As if the process died here.
+    monkeypatch.setattr("tlstore.maintenance.delete.purge", lambda *_, **__: None)  # As if the process died here.
     repo.delete("a")
     repo.durable("b").append([user("new words")])
     with tlstore.open(path, readonly=True) as reader:

@@ -1,4 +1,4 @@
-"""Kill writers and cut the power, then audit each store against the record of what was acknowledged."""
+"""Kill writers and cut the power, audit each store against what was acknowledged, and look for removed text."""
 
 import argparse
 import gc
@@ -9,6 +9,7 @@ import time
 from collections import Counter, defaultdict
 
 from tests.faults.children import children
+from tests.maintenance import removals
 from tests.stress import kills, power
 
 _KILLS_PER_STORE = 500
@@ -59,10 +60,22 @@ def _cut_power(total, seed, adapters):
     return faults
 
 
+def _remove_text(total, seed, adapters):
+    faults, checks = [], 0
+    for number in range(total):
+        with tempfile.TemporaryDirectory() as folder:
+            found, count = removals.run(folder, f"{seed}-{number}", steps=150)
+        faults += found
+        checks += count
+    print(f"runs of writes and removals: {total:,}, with {checks:,} scans of the files")
+    return faults
+
+
 def main(arguments=None):
     parser = argparse.ArgumentParser(prog="python -m tests.stress", description=__doc__)
     parser.add_argument("--kills", type=int, default=2000, help="writers to kill (default: %(default)s)")
     parser.add_argument("--images", type=int, default=10_000, help="power-loss images (default: %(default)s)")
+    parser.add_argument("--removals", type=int, default=300, help="runs that remove text (default: %(default)s)")
     parser.add_argument("--seed", default="1", help="fixes the random choices, but not the processes' timing")
     options = parser.parse_args(arguments)
 
@@ -71,7 +84,7 @@ def main(arguments=None):
     # Otherwise each worker's first collection would copy the frameworks' share of the heap.
     gc.freeze()
     faults = []
-    for phase, total in ((_kill, options.kills), (_cut_power, options.images)):
+    for phase, total in ((_kill, options.kills), (_cut_power, options.images), (_remove_text, options.removals)):
         start = time.monotonic()
         faults += phase(total, options.seed, ADAPTERS)
         print(f"took {time.monotonic() - start:.0f} s\n", flush=True)

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stress run 
 
 def test_a_small_run_finds_no_fault():
     command = [sys.executable, "-m", "tests.stress", "--kills", "30", "--images", "60", "--seed", "7"]
+    command += ["--removals", "1"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.endswith("faults: 0\n")

@@ -3,7 +3,7 @@
 import os
 
 from tlstore.errors import Conflict, InvalidInput, NotFound, StorageError
-from tlstore.search import table
+from tlstore.maintenance import leftovers
 from tlstore.storage import inventory
 from tlstore.storage.engine import files
 from tlstore.storage.engine.opening import file_name
@@ -46,9 +46,9 @@ def backup(access: Access, path: str | os.PathLike[str]) -> None:
 
 
 def copy_into(access: Access, path: str) -> None:
-    """Fill an empty file with a backup. The search index is left out, since it can hold text that has been removed."""
+    """Fill an empty file with a backup. Text that has been removed is left out, and so is the search index."""
     access.read(lambda tx: inventory.copy_to(tx, path))
-    inventory.finish_backup(path, table.drop)
+    inventory.finish_backup(path, leftovers.remove_from_copy)
 
 
 def _publish(partial: str, name: str) -> None:

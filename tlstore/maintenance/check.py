@@ -10,7 +10,7 @@ from tlstore.model import control
 from tlstore.model.header import Header
 from tlstore.results import Problem, Progress
 from tlstore.search import audit as search_audit
-from tlstore.search import index
+from tlstore.search import index, stale
 from tlstore.search import table as search_table
 from tlstore.storage import audit
 from tlstore.storage.engine.connection import DamageError, Tx
@@ -25,7 +25,7 @@ _Findings = Iterator[tuple[str, str]]
 
 def check(access: Access, rebuild_index: bool, progress: Progress | None) -> list[Problem]:
     if rebuild_index:
-        access.write(search_table.drop)
+        stale.drop(access.database)
         index.catch_up(access.database)
     problems: list[Problem] = []
 

@@ -4,14 +4,13 @@ import time
 from functools import partial
 
 from tlstore.errors import Error
-from tlstore.search import index
+from tlstore.maintenance import leftovers
 from tlstore.storage.engine import pages
 from tlstore.storage.engine.database import Database
-from tlstore.transaction import staging
 
 # Between attempts to empty a WAL that a reader is using, other writers get the lock.
 _PAUSES = (0, 0.002, 0.01, 0.03, 0.06, 0.1)
-_RETRY = "any later delete, prune or scrub removes it"
+_RETRY = "any later delete, prune, erase or scrub removes it"
 _NAMED = 10
 
 
@@ -20,27 +19,22 @@ def listed(places: list[str]) -> str:
     return ", ".join(places[:_NAMED]) + (f" and {len(places) - _NAMED} more" if len(places) > _NAMED else "")
 
 
-def purge(database: Database, *, edits: bool = False) -> str | None:
-    """Take removed text out of the files, now or after the caller's transaction, and return what is left.
-
-    `edits` covers changed messages too.
-    """
+def purge(database: Database) -> str | None:
+    """Take all text removed so far out of the files, now or after the caller's transaction. Returns what is left."""
     if not database.in_transaction():
-        return _purge(database, edits=edits)
-    work = partial(_purge, database, edits=edits)
+        return _purge(database)
 
     def schedule() -> None:
-        if not any(isinstance(other, partial) and other.keywords == work.keywords for other in database.afterwards):
-            database.afterwards.append(work)
+        if not any(isinstance(work, partial) and work.func is _purge for work in database.afterwards):
+            database.afterwards.append(partial(_purge, database))
 
     database.write(lambda tx: tx.on_commit.append(schedule))
     return "the old text stays in the files until this transaction has committed"
 
 
-def _purge(database: Database, *, edits: bool) -> str | None:
+def _purge(database: Database) -> str | None:
     try:
-        staging.sweep(database)
-        index.remove_deleted_text(database, edits)
+        leftovers.remove(database, thorough=True)
         while database.read(pages.free_pages) and database.write(pages.return_space):
             pass
         if not _empty_wal(database):

@@ -48,11 +48,11 @@ def scrub(access: Access, text: str | None, id: str | None, dry_run: bool, progr
                 progress(1, 1)
     except BaseException:
         if job.count and not dry_run:
-            purge(access.database, edits=True)
+            purge(access.database)
         raise
     left = [f"the text {what}: {listed(list(places))}" for what, places in job.left.items()]
     # Even with nothing to mask, an edit or a removal may have left the text in the files.
-    if not dry_run and (residue := purge(access.database, edits=True)):
+    if not dry_run and (residue := purge(access.database)):
         left.append(residue)
     return Scrubbed(list(job.ids), job.count, "; ".join(left) or None)
 

@@ -4,9 +4,9 @@ import time
 
 from tlstore.results import Stats
 from tlstore.scheduling import queue
-from tlstore.search import table
 from tlstore.storage import inventory, schema
 from tlstore.storage.engine.connection import Tx
+from tlstore.storage.tables import search_index
 from tlstore.transaction.access import Access
 
 
@@ -16,7 +16,7 @@ def measure(access: Access) -> Stats:
     def body(tx: Tx) -> Stats:
         counts = inventory.counts(tx, *queue.count_leased_and_ready(tx, time.time()))
         return Stats._make(
-            (*counts, cache.size, cache.capacity, table.exists(tx), schema.version_of(tx.original(), tx.path))
+            (*counts, cache.size, cache.capacity, search_index.exists(tx), schema.version_of(tx.original(), tx.path))
         )
 
     return access.read(body)

@@ -3,7 +3,8 @@
 from contextlib import suppress
 
 from tlstore.results import Problem
-from tlstore.search import index, table
+from tlstore.search import long_text, table
+from tlstore.search.text import indexed_text
 from tlstore.storage import audit
 from tlstore.storage.engine.connection import DAMAGE, LATEST_REVISION, Tx
 from tlstore.storage.tables.keys import sql_position, sql_sid
@@ -48,4 +49,4 @@ def file_integrity(tx: Tx) -> list[Problem]:
 
 
 def is_misindexed(tx: Tx, at: int, raw: bytes) -> bool:
-    return table.text_at(tx, at) != index.indexed_text(raw) and table.is_current(tx, at)
+    return table.entry_at(tx, at) != long_text.entry(at, indexed_text(raw)) and table.is_current(tx, at)

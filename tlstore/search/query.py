@@ -1,6 +1,8 @@
 """Finding messages by their words."""
 
+from collections.abc import Iterator
 from functools import partial
+from itertools import chain, islice
 
 from tlstore.errors import StorageError, Timeout
 from tlstore.model.header import Header
@@ -8,7 +10,7 @@ from tlstore.model.limits import LARGEST_INTEGER, check_count, check_id, check_t
 from tlstore.model.message import shared_body
 from tlstore.model.redaction import redact_text
 from tlstore.results import SearchHit
-from tlstore.search import index, table, text
+from tlstore.search import index, long_text, table, text
 from tlstore.search.punctuation import Literals
 from tlstore.search.table import Mark
 from tlstore.storage.engine.connection import DamageError, Tx, scratch
@@ -57,18 +59,28 @@ class _Search:
 
     def best_of(self, texts: dict[int, str]) -> list[int]:
         with scratch(table.CREATE_FTS) as tx:
-            table.add(tx, list(texts.items()))
+            table.add_texts(tx, list(texts.items()))
             return self.matches(tx, None, self.limit)
 
     def indexed(self, tx: Tx) -> list[int]:
         """The index's best matches, leaving out what has changed since it was written."""
         header, count = self.session(tx), self.limit
+        sid = None if header is None else header.sid
         while True:
-            found = self.matches(tx, None if header is None else header.sid, count)
+            found = self.matches(tx, sid, count)
             current = [at for at in found if table.is_current(tx, at)]
             if len(current) >= self.limit or len(found) < count:
-                return current[: self.limit]
+                return list(islice(chain(current, self.long_matches(tx, sid, current)), self.limit))
             count = min(count * 4, LARGEST_INTEGER)
+
+    def long_matches(self, tx: Tx, sid: int | None, known: list[int]) -> Iterator[int]:
+        """The messages that match only with the part that is not indexed. Their length would rank them last."""
+        for at in long_text.candidates(tx, self.phrases, sid, punctuated=bool(self.literals)):
+            if at in known or not table.is_current(tx, at):
+                continue
+            whole = {key: text.indexed_text(raw) for key, raw in messages.bodies(tx, at - 1, at)}
+            matched = [key for key in whole if long_text.has_phrases(tx, whole[key], self.phrases)]
+            yield from self.literals.best(matched, whole.__getitem__, 1)
 
     def without_writing(self, revision: int | None) -> list[SearchHit]:
         """Read what an index at `revision` lacks, or everything, a batch at a time, keeping the best matches."""
@@ -99,7 +111,7 @@ class _Search:
             found = self.indexed(tx) if revision else []
             if best:
                 now = (row for at in {*found, *best} for row in messages.bodies(tx, at - 1, at))
-                found = self.best_of({at: index.indexed_text(raw) for at, raw in now})
+                found = self.best_of({at: text.indexed_text(raw) for at, raw in now})
             return self.hits(tx, found)
 
         return self.access.read(finish)

@@ -1,27 +1,32 @@
 """The index's tables: the FTS5 table of message text, a mark for each session, and the state of the whole."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
+from tlstore.model.limits import LARGEST_INTEGER
 from tlstore.storage.engine import restores
-from tlstore.storage.engine.connection import DamageError, Tx
+from tlstore.storage.engine.connection import DAMAGE, DamageError, Tx
 from tlstore.storage.tables.keys import at_of, span, sql_position, sql_sid
 from tlstore.storage.tables.messages import BATCH_ROWS
-from tlstore.storage.tables.search_index import TABLES
+from tlstore.storage.tables.search_index import TABLES, exists
 
 # Raise this when the tables or the indexed text change. An index of another version is rebuilt.
-_VERSION = 2
+_VERSION = 3
 _TOKENIZER = "unicode61", "remove_diacritics", "0", "categories", "L* N* M* Co So"
 # The table keeps its own copy of the text, because erasing a row's terms takes the text that they came from.
 CREATE_FTS = f'CREATE VIRTUAL TABLE search USING fts5(text, tokenize = "{" ".join(map(repr, _TOKENIZER))}")'
+_MARKS = "search_marks (sid INTEGER PRIMARY KEY, born INTEGER, head INTEGER, edit INTEGER, position INTEGER)"
 CREATE = f"""
 {CREATE_FTS};
 INSERT INTO search (search, rank) VALUES ('secure-delete', 1);
-CREATE TABLE search_marks (sid INTEGER PRIMARY KEY, born INTEGER, head INTEGER, edit INTEGER, position INTEGER);
-CREATE TABLE search_state (version INTEGER, revision INTEGER, erased_rows INTEGER, merge_state TEXT);
-INSERT INTO search_state VALUES ({_VERSION}, 0, 0, 'clean')
+CREATE VIRTUAL TABLE search_terms USING fts5vocab(search, instance);
+CREATE TABLE search_filters (id INTEGER PRIMARY KEY, bits BLOB);
+CREATE TABLE {_MARKS};
+CREATE TABLE search_state (version INTEGER, revision INTEGER, cleaned INTEGER, must_merge INTEGER);
+INSERT INTO search_state VALUES ({_VERSION}, 0, 0, 0)
 """
-# 0.1.0 leaves `search_state` behind when it drops an index, so that table alone is no sign of one.
-_EXISTS = f"SELECT 1 FROM sqlite_schema WHERE name IN {TABLES!r}"
+_FILTERS_PAGE = 64
 _EDITS = "FROM edits INDEXED BY edits_by_revision WHERE sid = ?"
 
 
@@ -34,14 +39,17 @@ class Mark(NamedTuple):
     position: int
 
 
-def exists(tx: Tx) -> bool:
-    """Whether there is an index, of any version and in any state."""
-    return tx.value(_EXISTS) is not None
+class Entry(NamedTuple):
+    """What the index holds of a message. `bits` is the filter of one whose `text` is only its start."""
+
+    at: int
+    text: str
+    bits: bytes | None
 
 
 def revision(tx: Tx) -> int | None:
     """The revision up to which every change is indexed, or None if there is no index of this version."""
-    if not exists(tx) or mark_of(tx, 0) is not None:  # Version 1 kept its state in a mark for sid 0.
+    if not exists(tx) or is_retired(tx):
         return None
     marks_intact = "EXISTS (SELECT 1 FROM search_marks) OR NOT EXISTS (SELECT 1 FROM search_docsize)"
     version, reached = tx.row(f"SELECT version, revision FROM search_state WHERE {marks_intact}") or (None, None)
@@ -58,23 +66,45 @@ def advance(tx: Tx, to: int) -> None:
     tx.run("UPDATE search_state SET revision = ?1 WHERE revision < ?1", to)
 
 
+def cleaned(tx: Tx) -> int:
+    """The revision up to which the text that messages lost has been erased."""
+    return int(tx.value("SELECT CAST(cleaned AS INTEGER) FROM search_state") or 0)
+
+
+def set_cleaned(tx: Tx, to: int) -> None:
+    tx.run("UPDATE search_state SET cleaned = ?1 WHERE cleaned < ?1", to)
+
+
 def create(tx: Tx) -> None:
-    """Make an empty index, unless there is one of this version."""
-    if revision(tx) is None:
-        drop(tx)
-        tx.rows(CREATE)
+    """Make an empty index, unless there is one."""
+    if not exists(tx):
+        tx.rows(f"DROP TABLE IF EXISTS search_state; {CREATE}")
         restores.record_schema_version(tx)
 
 
-def drop(tx: Tx) -> None:
-    """Remove the index in any state. `DROP TABLE` would refuse an FTS5 table that it cannot open."""
+def is_retired(tx: Tx) -> bool:
+    """Whether the index is only waiting to be dropped. A mark for sid 0 says so, and version 1 always has one."""
+    return mark_of(tx, 0) is not None
+
+
+def retire(tx: Tx) -> None:
+    """Put the index out of use, leaving plain tables. `DROP TABLE` would refuse an FTS5 table that it cannot open."""
     try:
-        tx.rows("PRAGMA writable_schema = ON; DELETE FROM sqlite_schema WHERE name = 'search'")
+        tx.rows("PRAGMA writable_schema = ON; DELETE FROM sqlite_schema WHERE name IN ('search', 'search_terms')")
     finally:
         tx.rows("PRAGMA writable_schema = RESET")
-    # Creating a table makes every connection reread the schema, even if none is left to drop.
-    tx.rows("CREATE TABLE IF NOT EXISTS search_marks (sid)")
-    for name in (*TABLES, "search_state"):
+    # Creating and dropping a table makes every connection reread the schema.
+    tx.rows("CREATE TABLE IF NOT EXISTS search_state (version); DROP TABLE search_state")
+    tx.rows(f"CREATE TABLE IF NOT EXISTS {_MARKS}")
+    with suppress(*DAMAGE):  # `drop` needs no mark.
+        tx.run("INSERT OR IGNORE INTO search_marks (sid) VALUES (0)")
+    restores.record_schema_version(tx)
+
+
+def drop(tx: Tx) -> None:
+    """Remove the index in any state, all at once."""
+    retire(tx)
+    for name in TABLES:
         tx.rows(f"DROP TABLE IF EXISTS {name}")
     restores.record_schema_version(tx)
 
@@ -121,8 +151,30 @@ def text_at(tx: Tx, at: int) -> str:
     return str(tx.value("SELECT c0 FROM search_content WHERE id = ?", at) or "")
 
 
-def add(tx: Tx, texts: list[tuple[int, str]]) -> None:
+def entry_at(tx: Tx, at: int) -> Entry:
+    return Entry(at, text_at(tx, at), tx.value("SELECT bits FROM search_filters WHERE id = ?", at))
+
+
+def add_texts(tx: Tx, texts: list[tuple[int, str]]) -> None:
     tx.run_many("INSERT INTO search (rowid, text) VALUES (?, ?)", [row for row in sorted(texts) if row[1]])
+
+
+def add(tx: Tx, entries: list[Entry]) -> None:
+    add_texts(tx, [(at, text) for at, text, _ in entries])
+    tx.run_many("INSERT INTO search_filters VALUES (?, ?)", [(at, bits) for at, _, bits in entries if bits])
+
+
+def has_filters(tx: Tx) -> bool:
+    return tx.value("SELECT 1 FROM search_filters LIMIT 1") is not None
+
+
+def filters(tx: Tx, sid: int | None) -> Iterator[tuple[int, bytes]]:
+    """The filters of one session or of all, by falling key."""
+    low, high = (0, LARGEST_INTEGER) if sid is None else span(sid)
+    sql = "SELECT id, CAST(bits AS BLOB) FROM search_filters WHERE id BETWEEN ? AND ? ORDER BY id DESC LIMIT ?"
+    while rows := tx.rows(sql, low, high, _FILTERS_PAGE):
+        yield from rows
+        high = rows[-1][0] - 1
 
 
 def tokens(tx: Tx, text: str) -> list[str]:

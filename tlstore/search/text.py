@@ -6,6 +6,7 @@ from bisect import bisect_left
 from typing import Any
 
 from tlstore.model import dialects
+from tlstore.model.codec import decode
 from tlstore.model.redaction import redact, redact_text
 
 # Accents, Hebrew and Arabic vowel points, and variation selectors.
@@ -27,6 +28,15 @@ def visible_text(body: dict[str, Any]) -> str:
         masked = redact(body)
         text = text if masked is body else dialects.searchable(masked)
     return redact_text(text)
+
+
+def indexed_text(raw: bytes) -> str:
+    """The folded text of a stored body. A damaged one has none, so that it hides no other message."""
+    try:
+        body = decode(raw)
+    except (ValueError, TypeError, RecursionError):
+        return ""
+    return fold(visible_text(body)) if isinstance(body, dict) else ""
 
 
 def fold(text: str) -> str:

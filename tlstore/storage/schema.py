@@ -77,6 +77,7 @@ INSERT INTO lease_holders SELECT 0, 0, '', 0, due_at FROM sessions WHERE run_id 
 UPDATE sessions SET holder = 0, due_at = NULL WHERE run_id NOT NULL;
 
 ALTER TABLE sessions ADD COLUMN rewinding INTEGER NOT NULL DEFAULT 0;
+CREATE INDEX sessions_rewinding ON sessions (rewinding) WHERE rewinding > 0;
 CREATE TABLE detached (
     sid INTEGER PRIMARY KEY, token INTEGER, touched_at REAL, source_id TEXT, source_uuid TEXT, source_epoch INTEGER
 );

@@ -78,16 +78,18 @@ def _unfinished(known: Header, tx: Tx) -> Header | None:
     return header if header is not None and header.born == known.born and header.rewinding else None
 
 
+def advance(known: Header, tx: Tx) -> bool:
+    """Take the next step of a session's rewind, if it has one, and return whether there are more."""
+    if (header := _unfinished(known, tx)) is not None:
+        with sessions.keeping_age(tx, header):
+            _step(tx, header, header.rewinding)
+    return header is not None and bool(header.rewinding)
+
+
 def finish(database: Database, known: Header) -> None:
     """Return once the session is not being rewound."""
-
-    def advance(tx: Tx) -> bool:
-        if (header := _unfinished(known, tx)) is not None:
-            _step(tx, header, header.rewinding)
-        return header is not None and bool(header.rewinding)
-
     if not database.options.readonly:
-        while database.write(advance):
+        while database.write(partial(advance, known)):
             pass
         return
     revision, since = known.revision, time.monotonic()

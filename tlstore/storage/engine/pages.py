@@ -2,7 +2,7 @@
 
 from tlstore.storage.engine.connection import Tx
 
-_VACUUM_PAGES = 2048
+_VACUUM_PAGES = 512
 # A checkpoint keeps writers out while it waits for readers.
 _READER_WAIT = 0.03
 

@@ -70,6 +70,10 @@ class Writer:
             if checkpoint and self._identity is not None and self._identity.moved():
                 checkpoint = False  # SQLite would delete side files that may be another store's by now.
                 self._rescue_commits(tx, self._identity)
+            elif checkpoint and not self._options.readonly:
+                # While others have the store open, the WAL would keep the pages that held removed text.
+                with contextlib.suppress(*FAILURES):
+                    pages.empty_wal(tx)
         finally:
             try:
                 for handle in (self._wal, self._precheck):

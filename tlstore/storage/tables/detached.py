@@ -47,6 +47,10 @@ def abandon(tx: Tx, token: int) -> None:
     tx.run("UPDATE detached SET token = NULL WHERE token = ?", token)
 
 
+def abandon_all(tx: Tx) -> None:
+    tx.run("UPDATE detached SET token = NULL")
+
+
 def discard(tx: Tx, sids: list[int]) -> None:
     """Delete the rows of sessions that are gone, or as many as is quick. `sweep` deletes the rest."""
     deadline = monotonic() + _SWEEP_SECONDS

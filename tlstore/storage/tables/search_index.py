@@ -1,7 +1,25 @@
 """The search index's entry in the registry. It is derived from the messages, and follows them by itself."""
 
+from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables.registry import Table, register
 
-TABLES = "search", "search_marks", "search_data", "search_idx", "search_content", "search_docsize", "search_config"
+TABLES = (
+    "search",
+    "search_terms",
+    "search_marks",
+    "search_filters",
+    "search_data",
+    "search_idx",
+    "search_content",
+    "search_docsize",
+    "search_config",
+)
+# 0.1.0 leaves `search_state` behind when it drops an index, so that table alone is no sign of one.
+_EXISTS = f"SELECT 1 FROM sqlite_schema WHERE name IN {TABLES!r}"
 
 register(Table("search", owner="store", fork=None, parts=(*TABLES, "search_state")))
+
+
+def exists(tx: Tx) -> bool:
+    """Whether there is an index, of any version and in any state."""
+    return tx.value(_EXISTS) is not None

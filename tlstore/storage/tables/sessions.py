@@ -127,6 +127,10 @@ def after_sid(tx: Tx, sid: int) -> Header | None:
     return None if row is None else Header(row)
 
 
+def being_rewound(tx: Tx) -> list[Header]:
+    return [Header(row) for row in tx.rows(f"{_SELECT} WHERE rewinding > 0")]
+
+
 def changed_after(tx: Tx, after: int) -> Iterator[Header]:
     """Sessions by rising revision."""
     sql = f"{_SELECT} WHERE revision > ? ORDER BY revision LIMIT 16"

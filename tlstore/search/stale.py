@@ -1,0 +1,138 @@
+"""Finding the index's rows whose message has been edited or removed, and erasing them in short transactions."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+from tlstore.search import erasing, long_text, table, text
+from tlstore.storage.engine.connection import DamageError, Tx
+from tlstore.storage.engine.database import Database
+from tlstore.storage.tables import messages, search_index, sessions
+from tlstore.storage.tables.keys import span, sql_position
+
+T = TypeVar("T")
+
+# What one transaction erases. Erasing is much slower than adding.
+_BATCH_ROWS = 100
+_BATCH_BYTES = 4 << 10
+# Erasing a row costs about as much as indexing this many anew.
+_ERASE_COST = 40
+_ALWAYS_IN_PLACE_BYTES = 256 << 10
+# With nothing to erase, a look through fewer revisions than this is cheaper to repeat than to record.
+_WORTH_RECORDING = 1000
+
+_ORPHANS = "SELECT sid FROM search_marks m WHERE born IS NOT (SELECT born FROM sessions WHERE sid = m.sid)"
+_ROWS_BETWEEN = (
+    "SELECT id, octet_length(c0) FROM search_content WHERE id BETWEEN ?1 AND ?2 "
+    "UNION ALL SELECT id, length(bits) FROM search_filters WHERE id BETWEEN ?1 AND ?2"
+)
+_UNSEEN_EDITS = (
+    "SELECT at FROM sessions s INDEXED BY sessions_by_revision CROSS JOIN search_marks m USING (sid, born) "
+    "CROSS JOIN edits e INDEXED BY edits_by_revision ON e.sid = s.sid AND e.revision >= max(m.head, ?2 + 1) "
+    f"WHERE s.revision > max(?1, ?2) AND (e.revision, {sql_position()}) > (m.head, m.edit) "
+    f"AND {sql_position()} <= m.position"
+)
+
+
+class _Stale(NamedTuple):
+    """As of `revision`: the stale rows with their sizes, and the deleted sessions that still have a mark."""
+
+    revision: int
+    rows: dict[int, int]
+    orphans: list[int]
+    must_merge: bool
+    worth_recording: bool
+
+
+def write(database: Database, timeout: float | None, body: Callable[[Tx], T]) -> T:
+    """`Database.write`, with its own bound on the wait for the lock."""
+    with database.transaction(timeout):
+        return database.write(body)
+
+
+def _find(thorough: bool, tx: Tx) -> _Stale | None:
+    """None if the index is not of this version."""
+    if (indexed := table.revision(tx)) is None:
+        return None
+    latest, cleaned = sessions.latest_revision(tx), table.cleaned(tx)
+    deleted = tx.value("SELECT 1 FROM deletions WHERE revision > ? LIMIT 1", cleaned) is not None
+    orphans = [sid for (sid,) in tx.rows(_ORPHANS)] if deleted or thorough else []
+    rows = [row for sid in orphans for row in tx.rows(_ROWS_BETWEEN, *span(sid))]
+    for (at,) in (edits := tx.rows(_UNSEEN_EDITS, indexed, cleaned)):
+        if (held := tx.rows(_ROWS_BETWEEN, at, at)) and not _has_same_text(tx, at):
+            rows += held
+    sizes: dict[int, int] = {}
+    for at, size in rows:
+        sizes[at] = sizes.get(at, 0) + (size or 0)
+    worth_recording = deleted or bool(edits) or latest - max(indexed, cleaned) > _WORTH_RECORDING
+    return _Stale(latest, sizes, orphans, erasing.must_merge(tx), worth_recording)
+
+
+def _has_same_text(tx: Tx, at: int) -> bool:
+    """Archiving a message is an edit too."""
+    now = messages.bodies(tx, at - 1, at)
+    return bool(now) and long_text.entry(at, text.indexed_text(now[0][1])) == table.entry_at(tx, at)
+
+
+def _is_quicker_to_rebuild(rows: dict[int, int], tx: Tx) -> bool:
+    enough = "SELECT 1 FROM search_docsize LIMIT 1 OFFSET ?"
+    return sum(rows.values()) > _ALWAYS_IN_PLACE_BYTES and tx.value(enough, len(rows) * _ERASE_COST) is None
+
+
+def erase_stale(database: Database, timeout: float | None = None, *, thorough: bool) -> None:
+    """Leave no text in the index that the messages have lost, without indexing any new one.
+
+    An index of another version is dropped, and so is one that is quicker to rebuild. Without `thorough`, deleted
+    sessions are looked for only if the change feed has one. `timeout` bounds each wait for the lock.
+    """
+    if not database.read(search_index.exists):
+        return
+    stale = database.read(partial(_find, thorough))
+    if stale is None or (stale.rows and database.read(partial(_is_quicker_to_rebuild, stale.rows))):
+        drop(database, timeout)
+        return
+    rows, orphans = sorted(stale.rows.items(), reverse=True), stale.orphans[:]
+
+    def step(tx: Tx) -> bool:
+        """Erase a batch, and return whether there is more. Another process may have got to any row first."""
+        if table.revision(tx) is None:
+            return False
+        ats, size = list[int](), 0
+        while rows and len(ats) < _BATCH_ROWS and size < _BATCH_BYTES:
+            at, length = rows.pop()
+            ats.append(at)
+            size += length
+        erasing.erase(tx, [at for at in ats if not table.is_current(tx, at)])
+        if not rows:
+            done, orphans[:] = orphans[: messages.BATCH_ROWS], orphans[messages.BATCH_ROWS :]
+            for sid in done:
+                if tx.value(f"{_ORPHANS} AND sid = ?", sid) is not None and not tx.row(_ROWS_BETWEEN, *span(sid)):
+                    tx.run("DELETE FROM search_marks WHERE sid = ?", sid)
+            if not orphans:
+                table.set_cleaned(tx, stale.revision)
+        return bool(rows or orphans) or erasing.merge_some(tx)
+
+    more = bool(rows or orphans or stale.must_merge or stale.worth_recording)
+    while more:
+        more = write(database, timeout, step)
+    # Another process is dropping the index, or died doing so.
+    if (stale.rows or stale.must_merge) and database.read(lambda tx: search_index.exists(tx) and table.is_retired(tx)):
+        drop(database, timeout)
+
+
+def drop(database: Database, timeout: float | None = None) -> None:
+    """Remove the index in any state, in short transactions. No search reads it after the first."""
+    try:
+        write(database, timeout, table.retire)
+        while write(database, timeout, erasing.drop_some):
+            pass
+    except DamageError:
+        write(database, timeout, table.drop)
+
+
+def remove_deleted_text(database: Database, *, thorough: bool) -> None:
+    """`erase_stale`, except that a damaged index is dropped. The next search builds a new one."""
+    try:
+        erase_stale(database, thorough=thorough)
+    except DamageError:
+        drop(database)
