@@ -22,6 +22,7 @@ bench: .venv/installed
 stress: .venv/installed
 	.venv/bin/python -m tests.stress $(ARGS)
 	.venv/bin/python -m tests.robustness.churn 1000000
+	.venv/bin/python -m tests.maintenance.every_format
 
 asan: .venv/installed
 	bash .ci/asan

@@ -100,8 +100,9 @@ class SessionRepository(Operations):
     ) -> Scrubbed:
         """Mask every stored credential, or else the exact `text`, in one session or the whole store.
 
-        The old text leaves the files as in `delete`, and each changed session's `context_epoch` advances. Leased
-        sessions, ids and numbers are not changed: `residue` names those that hold the text. Raises `NotFound`.
+        The old text leaves the files as in `delete`, and each changed session's `context_epoch` advances. Media, ids,
+        numbers, leased sessions and a format's own fields are not changed, and signed reasoning that has the text is
+        dropped. `residue` names what may still hold the text. Raises `NotFound`.
         """
         from tlstore.maintenance.scrub import scrub
 

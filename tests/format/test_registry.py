@@ -90,8 +90,8 @@ def test_a_new_table_is_checked(store, path, kind, damage):
     assert (problem.kind, "bookmarks" in problem.detail) == (kind, True)
 
 
-def test_a_key_that_is_set_again_after_a_scrub_replaces_its_masked_self(repo):
+def test_a_credential_key_that_is_set_again_after_a_scrub_replaces_its_masked_self(repo):
     for value in (1, 2):
-        repo.state.set("app", "zqcanary", value)
-        repo.scrub("zqcanary")
-    assert repo.state.items("app") == {f"[REDACTED]#{digest('zqcanary').hex()}": 2}
+        repo.state.set("app", KEY, value)
+        repo.scrub()
+    assert repo.state.items("app") == {f"[REDACTED]#{digest(KEY).hex()}": 2}

@@ -1,5 +1,7 @@
 import json
 import pickle
+import re
+import zlib
 
 import msgspec
 import pytest
@@ -54,13 +56,13 @@ def test_scrub_reaches_every_table_and_leaves_no_byte(repo, path, secret, text):
     assert b"zq7x" not in stored_bytes(path).lower()
     masked, session = f"see {MASK} here", repo.load("a")
     assert (session.title, session.tasks, session.questions[0].answer) == (masked, [masked], masked)
-    key = f"{masked}#{digest(f'see {secret} here').hex()}"
+    (key,) = repo.state.items("app")
+    assert re.fullmatch(re.escape(masked) + "#[0-9a-f]+", key)
     assert session.metadata == {"note": [masked], key: 1, "other": 2}
     assert (session.messages[0].text, session.messages[0].archived) == (masked, True)
     assert repo.durable("a").drafts() == {"t3": masked}
     assert repo.state.items("app") == {key: {"value": masked}}
-    stars = "*" * len(secret.encode())
-    assert msgspec.msgpack.decode(repo.records.get("a", "graph", ["k"])["k"]) == [stars, {"n": 1}, f"see {stars} here"]
+    assert msgspec.msgpack.decode(repo.records.get("a", "graph", ["k"])["k"]) == [MASK, {"n": 1}, masked]
     assert repo.check() == []
     assert repo.scrub(text) == ([], 0, None)
 
@@ -147,7 +149,7 @@ def test_a_credential_that_only_its_key_marks_is_masked_in_a_record(repo):
     )
     repo.scrub()
     stored = msgspec.msgpack.decode(repo.records.get("a", "graph", ["k"])["k"])
-    assert stored == {"password": "*" * 60, "api_key": "*", "country": "fr"}
+    assert stored == {"password": MASK, "api_key": MASK, "country": "fr"}
 
 
 @pytest.mark.parametrize("key", ["db.password", "the_replica_of_the_orders_database_password"])
@@ -157,25 +159,92 @@ def test_a_credential_in_a_record_is_masked_at_any_key_or_value_length(repo, key
     repo.records.put("a", "graph", {"k": msgspec.msgpack.encode([{key: "hunter22" * size}, [key, "hunter22"]])})
     repo.scrub()
     stored = msgspec.msgpack.decode(repo.records.get("a", "graph", ["k"])["k"])
-    assert stored == [{key: "********" * size}, [key, "********"]]
+    assert stored == [{key: MASK}, [key, MASK]]
 
 
-@pytest.mark.parametrize("prefix", [b"", b"\0\0\0\2\xdd\xff\0"])
-def test_a_record_string_that_only_follows_a_secret_name_is_kept(repo, prefix):
+def test_a_record_string_that_only_follows_a_secret_name_is_kept(repo):
     numbers = [0, -1, 200, -200, 1 << 20, 1 << 40, 0.5, None, True, b"\0" * 300]
     value = {"numbers": numbers * 2, "name": "reset_password", "args": {}, "required": ["password", "email"]}
     wrapped = msgspec.msgpack.Ext(5, msgspec.msgpack.encode(value))
-    raw = prefix + msgspec.msgpack.encode([value, wrapped, value]) + b"\0" + msgspec.msgpack.encode(value)
+    raw = msgspec.msgpack.encode([value, wrapped, value])
     repo.create("a")
     repo.records.put("a", "graph", {"k": raw})
     assert repo.scrub() == ([], 0, None)
 
 
-def test_a_credential_under_its_key_in_a_pickle_is_reported(repo):
+@pytest.mark.parametrize("text", [None, "hunter22"])
+@pytest.mark.parametrize("pack", [pickle.dumps, lambda value: zlib.compress(json.dumps(value).encode())])
+def test_a_record_that_cannot_be_opened_stays_whole_and_is_reported(repo, pack, text):
+    raw = pack({"password": "hunter22"})
     repo.create("a")
-    repo.records.put("a", "graph", {"k": pickle.dumps({"password": "hunter22"})})
-    assert "pickled" in repo.scrub().residue
-    assert repo.scrub("hunter22") == (["a"], 1, None)
+    repo.records.put("a", "graph", {"k": raw})
+    assert "compressed, pickled" in repo.scrub(text).residue
+    assert repo.records.get("a", "graph", ["k"]) == {"k": raw}
+
+
+@pytest.mark.parametrize(
+    ("raw", "expected"),
+    [
+        (msgspec.msgpack.encode({"n": 49, "s": "a1"}), msgspec.msgpack.encode({"n": 49, "s": f"a{MASK}"})),
+        (b'{"n": 1, "s": "\\u0031"}', b'{"n": "[REDACTED]", "s": "[REDACTED]"}'),
+        (b"5:pin 1", b"5:pin *"),
+        (b"\x89PNG\r\n\x1a\n1111", b"\x89PNG\r\n\x1a\n1111"),
+    ],
+    ids=["msgpack", "json", "text", "image"],
+)
+def test_a_record_stays_valid_in_its_format(repo, raw, expected):
+    repo.create("a")
+    repo.records.put("a", "graph", {"k": raw})
+    assert (repo.scrub("1").residue is None) == (b"1" not in expected)
+    assert repo.records.get("a", "graph", ["k"]) == {"k": expected}
+
+
+def test_an_installed_adapter_opens_the_records_of_its_own_spaces(repo, path, tmp_path, spawn):
+    (tmp_path / "zipped.py").write_text(
+        "import zlib\n"
+        "class Records:\n"
+        "    def masked(self, space, key, raw, masker, scan):\n"
+        "        return zlib.compress(masker.text(zlib.decompress(raw).decode()).encode())\n"
+    )
+    (info := tmp_path / "zipped-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: zipped\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[tlstore.records]\nzip = zipped:Records\n")
+    repo.create("a")
+    repo.records.put("a", "zip.notes", {"k": zlib.compress(b"I am Bob")})
+    source = (
+        "import sys, tlstore; sys.path.append(sys.argv[2]); assert not tlstore.open(sys.argv[1]).scrub('Bob').residue"
+    )
+    assert spawn(source, path, tmp_path).wait() == 0
+    assert zlib.decompress(repo.records.get("a", "zip.notes", ["k"])["k"]) == b"I am [REDACTED]"
+
+
+def test_nothing_that_a_scrub_leaves_can_confirm_a_guess(repo, path):
+    said, waiting, checkpointed = user("PIN 4821x"), user("again 4821x"), tlstore.Message(user("early 4821x"))
+    repo.create("a", metadata={"4821x": 1})
+    repo.durable("a").commit_turn("t", [said])
+    repo.durable("a").append([checkpointed])
+    repo.durable("a").commit_turn("adopting", [checkpointed])
+    repo.inbox.deliver("a", said, message_id="admitted")
+    with repo.acquire("a", "run") as run:
+        run.inbox.admit(run.load("a"))
+    repo.inbox.deliver("a", waiting, message_id="pending")
+    repo.backup(path.with_name("twin.db"))
+    repo.scrub("4821x")
+    for guess in ("4821x", said, [said], waiting, [checkpointed.to_dict()]):
+        assert digest(guess) not in stored_bytes(path)
+    with tlstore.open(path.with_name("twin.db")) as twin:
+        twin.scrub("4821x")
+        assert twin.load("a").metadata.keys() != repo.load("a").metadata.keys()
+    repo.durable("a").commit_turn("t", [said])
+    repo.inbox.deliver("a", waiting, message_id="pending")
+    assert len(repo.inbox.pending("a")) == 1
+    assert b"4821x" not in stored_bytes(path)
+
+
+def test_a_value_that_masks_would_make_too_large_is_reported(repo):
+    repo.create("a", metadata={"k": "q " * (1 << 20)})
+    assert "size limit" in repo.scrub("q").residue
+    assert repo.check() == []
 
 
 def test_scrub_can_be_narrowed_and_works_where_writers_need_a_lease(repo, path):

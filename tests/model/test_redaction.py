@@ -5,9 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.model.histories import real_histories, seeded, trees
-from tlstore.errors import InvalidInput
-from tlstore.model.codec import digest
-from tlstore.model.redaction import MASK, redact, redact_text, replace_text, split_stream
+from tlstore.model.redaction import MASK, redact, redact_text, split_stream
 
 RANDOM = "Zq7x" * 10
 KEY = "sk-" + "proj-" + RANDOM
@@ -134,18 +132,6 @@ def test_signatures_signed_reasoning_and_media_are_untouched():
 def test_real_transcripts_have_no_false_alarm():
     for history in real_histories():
         assert redact(history) == history
-
-
-def test_a_given_string_is_replaced_in_every_spelling():
-    needle = 'pä"ss/\n'
-    tree = {needle: [f"a {needle} b", json.dumps({"x": needle}), json.dumps(json.dumps(needle))], "n": 1}
-    key = f"{MASK}#{digest(needle).hex()}"
-    expected = {key: [f"a {MASK} b", json.dumps({"x": MASK}), json.dumps(json.dumps(MASK))], "n": 1}
-    assert replace_text(tree, needle) == expected
-    assert replace_text(expected, needle) is expected
-    assert replace_text(expected, "RED") is expected
-    with pytest.raises(InvalidInput):
-        replace_text(tree, "")
 
 
 _fragments = [part for case in CASES for part in case] + list(" \n\"\\:@,'é") + ["password", "://", BEGIN, END]

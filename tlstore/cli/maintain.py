@@ -221,7 +221,7 @@ def scrub(db: str, text: str | None, session: str | None, yes: bool, dry_run: bo
         if done.values and not dry_run and not (yes or confirm("Scrub for good?")):
             return Exit.INCOMPLETE
         # With nothing to rewrite, a scrub still clears what an earlier one had to leave in the files.
-        if not dry_run and (done.values or yes):
+        if not dry_run:
             with progress_bar("Scrubbing") as progress:
                 done = repo.scrub(text, id=session, progress=progress)
     if as_json:

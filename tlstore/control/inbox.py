@@ -2,7 +2,7 @@
 
 from tlstore._fastmerge import same
 from tlstore.errors import Conflict, InvalidInput, NotFound
-from tlstore.model.codec import digest
+from tlstore.model.codec import ERASED_DIGEST, digest
 from tlstore.model.control import GUARDED, held_calls
 from tlstore.model.header import Header
 from tlstore.model.limits import PENDING_INPUTS, check_id, shown
@@ -114,7 +114,7 @@ class Inbox(Handle):
                 if wake:
                     _reopen(session)
                     queue.reschedule(tx, header)
-            elif item.digest not in (fingerprint, unfiltered):
+            elif item.digest not in (fingerprint, unfiltered, ERASED_DIGEST):
                 raise Conflict(f"input {key!r} was delivered to session {id!r} with other content; use a new id")
             return _receipt(header, item)
 

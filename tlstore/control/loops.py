@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from tlstore.control.inbox import require_room
 from tlstore.errors import Conflict, Fenced, InvalidInput, NotFound
-from tlstore.model.codec import digest, encode, freeze
+from tlstore.model.codec import ERASED_DIGEST, digest, encode, freeze
 from tlstore.model.control import GUARDED, Loop
 from tlstore.model.limits import check_count, check_id, shown
 from tlstore.model.session import Session
@@ -131,7 +131,7 @@ class Loops(Handle):
             if session.lease is not None:
                 raise Conflict(f"only its parent may steer session {id!r}, and this run is the session's own")
             if (item := inbox.find(tx, header, LOOP, operation_id)) is not None:
-                if item.digest not in (fingerprint, digest(given)):
+                if item.digest not in (fingerprint, digest(given), ERASED_DIGEST):
                     raise Conflict(f"operation {operation_id!r} of session {id!r} was another command; use a new id")
                 return _outcome(item)
             require_room(tx, header, LOOP)

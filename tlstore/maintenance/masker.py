@@ -1,70 +1,114 @@
-"""What a scrub does to one value, whatever its form."""
+"""What a scrub does to one row, by the kind of content that the registry declares for each column."""
 
-import re
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
 
-from tlstore.model.codec import encode
-from tlstore.model.limits import LARGEST_INTEGER
-from tlstore.model.redaction import escaped_forms, mask_bytes, redact, replace_text
-from tlstore.storage.tables.shapes import Structure
+from tlstore.errors import InvalidInput, StorageError
+from tlstore.model.codec import decode, encode
+from tlstore.model.limits import LARGEST_INTEGER, MESSAGE_BYTES, METADATA_BYTES
+from tlstore.model.record_formats import RecordFormat, format_of
+from tlstore.model.redaction.masker import Left, Masker
+from tlstore.storage.engine.connection import Tx
+from tlstore.storage.tables.registry import RowKey, Table, Values
+from tlstore.storage.tables.shapes import Content, Structure
 
-T = TypeVar("T")
+Scan = Callable[[str], Iterable[bytes]]
 
 
-class Masker:
-    """Masks a given text, or without one every credential. A value with nothing to mask comes back as it is."""
+class RowMasker:
+    """Masks the rows of one table of one session, or of the store."""
 
-    def __init__(self, text: str | None) -> None:
-        self._text = text
-        self._forms = [] if text is None else [form.encode(errors="surrogatepass") for form in escaped_forms(text)]
-        self._is_number = text is not None and not text.strip("0123456789.-+e")
-        # Any way of writing the text in JSON has its longest run of plain characters.
-        self._core = max(re.findall(r"[ !#-.0-\[\]-~]*", text or ""), key=len).encode()
+    def __init__(self, masker: Masker, table: Table) -> None:
+        self._masker, self.table = masker, table
+        self._columns = [name for name, content in table.contents.items() if content is not Content.OWN_JSON]
+        self._formats: dict[Callable[[], RecordFormat], RecordFormat] = {}
 
-    def may_change(self, stored: object) -> bool:
-        """A quick test of a stored value, before it is decoded."""
-        return self._core in stored if isinstance(stored, bytes) else self._core.decode() in str(stored)
+    def candidates(self, tx: Tx, sid: int, after: RowKey | None) -> tuple[list[RowKey], RowKey | None]:
+        """Those of the next few rows that need a closer look, and the last key seen, or None at the end."""
+        page = self.table.contents_page(tx, sid, after, self._columns) if self._columns else []
+        if not page:
+            return [], None
+        masker = self._masker
+        if Content.BYTES in self.table.contents.values():
+            keys = [key for key, _ in page]
+        elif masker.has_text:
+            # Most pages have nothing, and one search of a page is quicker than one of each row.
+            rows = page if masker.may_matter(b"\0".join([raw for _, row in page for raw in row])) else []
+            keys = [key for key, row in rows if any(map(masker.may_matter, row))]
+        elif self._columns == ["body"]:
+            keys = [key for key, (raw,) in page if not self._is_clean(raw)]
+        elif all(self.table.contents[name] is Content.NAME for name in self._columns):
+            keys = [key for key, row in page if masker.holds(b"\n".join(row).decode(errors="replace"))]
+        else:
+            keys = [key for key, _ in page]
+        return keys, page[-1][0]
 
-    def tree(self, value: T) -> T:
-        return redact(value) if self._text is None else replace_text(value, self._text)
-
-    def finds(self, value: object) -> bool:
-        return self.tree(value) is not value
-
-    def in_number(self, value: Any) -> bool:
-        """Whether a tree has the text as part of a number, which no mask can stand in for."""
-        if not self._is_number:
+    def _is_clean(self, body: bytes) -> bool:
+        try:
+            return self._masker.has_no_credential(decode(body))
+        except (ValueError, RecursionError):
             return False
-        if isinstance(value, dict | list):
-            return any(map(self.in_number, value.values() if isinstance(value, dict) else value))
-        return type(value) in (int, float) and (self._text or "").encode() in encode(value, "", LARGEST_INTEGER)
 
-    def user_parts(self, value: Any, user_keys: Structure) -> Any:
+    def changes(self, values: Values, scan: Scan) -> tuple[Values, set[Left]]:
+        """The columns that change, with JSON decoded, and why some text stays. A body of None is to be removed."""
+        masker, table = self._masker, self.table
+        masker.left = []
+        try:
+            old = table.decode(values)
+            new = table.masked(old, partial(self._mask, old, scan))
+        except StorageError:
+            return {}, {Left.DAMAGED}
+        except RecursionError:
+            return {}, {Left.UNREADABLE}
+        changed = {name: value for name, value in new.items() if value is not old[name]}
+        limit = METADATA_BYTES if Content.KEY in table.contents_of(values).values() else MESSAGE_BYTES
+        for name in self._columns:
+            stored: Any = changed.get(name, values[name])
+            if name in changed and name in table.json_columns:
+                stored = encode(stored, name, LARGEST_INTEGER)
+            if name in changed and len(stored) > limit:
+                return {}, {Left.TOO_LARGE}
+            if not masker.left and isinstance(stored, bytes) and masker.is_literally_in(stored):
+                masker.left.append(Left.SYNTAX)
+        return changed, set(masker.left)
+
+    def _mask(self, row: Values, scan: Scan, content: Content | Structure, value: Any) -> Any:
+        if isinstance(content, Structure):
+            return self._structure(value, content)
+        if content is Content.BODY and isinstance(value, dict):
+            masked = self._masker.message(value)
+            # Only a transcript can do without a message.
+            return self._masker.keep(value, Left.SIGNED) if masked is None and "position" not in row else masked
+        if content is Content.BYTES:
+            return self._record(row, value, scan)
+        return self._masker.keep(value) if content is Content.NAME else self._masker.value(value)
+
+    def _structure(self, value: Any, user_keys: Structure) -> Any:
         """One of the store's own structures, with only the user's values in it masked."""
+        masker = self._masker
         if not isinstance(value, dict):
-            return value
+            return masker.keep(value)
         masked = {
-            key: self.tree(item) if key in user_keys else self.user_parts(item, user_keys)
+            masker.keep(key): masker.value(item) if key in user_keys else self._structure(item, user_keys)
             for key, item in value.items()
         }
         return value if all(masked[key] is item for key, item in value.items()) else masked
 
-    def in_names(self, value: Any, user_keys: Structure) -> bool:
-        """Whether one of the store's own structures has the text in a name."""
-        if isinstance(value, dict):
-            return any(self.in_names(item, user_keys) for key, item in value.items() if key not in user_keys)
-        return self.finds(value)
-
-    def binary(self, raw: bytes) -> bytes:
-        """Bytes in any format, masked without changing a length that the format may record."""
-        masked = raw
-        if self._text is not None:
-            for form in self._forms:
-                masked = masked.replace(form, b"*" * len(form))
-        else:
-            masked = mask_bytes.masked(raw)
+    def _record(self, row: Values, raw: bytes, scan: Scan) -> bytes:
+        masker = self._masker
+        try:
+            cls = format_of(row.get("space", ""))
+        except ImportError:
+            masker.left.append(Left.NO_FRAMEWORK)
+            return raw
+        if cls is None:
+            return masker.binary(raw)
+        if cls not in self._formats:
+            self._formats[cls] = cls()
+        try:
+            masked = self._formats[cls].masked(row["space"], row["key"], raw, masker, scan)
+        except (InvalidInput, ValueError) as error:
+            masker.left.append(Left.TOO_LARGE if isinstance(error, InvalidInput) else Left.UNREADABLE)
+            return raw
         return raw if masked == raw else masked
-
-    def may_remain(self, raw: bytes) -> bool:
-        """Whether `binary` may have had to leave a credential."""
-        return self._text is None and mask_bytes.may_hide_credential(raw)

@@ -6,7 +6,8 @@ from functools import partial
 from itertools import groupby, takewhile
 
 from tlstore.maintenance.walk import each_session
-from tlstore.model.redaction import escaped_forms, redact_text
+from tlstore.model.redaction import redact_text
+from tlstore.model.redaction.exact import escaped_forms
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import registry, sessions
 from tlstore.storage.tables.messages import BATCH_BYTES, BATCH_ROWS

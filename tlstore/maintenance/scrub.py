@@ -3,35 +3,31 @@
 Each batch is searched without the write lock. Only rows that hold something are read again and rewritten under it.
 """
 
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from itertools import takewhile
 
-from tlstore.errors import SessionBusy, SessionDeleted, StorageError
-from tlstore.maintenance.masker import Masker
+from tlstore.errors import SessionBusy, SessionDeleted
+from tlstore.maintenance.masker import RowMasker
 from tlstore.maintenance.purge import listed, purge
 from tlstore.maintenance.walk import each_session
+from tlstore.model import dialects
+from tlstore.model.codec import ERASED_DIGEST, digest
 from tlstore.model.header import Header
 from tlstore.model.limits import check_id
-from tlstore.model.message import Message, encode_message
+from tlstore.model.message import Body, Message, encode_message, shared_body
+from tlstore.model.redaction.masker import Left, Masker, without_item_id
 from tlstore.results import Progress, Scrubbed
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables import messages, registry, sessions
+from tlstore.storage.tables import inbox, messages, records, registry, sessions, turns
 from tlstore.storage.tables.keys import position_at
-from tlstore.storage.tables.messages import BATCH_BYTES, BATCH_ROWS
-from tlstore.storage.tables.registry import RowKey, Table, Values, size_of
-from tlstore.storage.tables.shapes import Content, Structure
+from tlstore.storage.tables.registry import RowKey, Table, Values
 from tlstore.transaction import cached
 from tlstore.transaction.access import Access
 from tlstore.transaction.session import SessionTx
 
 # The masked values of the columns that change in each row, with JSON decoded.
 _Changes = dict[RowKey, Values]
-
-_LEASED = "is still in leased sessions, so scrub again when their runs end"
-_NAMES = "is part of an id or a key, which cannot change, in"
-_NUMBERS = "is part of a number in"
-_DAMAGED = "may be in damaged rows (run `tlstore check`) of"
-_PICKLED = "may be in pickled records, under a key such as `password`; scrub that value as the text, in"
 
 
 def scrub(access: Access, text: str | None, id: str | None, dry_run: bool, progress: Progress | None) -> Scrubbed:
@@ -50,7 +46,7 @@ def scrub(access: Access, text: str | None, id: str | None, dry_run: bool, progr
         if job.count and not dry_run:
             purge(access.database)
         raise
-    left = [f"the text {what}: {listed(list(places))}" for what, places in job.left.items()]
+    left = [f"the text {reason.value}: {listed(list(places))}" for reason, places in job.left.items() if places]
     # Even with nothing to mask, an edit or a removal may have left the text in the files.
     if not dry_run and (residue := purge(access.database)):
         left.append(residue)
@@ -64,7 +60,7 @@ class _Scrub:
         self.access, self.masker, self.dry_run = access, masker, dry_run
         self.ids: dict[str, None] = {}
         self.count = 0
-        self.left: dict[str, dict[str, None]] = {}
+        self.left: dict[Left, dict[str, None]] = {}
 
     def store(self, progress: Progress | None) -> None:
         for header in each_session(self.access, progress):
@@ -77,19 +73,23 @@ class _Scrub:
             for table in registry.with_rows():
                 self._table(table, known)
         except SessionBusy:
-            self._leave(_LEASED, repr(self.masker.tree(known.id)))
+            self._leave(Left.LEASED, self._name(known))
         except SessionDeleted:
             pass
+        # A model can only have reasoned about the text in a session that has it.
+        if known.id not in self.ids:
+            self.left.get(Left.REASONING, {}).pop(self._name(known), None)
 
-    def _leave(self, reason: str, place: str) -> None:
+    def _leave(self, reason: Left, place: str) -> None:
         self.left.setdefault(reason, {})[place] = None
 
     def _table(self, table: Table, known: Header | None) -> None:
+        rows = RowMasker(self.masker, table)
         after: RowKey | None = None
         while True:
-            keys, after = self.access.read(partial(self._search, table, known, after))
+            keys, after = self.access.read(partial(self._search, rows, known, after))
             run = self.access.read if self.dry_run else self.access.write
-            if keys and (count := run(partial(self._rewrite, table, known, keys))):
+            if keys and (count := run(partial(self._rewrite, rows, known, keys))):
                 self.count += count
                 if known is not None:
                     self.ids[known.id] = None
@@ -97,26 +97,22 @@ class _Scrub:
                 return
 
     def _search(
-        self, table: Table, known: Header | None, after: RowKey | None, tx: Tx
+        self, rows: RowMasker, known: Header | None, after: RowKey | None, tx: Tx
     ) -> tuple[list[RowKey], RowKey | None]:
-        """The rows of the next batch that have something to mask, and the batch's last key if there may be more."""
+        """The rows of the next batch that have something to mask, and its last key, or None at the end."""
         sid = 0 if known is None else sessions.get_lifetime(tx, known).sid
-        keys, size = list[RowKey](), 0
-        for count, (key, values) in enumerate(table.scan(tx, sid, after), 1):
-            if self._masked_columns(table, known, values):
-                keys.append(key)
-            size += size_of(values)
-            if count >= BATCH_ROWS or size >= BATCH_BYTES:
-                return keys, key
-        return keys, None
+        keys, last = rows.candidates(tx, sid, after)
+        stored = ((key, rows.table.get(tx, sid, key)) for key in keys)
+        return [key for key, values in stored if values and self._changes(rows, known, values, tx)], last
 
-    def _rewrite(self, table: Table, known: Header | None, keys: list[RowKey], tx: Tx) -> int:
+    def _rewrite(self, rows: RowMasker, known: Header | None, keys: list[RowKey], tx: Tx) -> int:
         """Mask rows as they are by now, and return how many values that was."""
         session = None if known is None else SessionTx.get(self.access, tx, known).without_lease()
         if session is not None:
             session.check_lease()
-        rows = ((key, table.get(tx, 0 if known is None else known.sid, key)) for key in keys)
-        changes = {key: new for key, values in rows if values and (new := self._masked_columns(table, known, values))}
+        table = rows.table
+        stored = ((key, table.get(tx, 0 if known is None else known.sid, key)) for key in keys)
+        changes = {key: new for key, values in stored if values and (new := self._changes(rows, known, values, tx))}
         if changes and not self.dry_run:
             if session is None:
                 _write_rows(tx, None, table, changes)
@@ -125,38 +121,46 @@ class _Scrub:
                     _write_session(session, table, changes, first=session.header.id not in self.ids)
         return sum(map(len, changes.values())) if table is sessions.TABLE else len(changes)
 
-    def _masked_columns(self, table: Table, known: Header | None, values: Values) -> Values:
+    def _changes(self, rows: RowMasker, known: Header | None, values: Values, tx: Tx) -> Values:
         """The columns of a row that change. Notes what has to stay."""
-        masker, reasons = self.masker, list[str]()
-        if not any(masker.may_change(values[name]) for name in table.contents):
-            return {}
-        try:
-            old = table.decode(values)
-            new = table.masked(old, partial(self._mask, reasons))
-        except StorageError:
-            old, new, reasons = {}, {}, [_DAMAGED]
-        for reason in reasons:
-            names = {name: masker.tree(value) if isinstance(value, str) else value for name, value in values.items()}
-            self._leave(reason, table.describe(names) if known is None else repr(masker.tree(known.id)))
-        return {name: value for name, value in new.items() if value is not old[name]}
+        changes, reasons = rows.changes(values, partial(_records_in, tx, known))
+        if known is not None and changes.get("body", {}) is None and _is_needed(tx, known, values["position"]):
+            changes, reasons = {}, {Left.SIGNED}
+        for reason in sorted(reasons, key=list(Left).index):
+            self._leave(reason, self._place(rows.table, values) if known is None else self._name(known))
+        return changes
 
-    def _mask(self, reasons: list[str], content: Content | Structure, value: Any) -> Any:
-        masker = self.masker
-        if content is Content.NAME:
-            if masker.finds(value):
-                reasons.append(_NAMES)
-            return value
-        if content is Content.BYTES:
-            if masker.may_remain(value):
-                reasons.append(_PICKLED)
-            return masker.binary(value)
-        if masker.in_number(value):
-            reasons.append(_NUMBERS)
-        if not isinstance(content, Structure):
-            return masker.tree(value)
-        if masker.in_names(value, content):
-            reasons.append(_NAMES)
-        return masker.user_parts(value, content)
+    def _place(self, table: Table, values: Values) -> str:
+        shown = self.masker.shown
+        return table.describe(
+            {name: shown(value) if isinstance(value, str) else value for name, value in values.items()}
+        )
+
+    def _name(self, known: Header) -> str:
+        return repr(self.masker.shown(known.id))
+
+
+def _records_in(tx: Tx, known: Header | None, space: str) -> Iterator[bytes]:
+    cursor = None
+    while known is not None and (page := records.scan(tx, known, space, "", cursor, 64, False)):
+        yield from (raw for _, raw in page)
+        cursor = page[-1][0]
+
+
+def _response_after(tx: Tx, header: Header, position: int) -> list[Message]:
+    """The items that a model gave after a reasoning item, up to its next."""
+
+    def follows(message: Message) -> bool:
+        body = shared_body(message)
+        return dialects.role(body) == "assistant" and body.get("type") != "reasoning"
+
+    return list(takewhile(follows, messages.scan(tx, header, position, page=4)))
+
+
+def _is_needed(tx: Tx, known: Header, position: int) -> bool:
+    """Whether a reasoning item is followed by one that is valid neither without it nor without its own id."""
+    following = _response_after(tx, sessions.get_lifetime(tx, known), position)
+    return any("id" in without_item_id(shared_body(message)) for message in following)
 
 
 def _write_rows(tx: Tx, header: Header | None, table: Table, changes: _Changes) -> None:
@@ -172,11 +176,26 @@ def _write_session(session: SessionTx, table: Table, changes: _Changes, *, first
     if table is sessions.TABLE:
         session.update(**changes[(header.sid,)])
     elif table is messages.TABLE:
-        with session.edit() as editor:
-            for (at,), columns in changes.items():
-                stored = messages.at(tx, header, position_at(at))
-                assert stored is not None
-                masked = Message(columns["body"], id=stored.id)
-                editor.replace(stored, encode_message(masked, f"message {stored.id!r}", None))
+        _write_messages(session, {position_at(at): columns["body"] for (at,), columns in changes.items()})
+    elif table is inbox.TABLE:
+        _write_rows(tx, header, table, {key: columns | {"digest": ERASED_DIGEST} for key, columns in changes.items()})
     else:
         _write_rows(tx, header, table, changes)
+
+
+def _write_messages(session: SessionTx, bodies: dict[int, Body | None]) -> None:
+    """Give the messages at these positions new bodies, or remove them for None."""
+    tx, header = session.tx, session.header
+    for removed in [position for position, body in bodies.items() if body is None]:
+        for message in _response_after(tx, header, removed):
+            bodies[message.position] = without_item_id(bodies.get(message.position) or shared_body(message))
+    stored = [found for position in bodies if (found := messages.at(tx, header, position)) is not None]
+    turns.erase_digests(tx, header, stored)
+    if header.delivered:
+        inbox.erase_digests(tx, header, [digest(shared_body(message)) for message in stored])
+    with session.edit() as editor:
+        for message in stored:
+            if (body := bodies[message.position]) is None:
+                editor.remove(message)
+            else:
+                editor.replace(message, encode_message(Message(body, id=message.id), f"message {message.id!r}", None))

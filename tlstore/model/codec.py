@@ -60,6 +60,10 @@ def digest(tree: object) -> bytes:
     return hashlib.sha256(json.dumps(tree, sort_keys=True).encode()).digest()[:16]
 
 
+# What a scrub leaves of a digest, against which a short text could otherwise be guessed. It matches any retry.
+ERASED_DIGEST = bytes(16)
+
+
 def exact_copy(value: object, limit: int) -> Any:
     """A copy of a value that JSON holds exactly, types included, or else None."""
     try:

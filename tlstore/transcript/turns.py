@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from tlstore._fastmerge import same
 from tlstore.errors import Conflict, InvalidInput, TurnConflict
-from tlstore.model.codec import digest
+from tlstore.model.codec import ERASED_DIGEST, digest
 from tlstore.model.header import Header
 from tlstore.model.limits import MESSAGE_BYTES, check_count, check_id, check_text, shown
 from tlstore.model.message import Body, Encoded, MessageLike, encode_messages, shared_body
@@ -53,7 +53,7 @@ def finalize(
                 raise drafts.turn_ended(header, turn_id, earlier.outcome)
             # A writer with no policy may have made the first commit.
             stored = turns.digest_of(tx, header, earlier)
-            if stored != _digest(entries) and stored != _digest(encode_messages(items, None)):
+            if stored not in (_digest(entries), ERASED_DIGEST) and stored != _digest(encode_messages(items, None)):
                 raise TurnConflict(
                     f"turn {turn_id!r} of session {header.id!r} was committed with other messages; "
                     "get_turn returns them"

@@ -306,7 +306,7 @@ def test_scrub_masks_a_channel_that_is_named_as_a_credential(repo, path, passwor
     assert graph.get_state(on()).values["password"] == password
     repo.scrub()
     assert b"hunter22" not in file_bytes(path)
-    assert graph.get_state(on()).values["password"] == "*" * len(password)
+    assert graph.get_state(on()).values["password"] == "[REDACTED]"
 
 
 @pytest.mark.parametrize("serde", [None, encrypting()], ids=["plain", "encrypted"])

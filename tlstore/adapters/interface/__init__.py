@@ -12,9 +12,11 @@ from tlstore.model.limits import MESSAGE_BYTES, TITLE_CHARACTERS, check_id, chec
 from tlstore.model.message import Body, Encoded, Message, encode_message, shared_body
 from tlstore.model.policy import PersistencePolicy, filter_message
 from tlstore.model.redaction import marks_credential, redact, redact_text
+from tlstore.model.redaction.masker import Embedded, Left, Masker
 
 __all__ = [
-    "MESSAGE_BYTES", "TITLE_CHARACTERS", "Backend", "Body", "Encoded", "Message", "PersistencePolicy", "Store",
+    "MESSAGE_BYTES", "TITLE_CHARACTERS", "Backend", "Body", "Embedded", "Encoded", "Left", "Masker", "Message",
+    "PersistencePolicy", "Store",
     "StoreTx", "StoredSession", "Uncancellable", "check_id", "check_key", "copy_tree", "decode_json", "encode_json",
     "encode_message", "exact_copy", "filter_message", "footprint", "join_key", "marks_credential", "missing_extra",
     "redact", "redact_text", "same", "shared_body", "split_key",

@@ -1,7 +1,7 @@
 """A thread's records: where they are, and their bytes.
 
 A record is a length, a compressed JSON outline, and the serializer's output for the user's values. The outline holds
-only ids, names and numbers. `scrub` masks text in place, so it finds the values and passes over the outline.
+only ids, names and numbers.
 """
 
 import zlib
@@ -48,7 +48,6 @@ def pack(frame: Frame) -> bytes:
     packer = zlib.compressobj(wbits=-12, memLevel=4, zdict=_WORDS)
     sizes = [[kind, len(data)] for kind, data in frame.blobs]
     outline = packer.compress(encode_json([frame.outline, sizes], "checkpoint", MESSAGE_BYTES)) + packer.flush()
-    # The NUL keeps a credential at the edge of one value from running into the next.
     raw = b"\0".join([len(outline).to_bytes(4) + outline, *(data for _, data in frame.blobs)])
     if len(raw) > MESSAGE_BYTES:
         raise InvalidInput(f"a value in the graph's state is larger than {MESSAGE_BYTES:,} bytes; keep it in a file")

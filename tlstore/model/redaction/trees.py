@@ -1,12 +1,10 @@
-"""Mask credentials, or a given string, in JSON trees."""
+"""Mask credentials in JSON trees."""
 
-import json
 import re
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar, cast
 
-from tlstore.errors import InvalidInput
 from tlstore.model.codec import digest
 from tlstore.model.dialects import opaque_keys
 from tlstore.model.redaction.formats import SECRET_NAMES
@@ -81,29 +79,3 @@ def _rewrite(value: Any, edit: Callable[[str], str], *, by_key: bool) -> Any:
         changed = changed or new is not item or name is not key
         edited[name] = new
     return edited if changed else value
-
-
-def escaped_forms(secret: str) -> list[str]:
-    """Every way that stored JSON may spell a text, longest first. Raises `InvalidInput` if it is empty."""
-    if not isinstance(secret, str) or not secret:
-        raise InvalidInput("the text to remove must be a non-empty string")
-    forms = {secret}
-    for _ in range(2):  # tool arguments are JSON in a string, and may hold JSON in a string themselves
-        escaped = {json.dumps(form, ensure_ascii=plain)[1:-1] for form in forms for plain in (True, False)}
-        forms |= escaped | {form.replace("/", r"\/") for form in escaped}
-    return sorted(forms, key=lambda form: (-len(form), form))
-
-
-def replace_text(value: _T, needle: str) -> _T:
-    """A JSON tree with each of the `escaped_forms` of `needle` masked; the same object if it has none."""
-    forms = escaped_forms(needle)
-    # Matching the mask as well keeps a needle such as "RED" out of earlier masks.
-    pattern = "|".join(map(re.escape, sorted({*forms, MASK}, key=lambda form: (-len(form), form))))
-
-    def edit(text: str) -> str:
-        if not any(form in text for form in forms):
-            return text
-        masked = re.sub(pattern, MASK, text)
-        return text if masked == text else masked
-
-    return cast(_T, _rewrite(value, edit, by_key=False))

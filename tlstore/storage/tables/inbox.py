@@ -3,11 +3,12 @@
 from typing import Any, Literal, NamedTuple
 
 from tlstore.errors import InvalidInput
+from tlstore.model.codec import ERASED_DIGEST
 from tlstore.model.control import Loop
 from tlstore.model.header import Header
 from tlstore.storage.engine.connection import Tx, decoded
 from tlstore.storage.tables import sessions
-from tlstore.storage.tables.keys import at_of, sql_position
+from tlstore.storage.tables.keys import at_of, span, sql_position
 from tlstore.storage.tables.registry import Contents, Table, Values, register
 from tlstore.storage.tables.shapes import Content, MessageBody, Name, Position, Row, Structure, Time, conform, object_of
 
@@ -80,6 +81,12 @@ class Item(NamedTuple):
 def find(tx: Tx, header: Header, kind: str, id: str) -> Item | None:
     row = tx.row(f"SELECT {_COLUMNS} FROM inbox WHERE sid = ? AND kind = ? AND id = ?", header.sid, kind, id)
     return None if row is None else Item(*row)
+
+
+def erase_digests(tx: Tx, header: Header, digests: list[bytes]) -> None:
+    """Forget the content of the items that have these digests."""
+    sql = f"UPDATE inbox SET digest = ? WHERE at BETWEEN ? AND ? AND digest IN ({', '.join('?' * len(digests))})"
+    tx.run(sql, ERASED_DIGEST, *span(header.sid), *digests)
 
 
 def add(tx: Tx, header: Header, kind: str, id: str, wake: bool, digest: bytes, raw: bytes) -> Item:

@@ -153,17 +153,29 @@ class Table:
     def scan(
         self, tx: Tx, sid: int, after: RowKey | None = None, where: str = "TRUE"
     ) -> Iterator[tuple[RowKey, Values]]:
-        """The rows after a key, in order. Their sizes are read first, as any one may be huge."""
+        """The rows after a key, in order."""
+        (names, columns), width = self._select, len(self.key.split())
+        for page in self._pages(tx, sid, after, where, columns):
+            for row in page:
+                yield row[:width], dict(zip(names, row[width:], strict=True))
+
+    def contents_page(
+        self, tx: Tx, sid: int, after: RowKey | None, names: list[str]
+    ) -> list[tuple[RowKey, tuple[bytes, ...]]]:
+        """The key and some columns, as bytes, of the next few rows. It costs much less than `scan`."""
+        columns = ", ".join(f"CAST(coalesce({self.computed.get(name, name)}, '') AS BLOB)" for name in names)
+        width = len(self.key.split())
+        return [(row[:width], row[width:]) for row in next(self._pages(tx, sid, after, "TRUE", columns), [])]
+
+    def _pages(self, tx: Tx, sid: int, after: RowKey | None, where: str, columns: str) -> Iterator[list[Any]]:
+        """Rows of the key and then the columns. Their sizes are read first, as any one may be huge."""
         # The plus keeps SQLite from walking every session's rows to save a sort.
         key = "+rowid" if (self.owner, self.key) == ("sid", "rowid") else self.key
         scope = f"at <= {sql_at('?1', MAX_POSITION)}" if self.by_at else self._scope
         large = (f"coalesce(octet_length({name}), 0)" for name in (*self.json_columns, *self.marked(bytes)))
-        size, source, (names, columns) = self.size or " + ".join(large) or "0", self.source or self.name, self._select
+        size, source = self.size or " + ".join(large) or "0", self.source or self.name
         between = f"{self._scope} AND ({key}) >= ({self._marks}) AND ({key}) <= ({self._marks})"
-        fetch, width = (
-            f"SELECT {key}, {columns} FROM {source} m WHERE {between} AND {where} ORDER BY {key}",
-            len(key.split()),
-        )
+        fetch = f"SELECT {key}, {columns} FROM {source} m WHERE {between} AND {where} ORDER BY {key}"
         while True:
             start = self._owned if after is None else f"{scope} AND ({key}) > ({self._marks})"
             sql = f"SELECT {key}, {size} FROM {source} WHERE {start} AND {where} ORDER BY {key} LIMIT {_KEYS_PAGE}"
@@ -171,8 +183,7 @@ class Table:
             for index, sized in enumerate(keys):
                 total += sized[-1]
                 if total > _PAGE_BYTES or index + 1 == len(keys):
-                    for row in tx.rows(fetch, sid, *keys[first][:-1], *sized[:-1]):
-                        yield row[:width], dict(zip(names, row[width:], strict=True))
+                    yield tx.rows(fetch, sid, *keys[first][:-1], *sized[:-1])
                     first, total = index + 1, 0
             if len(keys) < _KEYS_PAGE:
                 return

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Annotated, Literal, NamedTuple
 
 from tlstore.errors import InvalidInput
-from tlstore.model.codec import decode, digest, encode
+from tlstore.model.codec import ERASED_DIGEST, decode, digest, encode
 from tlstore.model.header import Header
 from tlstore.model.limits import LARGEST_INTEGER
 from tlstore.model.message import Message, shared_body
@@ -72,6 +72,17 @@ def seal(tx: Tx, header: Header, turn_id: str) -> None:
     turn = find(tx, header, turn_id)
     if turn is not None and turn.digest is None and turn.entry_ids:
         put(tx, header, turn_id, turn.outcome, turn.head, turn.entry_ids, digest_of(tx, header, turn))
+
+
+def erase_digests(tx: Tx, header: Header, changing: list[Message]) -> None:
+    """Give the turns of these messages a digest that says nothing of their content."""
+    turn_ids = {message.turn_id for message in changing if message.turn_id is not None}
+    # As in `void_from`, a sealed turn may list messages that have no `turn_id`.
+    if ids := {message.id for message in changing if message.turn_id is None}:
+        sealed = tx.rows("SELECT id, entries FROM turns WHERE sid = ? AND digest != ?", header.sid, ERASED_DIGEST)
+        turn_ids |= {id for id, entries in sealed if not ids.isdisjoint(decoded(entries, f"turn {id!r}"))}
+    sql = "UPDATE turns SET digest = ? WHERE sid = ? AND id = ?"
+    tx.run_many(sql, [(ERASED_DIGEST, header.sid, id) for id in turn_ids])
 
 
 def void_from(tx: Tx, header: Header, position: int, head: int) -> None:

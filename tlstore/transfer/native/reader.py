@@ -5,6 +5,7 @@ from typing import Any
 from tlstore.errors import Conflict, InvalidInput, Unsupported
 from tlstore.model.control import ARCHIVES
 from tlstore.model.policy import PersistencePolicy
+from tlstore.model.record_formats import format_of
 from tlstore.storage.tables import state
 from tlstore.storage.tables.registry import size_of
 from tlstore.storage.tables.shapes import Content
@@ -15,7 +16,6 @@ from tlstore.transfer.native.rows import END, FORMAT, HEADER, SESSION_END, check
 from tlstore.transfer.spool import BATCH_BYTES, ITEM_OVERHEAD, Spool
 
 # The LangGraph adapter's record spaces: how all start, and one of them. It cannot be imported without its extra.
-_LANGGRAPH, _LANGGRAPH_TRANSCRIPTS = "lg.", "lg.t"
 
 
 def is_export_line(entry: dict[str, Any]) -> bool:
@@ -27,17 +27,6 @@ def _storable(job: Job, entry: dict[str, Any]) -> dict[str, Any]:
     row = storable_row(job.access, *checked_row(entry))
     assert row is not None
     return row[1]
-
-
-def _filtered_record(values: dict[str, Any], policy: PersistencePolicy) -> bytes:
-    """Only the adapter that wrote a record can see into it."""
-    if not values.get("space", "").startswith(_LANGGRAPH):
-        raise InvalidInput("this store's policy cannot filter a framework's opaque records; import without one")
-    try:
-        from tlstore.adapters.langgraph.filtering import filtered_record
-    except ImportError as error:
-        raise InvalidInput(f"a LangGraph thread cannot be filtered by this store's policy: {error}") from None
-    return filtered_record(values["value"], policy)
 
 
 class _Arriving:
@@ -54,6 +43,16 @@ class _Arriving:
         # The messages that the policy drops, and then the others that were removed.
         self._dropped: set[str] = set()
         self._removed: list[str] | None = []
+
+    def _filtered_record(self, space: str, raw: bytes, policy: PersistencePolicy) -> bytes:
+        """Only the adapter that wrote a record can see into it."""
+        try:
+            cls = format_of(space)
+        except ImportError as error:
+            raise InvalidInput(f"this store's policy cannot filter the session's records: {error}") from None
+        if cls is None:
+            raise InvalidInput("this store's policy cannot filter a framework's opaque records; import without one")
+        return cls().filtered(space, raw, policy, bool(self._dropped))
 
     def add(self, entry: dict[str, Any]) -> None:
         self.count += 1
@@ -78,9 +77,7 @@ class _Arriving:
         elif table.owner == "store":
             raise InvalidInput("shared state cannot be inside a session")
         elif self._access.policy is not None and Content.BYTES in table.contents.values():
-            if self._dropped and values.get("space") == _LANGGRAPH_TRANSCRIPTS:
-                raise InvalidInput("this store's policy drops a message that a TranscriptChannel needs")
-            values["value"] = _filtered_record(values, self._access.policy)
+            values["value"] = self._filtered_record(values.get("space", ""), values["value"], self._access.policy)
         if (row := storable_row(self._access, table, values)) is None:
             return
         stored_kind, values = row
