@@ -131,12 +131,12 @@ def test_without_waiting_for_readers_the_wal_keeps_growing(path, monkeypatch):
 
 def test_a_repository_collected_after_its_modules_were_emptied_prints_nothing(path, spawn):
     source = """
-        import sys, tlstore
-        sys.stderr = sys.stdout
+        import os, sys, tlstore
+        os.dup2(1, 2)
         repo = tlstore.open(sys.argv[1])
         repo.create("s")
         # A frozen app's importer keeps modules alive, so at exit their globals are set to None.
-        sys.kept = [module for name, module in sys.modules.items() if name.startswith("tlstore")], repo
+        sys.kept = list(sys.modules.values())
     """
     child = spawn(source, path)
     assert (child.stdout.read(), child.wait()) == ("", 0)

@@ -90,6 +90,14 @@ def test_reading_an_older_store_changes_nothing_and_makes_no_file(path, capsys):
     assert path.read_bytes() == before
 
 
+def test_a_backup_of_an_older_store_keeps_its_format(path, tmp_path):
+    expected = copy_of(1, path)
+    assert cli.run(["backup", str(path), str(tmp_path / "backup.db")]) == 0
+    assert query(tmp_path / "backup.db", "PRAGMA user_version") == [(1,)]
+    with tlstore.open(tmp_path / "backup.db") as repo:
+        assert sample.contents(repo) == expected
+
+
 def test_a_reader_of_an_older_store_follows_its_writers_and_its_upgrade(path):
     copy_of(1, path)
     with tlstore.open(path, readonly=True) as reader:

@@ -8,6 +8,8 @@ import tlstore
 from tests.maintenance.files import found
 from tests.messages import user
 from tlstore.storage import inventory
+from tlstore.storage.tables import detached
+from tlstore.transaction import staging
 
 
 @pytest.fixture
@@ -62,6 +64,19 @@ def test_a_backup_holds_no_removed_text(repo, chat, path, folder, spawn):
     assert b"q" * 100 not in copied
     with tlstore.open(folder / "copy.db") as copy:
         assert found(copy, "walrus") == ["s"]
+
+
+def test_a_backup_leaves_out_the_rows_of_an_unfinished_delete(repo, chat, path, folder, monkeypatch):
+    chat.append([user("zyzzyva"), user("zyzzyva " * 1000)])
+    with monkeypatch.context() as patch:
+        patch.setattr(detached, "_SWEEP_SECONDS", -1)
+        patch.setattr(staging, "sweep", lambda _: None)
+        repo.delete("s")
+    assert b"zyzzyva" in path.read_bytes()
+    repo.backup(folder / "copy.db")
+    assert b"zyzzyva" not in (folder / "copy.db").read_bytes()
+    with tlstore.open(folder / "copy.db") as copy:
+        assert copy.check() == []
 
 
 def test_a_backup_never_overwrites(repo, path, folder, monkeypatch):

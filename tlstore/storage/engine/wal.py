@@ -17,6 +17,7 @@ _COMMITS_PER_SIZE_CHECK = 32
 # Each time that an oversized WAL has grown by this factor, the writer that grew it waits for readers to let go.
 _GROWTH = 1.2
 _READER_WAIT = 1.0
+_PAGES_WRITTEN = apsw.SQLITE_DBSTATUS_CACHE_WRITE  # Reading it with True resets it.
 _HEADER, _FRAME_HEADER = 32, 24
 
 
@@ -48,7 +49,7 @@ class Wal:
     """What a writer's connection does about the WAL around each commit. Errors are the driver's own."""
 
     def __init__(self, tx: Tx, options: Options, precheck: Precheck) -> None:
-        self._precheck = precheck
+        self._precheck, self._status = precheck, tx.connection.status
         self._tx, self._path, self._durable = tx, options.path + "-wal", options.durability == "full"
         self._wait = min(_READER_WAIT, options.timeout)
         # Open from the start, because a failed write-back is reported only to descriptors that were open then.
@@ -77,21 +78,19 @@ class Wal:
             self._file.sync()
             self.may_have_hole = False
         if self._tx.connection.data_version() != self._version_at_open:
-            self.inherited, self._precheck.plain_commits = True, 0
-            self._pages_written()
+            self.inherited = True
+            self._status(_PAGES_WRITTEN, True)
 
-    def _pages_written(self) -> int:
-        """Since the last call."""
-        return self._tx.connection.status(apsw.SQLITE_DBSTATUS_CACHE_WRITE, True)[0]
+    def sync_inherited(self) -> None:
+        """After a commit. A retry that finds another's commit acknowledges it, but writes, and so syncs, nothing."""
+        if not self._status(_PAGES_WRITTEN, True)[0]:
+            self._file.sync()
+        self.inherited = False
 
     def commit(self) -> bool:
         """Make a commit that the precheck has not passed, and return whether `shrink` is due."""
         before = self._file.size()
         self._tx.run("COMMIT")
-        # A retry that finds another's commit writes nothing, so SQLite syncs nothing, yet it acknowledges it.
-        if self.inherited and not self._pages_written():
-            self._file.sync()
-        self.inherited = False
         if before <= KEPT_BYTES:
             self._precheck.plain_commits = _COMMITS_PER_SIZE_CHECK
             return False

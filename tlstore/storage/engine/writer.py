@@ -144,20 +144,22 @@ class Writer:
 
     def commit(self) -> None:
         self.task = None
-        tx, precheck, oversized = self.current(), self._precheck, False
+        tx, precheck, wal, oversized = self.current(), self._precheck, self._wal, False
         try:
             if precheck is None or precheck.passes():
                 tx.run("COMMIT")
             else:
                 oversized = self._commit_with_checks(tx)
+            if wal is not None and wal.inherited:
+                wal.sync_inherited()
         except apsw.Error as error:
-            if self._wal is not None and isinstance(error, apsw.IOError):
-                self._wal.may_have_hole = True
+            if wal is not None and isinstance(error, apsw.IOError):
+                wal.may_have_hole = True
             raise failed_commit(error, tx) from error
         self._due, tx.on_commit, tx.on_rollback, tx.writing = tx.on_commit[::-1], [], [], False
         tx.known_version, self.last_revision = tx.connection.data_version(), tx.revision
-        if oversized and self._wal is not None:
-            self._wal.shrink()
+        if oversized and wal is not None:
+            wal.shrink()
 
     def _commit_with_checks(self, tx: Tx) -> bool:
         assert self._identity is not None
