@@ -21,6 +21,7 @@ bench: .venv/installed
 
 stress: .venv/installed
 	.venv/bin/python -m tests.stress $(ARGS)
+	.venv/bin/python -m tests.stress.damage 2000
 	.venv/bin/python -m tests.robustness.churn 1000000
 	.venv/bin/python -m tests.maintenance.every_format
 

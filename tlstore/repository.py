@@ -16,7 +16,7 @@ from tlstore.model.where import Where
 from tlstore.operations import Operations
 from tlstore.results import Deletion, Problem, Progress, Scrubbed, Stats
 from tlstore.scheduling import leases
-from tlstore.storage.engine.connection import Options
+from tlstore.storage.engine.connection import Options, Tx
 from tlstore.storage.engine.database import Database
 from tlstore.storage.engine.opening import resolve
 from tlstore.transaction.access import Access
@@ -26,6 +26,12 @@ def _checked(progress: Progress | None) -> Progress | None:
     if progress is not None and not callable(progress):
         raise InvalidInput(f"progress must be a function of (done, total), not {type(progress).__name__}")
     return progress
+
+
+def _diagnose(id: str | None, tx: Tx) -> str | None:
+    from tlstore.maintenance.check import diagnose
+
+    return diagnose(id, tx)
 
 
 class SessionRepository(Operations):
@@ -111,7 +117,8 @@ class SessionRepository(Operations):
     def backup(self, path: str | os.PathLike[str]) -> None:
         """Write one consistent copy of the store to a new file with mode 0600, while others go on writing.
 
-        The file appears whole or not at all. Raises `Conflict` if it exists, and `NotFound` if its directory does not.
+        The file appears whole or not at all. Raises `Conflict` if it exists, `NotFound` if its directory does not,
+        and `StorageError` if the store is damaged.
         """
         from tlstore.maintenance.backup import backup
 
@@ -183,6 +190,7 @@ def open(
         resolve(path, readonly, allow_network_mount), durability, check_seconds(timeout, "timeout"), readonly
     )
     repository = SessionRepository(Access(Database(options, check_count(cache_bytes, "cache_bytes")), policy))
+    repository._access.database.diagnose = _diagnose
     if require_lease is not None:
         try:
             leases.set_required(repository._access.database, require_lease)

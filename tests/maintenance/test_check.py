@@ -1,6 +1,8 @@
 import shutil
+import struct
 
 import pytest
+from xxhash import xxh64_intdigest
 
 import tlstore
 from tests.maintenance.files import found, sql, stored_bytes
@@ -29,7 +31,21 @@ DAMAGE = [
     ("blob", "DELETE FROM blobs"),
     ("blob", "UPDATE blob_refs SET refs = 5"),
     ("blob", "INSERT INTO blobs (body) VALUES ('{}')"),
-    ("blob", "UPDATE blobs SET body = replace(body, 'long', 'lung')"),
+    ("checksum", "UPDATE blobs SET body = replace(body, 'long', 'lung')"),
+    ("checksum", "UPDATE messages SET body = replace(body, 'walrus', 'walnus')"),
+    ("checksum", "UPDATE archive SET body = replace(body, 'one', 'ono')"),
+    ("checksum", "UPDATE messages SET id = '_' || substr(id, 2) WHERE body LIKE '%walrus%'"),
+    ("checksum", "UPDATE messages SET created_at = created_at + 1e-6"),
+    ("checksum", "UPDATE archive SET turn_id = 'u'"),
+    ("checksum", "UPDATE archive SET turn_id = NULL"),
+    ("checksum", "UPDATE messages SET summary = 0"),
+    ("checksum", "UPDATE archive SET archived = 2"),
+    ("checksum", "UPDATE messages SET at = at - 1 WHERE body LIKE '%walrus%'"),
+    ("checksum", "UPDATE messages SET at = at + (1 << 32) WHERE body LIKE '%walrus%'"),
+    ("checksum", "UPDATE messages SET checksum = NULL"),
+    ("checksum", "UPDATE records SET value = x'fe'"),
+    ("checksum", "UPDATE records SET sid = 2"),
+    ("counter", "DELETE FROM messages WHERE body LIKE '%walrus%'"),
     ("archive", "UPDATE messages SET archived = 1"),
     ("archive", "DELETE FROM fields WHERE space = 'archives'"),
     ("archive", "UPDATE sessions SET context_epoch = 0"),
@@ -123,6 +139,43 @@ def test_a_damaged_message_is_named_and_harms_nothing_else(repo, path):
     assert (problem.kind, problem.session_id) == ("json", "a")
     assert ids[1] in problem.detail
     assert b'{"role' in stored_bytes(path)
+
+
+def test_checksums_are_those_that_the_format_page_defines(repo, path):
+    chat = repo.durable("a")
+    chat.append([user("x" * length) for length in (*range(70), 5000)])
+    chat.commit_turn("té", [tlstore.Message(user("项目"), id="né")])
+    session = repo.load("a")
+    staged = session.copy()
+    staged.archive(through=session.messages[1].id, summary="recap")
+    repo.checkpoint_retrieval_window(session, staged)
+    repo.fork("a", "b")
+    repo.records.put("b", "space", {"key": b"\0value"})
+    prime, body = 2**31 - 1, "CAST(coalesce(body, (SELECT body FROM blobs)) AS BLOB)"
+    rows = sql(path, f"SELECT at, id, created_at, turn_id, archived, summary, {body}, checksum FROM history")
+    assert len(rows) == 2 * 73
+    for at, id, created_at, turn_id, archived, summary, raw, checksum in rows:
+        state = int.from_bytes(struct.pack(">d", created_at)) + summary
+        for part in (raw, id.encode(), *([] if turn_id is None else [turn_id.encode()])):
+            state = xxh64_intdigest(part, state)
+        assert checksum == (state + (at >> 32) * 0x4F1BBCDD + at % 2**32 + archived * 0x2545F491) % prime
+    expected = xxh64_intdigest(b"key", xxh64_intdigest(b"space", xxh64_intdigest(b"\0value", 2))) % prime
+    assert sql(path, "SELECT checksum FROM records") == [(expected,)]
+
+
+def test_a_changed_message_is_still_reported_after_it_is_moved_archived_forked_or_scrubbed(repo, path):
+    ids = repo.durable("a").append([user("first"), user("walrus zebra"), user("last")]).entry_ids
+    sql(path, "UPDATE messages SET body = replace(body, 'walrus', 'walnus')")
+    session = repo.load("a")
+    session.messages[1:1] = [user(f"in {number}") for number in range(100)]
+    repo.save(session)
+    staged = session.copy()
+    staged.archive(through=ids[1], summary="recap")
+    repo.checkpoint_retrieval_window(session, staged)
+    repo.fork("a", "b")
+    assert repo.scrub("zebra").values == 2
+    detail = f"message {ids[1]!r} does not match its checksum"
+    assert repo.check() == [("checksum", "a", detail), ("checksum", "b", detail)]
 
 
 def test_check_finds_nothing_while_another_process_writes(repo, path, spawn):

@@ -288,16 +288,16 @@ def test_a_slow_reader_pins_nothing_and_gets_a_consistent_session(repo, path):
 def test_a_write_during_a_dump_is_not_half_seen(repo, target, load, monkeypatch):
     chat = repo.durable("a")
     chat.commit_turn("t1", [user("One")])
-    rows = dump.rows
+    rows = dump.SessionDump.rows
 
-    def disturbed(tx, header):
-        for number, row in enumerate(rows(tx, header)):
+    def disturbed(session):
+        for number, row in enumerate(rows(session)):
             if number == 0:
                 chat.commit_turn("t2", [user("Two")])
             yield row
 
     with monkeypatch.context() as patch:
-        patch.setattr(dump, "rows", disturbed)
+        patch.setattr(dump.SessionDump, "rows", disturbed)
         raw = exported(repo)
     assert chat.get_turn("t2") is not None
     assert [entry["type"] for entry in lines_of(raw)[2:-2]] == ["message", "turn"]

@@ -10,7 +10,8 @@ import click
 
 import tlstore
 from tlstore.cli import demo, inspect, maintain, transfer
-from tlstore.cli.terminal import Exit, warn
+from tlstore.cli.terminal import STORE_PATH, Exit, warn
+from tlstore.storage.engine import blame
 
 _EXITS = (
     (tlstore.InvalidInput, Exit.USAGE),
@@ -34,6 +35,13 @@ class _Commands(click.Group):
         except BrokenPipeError:
             _discard_output()
             return Exit.PIPE_CLOSED
+        except Exception as error:
+            # A stored value may be used long after it was read, such as a time that is being formatted.
+            if STORE_PATH in ctx.meta and not isinstance(error, tlstore.Error) and blame.may_be_damage(error):
+                with tlstore.open(ctx.meta[STORE_PATH], readonly=True) as repo:
+                    if (failure := repo._access.database.translated(error)) is not None:
+                        raise failure from error
+            raise
         return code
 
 
@@ -47,6 +55,7 @@ def _discard_output() -> None:
     commands=[
         *(inspect.ls, inspect.show, inspect.search, inspect.usage, inspect.stats, maintain.check, transfer.backup),
         transfer.restore,
+        transfer.recover,
         *(maintain.prune, maintain.scrub, maintain.rm, maintain.erase, transfer.import_, transfer.export, demo.demo),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

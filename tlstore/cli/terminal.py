@@ -18,6 +18,8 @@ from tlstore.model.redaction import redact_text
 if TYPE_CHECKING:
     from rich.console import Console
 
+STORE_PATH = "tlstore.path"
+
 database = click.argument("db")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -36,6 +38,7 @@ class Exit(enum.IntEnum):
 def open_store(db: str, *, write: bool = False) -> tlstore.SessionRepository:
     """Open a store that exists. Opening it for writing straight away would make one of a missing or empty file."""
     repo = tlstore.open(db, readonly=True)
+    click.get_current_context().meta[STORE_PATH] = db
     if not write:
         return repo
     repo.close()

@@ -45,6 +45,27 @@ def restore(backup: str, db: str, as_json: bool) -> None:
         print(f"Restored {label(db)}." + ("" if kept is None else f" What it held is kept in {label(kept)}."))
 
 
+@click.command()
+@database
+@click.argument("new")
+@as_json
+def recover(db: str, new: str, as_json: bool) -> int:
+    """Copy all that can be read from a damaged store into a new one."""
+    from tlstore import transfer
+    from tlstore.transfer.exporting import describe_loss
+
+    with progress_bar("Recovering") as progress:
+        result = transfer.recover(db, new, progress=progress)
+    if as_json:
+        print_json(result)
+    else:
+        for problem in result.lost:
+            print(label(f"Lost from {describe_loss(problem)}"))
+        saved = f"{counted(result.sessions, 'session')} with {counted(result.messages, 'message')}"
+        print(f"Wrote {saved} to {label(new)}.{'' if result.lost else ' No loss was found.'}")
+    return Exit.INCOMPLETE if result.lost else Exit.OK
+
+
 def _report_problem(item: "LeftOut") -> None:
     if not item.harmless:
         warn(f"{item.path}{'' if item.line is None else f':{item.line}'}: {item.reason}")

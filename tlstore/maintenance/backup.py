@@ -1,11 +1,15 @@
 """Copying a store."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tlstore.errors import Conflict, InvalidInput, NotFound, StorageError
 from tlstore.maintenance import leftovers
+from tlstore.maintenance.check import check
 from tlstore.storage import inventory
 from tlstore.storage.engine import files
+from tlstore.storage.engine.connection import damaged
 from tlstore.storage.engine.opening import file_name
 from tlstore.transaction.access import Access
 
@@ -13,36 +17,42 @@ from tlstore.transaction.access import Access
 _LOGS = ("-wal", "-journal")
 
 
-def _target(access: Access, path: object) -> str:
-    folder, file = os.path.split(os.path.abspath(file_name(path, "the backup's path")))
+@contextmanager
+def new_file(path: object, store: str, what: str) -> Iterator[str]:
+    """An empty file for a `what` of a store. It takes the name `path` if the block ends well, and never overwrites."""
+    folder, file = os.path.split(os.path.abspath(file_name(path, f"the {what}'s path")))
     name = os.path.join(os.path.realpath(folder), file)
     if not os.path.isdir(folder):
         raise NotFound(f"{name}: its directory does not exist; create it first")
-    if name.removeprefix(access.database.path) in (*_LOGS, "-shm", "-lock"):
+    if name.removeprefix(store) in (*_LOGS, "-shm", "-lock"):
         raise InvalidInput(f"{name} is a name that the store itself uses; choose another")
     for taken in (name, *(name + log for log in _LOGS)):
         if os.path.lexists(taken):
-            raise _exists(taken)
-    return name
+            raise _exists(taken, what)
+    try:
+        with files.partial(name) as partial:
+            yield partial
+            _publish(partial, name)
+        files.sync_folder(name)
+    except FileExistsError:
+        raise _exists(name, what) from None
+    except (OSError, StorageError) as error:
+        raise StorageError(f"the {what} to {name} failed: {error}") from error
 
 
-def _exists(name: str) -> Conflict:
-    return Conflict(f"{name} already exists, and a backup never overwrites; remove it or choose another name")
+def _exists(name: str, what: str) -> Conflict:
+    return Conflict(f"{name} already exists, and a {what} never overwrites; remove it or choose another name")
 
 
 def backup(access: Access, path: str | os.PathLike[str]) -> None:
     if access.database.in_transaction():
         raise InvalidInput("a backup cannot run inside a transaction; move it after the block")
-    name = _target(access, path)
-    try:
-        with files.partial(name) as partial:
-            copy_into(access, partial)
-            _publish(partial, name)
-        files.sync_folder(name)
-    except FileExistsError:
-        raise _exists(name) from None
-    except (OSError, StorageError) as error:
-        raise StorageError(f"the backup to {name} failed: {error}") from error
+    with new_file(path, access.database.path, "backup") as partial:
+        # The copy gets new pages, which would hide what the old ones have lost. It gets no search index.
+        for kind, id, detail in check(access, False, None, quick=True):
+            if kind != "search":
+                raise damaged(access.database.path, detail if id is None else f"session {id!r}: {detail}")
+        copy_into(access, partial)
 
 
 def copy_into(access: Access, path: str) -> None:

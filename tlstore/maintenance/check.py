@@ -1,10 +1,11 @@
-"""Finding damage. Each rule and each session is read in a transaction of its own."""
+"""Finding damage."""
 
+import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 
-from tlstore.errors import InvalidInput, StorageError
 from tlstore.maintenance.walk import each_session
 from tlstore.model import control
 from tlstore.model.header import Header
@@ -13,17 +14,21 @@ from tlstore.search import audit as search_audit
 from tlstore.search import index, stale
 from tlstore.search import table as search_table
 from tlstore.storage import audit
-from tlstore.storage.engine.connection import DamageError, Tx
+from tlstore.storage.engine import blame
+from tlstore.storage.engine.connection import DAMAGE, DamageError, Tx
 from tlstore.storage.tables import fields, inbox, messages, registry, sessions
 from tlstore.storage.tables.keys import at_of
-from tlstore.storage.tables.registry import Table, Values
-from tlstore.storage.tables.shapes import Content
+from tlstore.storage.tables.registry import Table
 from tlstore.transaction.access import Access
 
 _Findings = Iterator[tuple[str, str]]
+# The kind of problem that it is if the step cannot finish, and the step.
+_Step = tuple[str, Callable[[Tx], list[Problem]]]
+_DIAGNOSIS_SECONDS = 3.0
 
 
-def check(access: Access, rebuild_index: bool, progress: Progress | None) -> list[Problem]:
+def check(access: Access, rebuild_index: bool, progress: Progress | None, *, quick: bool = False) -> list[Problem]:
+    """Each step and each session is read in a transaction of its own. `quick` trusts a row whose checksum is right."""
     if rebuild_index:
         stale.drop(access.database)
         index.catch_up(access.database)
@@ -34,23 +39,47 @@ def check(access: Access, rebuild_index: bool, progress: Progress | None) -> lis
             problems.extend(access.read(body))
         except DamageError as error:
             problems.append(Problem(kind, id, f"it cannot be read: {error.__cause__ or error}"))
+        except Exception as error:
+            if not (problems and blame.may_be_damage(error)):
+                raise
+            problems.append(Problem(kind, id, f"it cannot be read: {error!r}"))
 
-    run("schema", None, lambda tx: [Problem("schema", None, text) for text in audit.schema_differences(tx)])
-    run("integrity", None, search_audit.file_integrity)
-    for rule in (*audit.orphan_rules(), *audit.RULES):
-        run(rule.kind, None, partial(_breaches, rule))
-    run("search", None, search_audit.problems)
-    indexed = not any(problem.kind == "search" for problem in problems)
+    for kind, body in _store_steps():
+        run(kind, None, body)
+    indexed = not quick and not any(problem.kind == "search" for problem in problems)
     unsound = {problem.session_id for problem in problems if problem.kind == "header"}
-    try:
-        for header in each_session(access, progress):
-            if header.id not in unsound:
-                run("integrity", header.id, partial(_session, header.sid, indexed))
-    except DamageError as error:
-        problems.append(Problem("integrity", None, f"the sessions cannot be listed: {error.__cause__}"))
-    for table in registry.with_rows(of_store=True):
-        run(table.problem, None, partial(_store_table, table))
+    for header in each_session(access, progress, problems.append):
+        if header.id not in unsound:
+            run("integrity", header.id, partial(_session, header.sid, indexed, quick))
     return list(dict.fromkeys(problems))
+
+
+def diagnose(id: str | None, tx: Tx) -> str | None:
+    """Some damage, if there is any in one session, or in as much of the store as can be read in a few seconds."""
+    try:
+        with suppress(TypeError, ValueError):
+            header = None if id is None else sessions.find(tx, id)
+            if header is not None and (found := _session(header.sid, False, False, tx)):
+                return f"session {id!r}: {found[0].detail}"
+        with audit.time_limit(tx, deadline := time.monotonic() + _DIAGNOSIS_SECONDS):
+            steps = [body for _, body in _store_steps()]
+            steps += [partial(_session, sid, False, False) for sid in sessions.sids(tx)]
+            for body in steps:
+                if time.monotonic() < deadline and (found := body(tx)):
+                    return found[0].detail
+    except (DamageError, *DAMAGE) as error:
+        return str(error)
+    return None
+
+
+def _store_steps() -> Iterator[_Step]:
+    yield "schema", lambda tx: [Problem("schema", None, text) for text in audit.schema_differences(tx)]
+    yield "integrity", search_audit.file_integrity
+    for rule in (*audit.orphan_rules(), *audit.RULES):
+        yield rule.kind, partial(_breaches, rule)
+    yield "search", search_audit.problems
+    for table in registry.with_rows(of_store=True):
+        yield table.problem, partial(_store_table, table)
 
 
 def _breaches(rule: audit.Rule, tx: Tx) -> list[Problem]:
@@ -58,40 +87,31 @@ def _breaches(rule: audit.Rule, tx: Tx) -> list[Problem]:
 
 
 def _store_table(table: Table, tx: Tx) -> list[Problem]:
-    found = filter(None, (_malformed(table, values) for _, values in table.scan(tx, 0)))
+    found = filter(None, (table.fault(0, values) for _, values in table.scan(tx, 0)))
     return [Problem(kind, None, text) for kind, text in islice(found, audit.MOST)]
 
 
-def _session(sid: int, indexed: bool, tx: Tx) -> list[Problem]:
+def _session(sid: int, indexed: bool, quick: bool, tx: Tx) -> list[Problem]:
     if (header := sessions.by_sid(tx, sid)) is None:
         return []
     mark = search_table.mark_of(tx, sid) if indexed and search_table.revision(tx) is not None else None
-    tables = (_rows(tx, header, table, 0 if mark is None else mark.position) for table in registry.with_rows())
+    tables = (_rows(tx, header, table, 0 if mark is None else mark.position, quick) for table in registry.with_rows())
     found = [finding for findings in tables for finding in islice(findings, audit.MOST)]
     return [Problem(kind, header.id, text) for kind, text in found or _readiness(tx, header)]
 
 
-def _rows(tx: Tx, header: Header, table: Table, indexed_through: int) -> _Findings:
+def _rows(tx: Tx, header: Header, table: Table, indexed_through: int, quick: bool) -> _Findings:
     for _, values in table.scan(tx, header.sid):
-        if malformed := _malformed(table, values):
-            yield malformed
+        if quick and "checksum" in values and table.matches_checksum(header.sid, values):
+            continue
+        if fault := table.fault(header.sid, values):
+            yield fault
         elif found := list(table.problems(tx, header, values)):
             yield from found
         elif table is messages.TABLE and values["position"] <= indexed_through:
             at = at_of(header.sid, values["position"])
             if search_audit.is_misindexed(tx, at, values["body"]):
                 yield "search", f"the index has the wrong text for {table.describe(values)}"
-
-
-def _malformed(table: Table, values: Values) -> tuple[str, str] | None:
-    try:
-        table.validate(table.decode(values))
-    except StorageError:
-        kind = table.problem if Content.OWN_JSON in table.contents.values() else "json"
-        return kind, f"{table.describe(values)} is not JSON"
-    except InvalidInput as error:
-        return table.problem, f"{table.describe(values)}: {error}"
-    return None
 
 
 def _readiness(tx: Tx, header: Header) -> _Findings:

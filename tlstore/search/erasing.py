@@ -12,6 +12,7 @@ from itertools import takewhile
 from tlstore.search import table
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import search_index
+from tlstore.storage.tables.keys import sql_beyond
 from tlstore.storage.tables.messages import BATCH_BYTES, BATCH_ROWS
 
 _MERGE_PAGES = 200
@@ -64,7 +65,7 @@ def _rekey(tx: Tx, erased: set[str]) -> None:
     """
     terms = sorted(f"0{word}".encode() for word in erased)
     wanted, segment = json.dumps([term.hex() for term in terms]), 0
-    while segment := tx.value("SELECT min(segid) FROM search_idx WHERE segid > ?", segment):
+    while segment := tx.value(f"SELECT min(segid) FROM search_idx WHERE {sql_beyond('segid', '>', '?1')}", segment):
         for (key,) in tx.rows(_KEYS_AT_OR_BEFORE, segment, wanted):
             if not terms[bisect_left(terms, key)].startswith(key):
                 continue

@@ -1,5 +1,6 @@
 """Bringing the search index up to date, a short transaction at a time."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -8,13 +9,15 @@ from tlstore.model.header import Header
 from tlstore.search import erasing, long_text, stale, table
 from tlstore.search.table import Entry, Mark
 from tlstore.search.text import indexed_text
-from tlstore.storage.engine.connection import Tx
+from tlstore.storage.engine.connection import Tx, damaged
 from tlstore.storage.engine.database import Database
 from tlstore.storage.tables import messages, sessions
 from tlstore.storage.tables.keys import MAX_POSITION, at_of
 from tlstore.storage.tables.messages import BATCH_BYTES, BATCH_ROWS
 
 MarkOf = Callable[[Tx, int], Mark | None]
+# Only in a damaged store does the same work keep coming back.
+_MOST_TRIES = 20
 
 
 class Step(NamedTuple):
@@ -113,8 +116,14 @@ def catch_up(database: Database, timeout: float | None = None) -> None:
     if database.read(lambda tx: table.revision(tx) == sessions.latest_revision(tx)):
         return
     stale.erase_stale(database, timeout, thorough=False)
+    tries = Counter[int]()
     while True:
-        if (plan := database.read(_plan)) is None:
+        plan = database.read(_plan)
+        work = hash(plan and (plan[0], *((step.header.revision, step.old) for step in plan[1].steps)))
+        tries[work] += 1
+        if tries[work] > _MOST_TRIES:
+            raise damaged(database.path, "the search index cannot catch up with the messages")
+        if plan is None:
             stale.erase_stale(database, timeout, thorough=False)
             stale.write(database, timeout, table.create)
             continue

@@ -1,7 +1,11 @@
 """The invariants that SQL can state. Each is one statement, so each sees one consistent store."""
 
+import time
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
+
+import apsw
 
 from tlstore.storage import schema
 from tlstore.storage.engine.connection import DAMAGE, Tx, scratch
@@ -26,7 +30,9 @@ _LISTED = f"WHERE at = {sql_at('sid', 'position')} AND id = i.id"
 _HEADERS = "SELECT sid FROM sessions s WHERE"
 _PLACED = f"FROM history JOIN sessions s ON s.sid = {_SID} WHERE"
 # Those that the shape of an exported session does not cover, or that other rules compute with.
-_COUNTERS = "born revision head control rewound last_position message_count archived_count holds delivered"
+_COUNTERS = (
+    "born revision head control rewound last_position message_count archived_count holds delivered drafting interrupted"
+)
 _SIZES = f"(SELECT count(*) FROM messages WHERE {_SPAN}) AS a, (SELECT count(*) FROM archive WHERE {_SPAN}) AS b"
 
 
@@ -48,6 +54,17 @@ RULES = (
         "header",
         "a counter has an impossible value",
         f"{_HEADERS} " + " OR ".join(f"typeof({name}) != 'integer' OR {name} < 0" for name in _COUNTERS.split()),
+    ),
+    Rule(
+        "header",
+        "its lease, deadline or root has an impossible value",
+        f"{_HEADERS} typeof(root_id) != 'text' OR typeof(run_id) NOT IN ('null', 'text') "
+        "OR typeof(due_at) NOT IN ('null', 'real')",
+    ),
+    Rule(
+        "header",
+        "it is marked as being rewound to where no message is",
+        f"{_HEADERS} rewinding IS NOT 0 AND NOT EXISTS (SELECT 1 FROM history WHERE at = {sql_at('sid', 'rewinding')})",
     ),
     Rule(
         "counter",
@@ -201,6 +218,23 @@ def integrity(tx: Tx) -> list[str]:
     except DAMAGE:
         # An index that cannot be opened stops the whole check, so go through the tables one by one.
         return table_integrity(tx, [name for (name,) in tx.rows("SELECT name FROM sqlite_schema WHERE type = 'table'")])
+
+
+def may_hide_rows(tx: Tx) -> bool:
+    """Whether going through the sessions could miss rows, and raise no error."""
+    tables = [part for table in registry.TABLES if table.name != "search" for part in table.parts]
+    return bool(table_integrity(tx, tables)) or any(breaches(tx, rule) for rule in orphan_rules())
+
+
+@contextmanager
+def time_limit(tx: Tx, deadline: float) -> Iterator[None]:
+    """End the block quietly if a statement is running at a time of `time.monotonic`."""
+    tx.connection.set_progress_handler(lambda: time.monotonic() > deadline, 10_000)
+    try:
+        with suppress(apsw.InterruptError):
+            yield
+    finally:
+        tx.connection.set_progress_handler(None)
 
 
 def table_integrity(tx: Tx, names: Iterable[str]) -> list[str]:

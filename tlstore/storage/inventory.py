@@ -15,7 +15,7 @@ from tlstore.storage.engine.connection import LATEST_REVISION, MEMORY, Tx, priva
 def root_ids(tx: Tx, prefix: str, after: str) -> list[str]:
     """The next ids of sessions that have a prefix and no parent."""
     rows = tx.rows(
-        "SELECT id FROM sessions WHERE id >= max(?1, ?2) AND id != ?2 AND id < ?1 || x'ff' AND parent_id IS NULL "
+        "SELECT id FROM sessions WHERE id >= max(?1, ?2) AND +id > ?2 AND id < ?1 || x'ff' AND parent_id IS NULL "
         "ORDER BY id LIMIT 200",
         prefix,
         after,

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from tlstore.errors import Unsupported
+from tlstore.storage import checksums
 from tlstore.storage.engine._cursor import Cursor
 
 APPLICATION_ID = 0x544C5354  # "TLST"
@@ -81,13 +82,17 @@ CREATE INDEX sessions_rewinding ON sessions (rewinding) WHERE rewinding > 0;
 CREATE TABLE detached (
     sid INTEGER PRIMARY KEY, token INTEGER, touched_at REAL, source_id TEXT, source_uuid TEXT, source_epoch INTEGER
 );
+
+ALTER TABLE messages ADD COLUMN checksum INTEGER;
+ALTER TABLE archive ADD COLUMN checksum INTEGER;
+ALTER TABLE records ADD COLUMN checksum INTEGER;
 """
 
 # SQL scripts and functions, which run in order inside one transaction. A function fills in what SQL cannot compute.
 Step = tuple[str | Callable[[Cursor], object], ...]
 
 # Step n turns format n into format n + 1. A released step never changes.
-LADDER: tuple[Step, ...] = ((_FORMAT_1,), (_FORMAT_2,))
+LADDER: tuple[Step, ...] = ((_FORMAT_1,), (_FORMAT_2, checksums.add_to_format_1))
 
 
 def version_of(cursor: Cursor, path: str) -> int:
@@ -104,9 +109,9 @@ def version_of(cursor: Cursor, path: str) -> int:
     return int(version)
 
 
-def upgrade(cursor: Cursor, path: str) -> None:
+def upgrade(cursor: Cursor, path: str, to: int | None = None) -> None:
     """Climb the ladder inside the caller's write transaction, from wherever the file is by now."""
-    for version in range(version_of(cursor, path), len(LADDER)):
+    for version in range(version_of(cursor, path), to or len(LADDER)):
         for part in LADDER[version]:
             if isinstance(part, str):
                 cursor.rows(part)

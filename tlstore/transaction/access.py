@@ -13,6 +13,7 @@ from tlstore.model.limits import check_id
 from tlstore.model.policy import PersistencePolicy
 from tlstore.model.redaction import mask_key, redact, redact_text
 from tlstore.scheduling.leases import Lease
+from tlstore.storage.engine.blame import call_user
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.engine.database import Database
 from tlstore.transaction import rewinding
@@ -118,7 +119,7 @@ def _fenced(lease: Lease, body: Callable[[Tx], T], tx: Tx) -> T:
 
 def run_callback(callback: Callable[[], T], name: str) -> T:
     """Call a caller's function under the write lock, where nothing can be awaited."""
-    result = callback()
+    result = call_user(callback)
     if isinstance(result, CoroutineType):
         result.close()
         raise InvalidInput(f"{name} runs under the write lock, so it must be a plain function, not an async one")

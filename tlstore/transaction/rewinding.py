@@ -14,7 +14,7 @@ from tlstore.model.dialects import tool_calls
 from tlstore.model.header import Header
 from tlstore.model.message import shared_body
 from tlstore.scheduling import holds
-from tlstore.storage.engine.connection import Tx
+from tlstore.storage.engine.connection import Tx, damaged
 from tlstore.storage.engine.database import Database
 from tlstore.storage.tables import fields, messages, sessions, turns
 from tlstore.storage.tables.editor import Editor
@@ -75,7 +75,16 @@ def _step(tx: Tx, header: Header, cut: int) -> None:
 
 def _unfinished(known: Header, tx: Tx) -> Header | None:
     header = sessions.find(tx, known.id)
-    return header if header is not None and header.born == known.born and header.rewinding else None
+    if header is None or header.born != known.born or not header.rewinding:
+        return None
+    if not _is_real(tx, header):
+        raise damaged(tx.path, f"session {header.id!r} is marked as being rewound to where no message is")
+    return header
+
+
+def _is_real(tx: Tx, header: Header) -> bool:
+    """The message at the cut goes last. Without it the mark is damage, which must not empty the session."""
+    return isinstance(header.rewinding, int) and messages.at(tx, header, header.rewinding) is not None
 
 
 def advance(known: Header, tx: Tx) -> bool:

@@ -3,21 +3,27 @@
 import contextlib
 import os
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import IO, Literal, NamedTuple
 
 from tlstore.errors import InvalidInput, StorageError
 from tlstore.repository import SessionRepository
+from tlstore.results import Problem
+from tlstore.storage.engine.connection import Tx
 from tlstore.storage.openai_file import MAGIC
+from tlstore.storage.tables import sessions
 from tlstore.transfer import markdown
 from tlstore.transfer.native import dump
 from tlstore.transfer.native.dump import Row
 from tlstore.transfer.native.rows import END, FORMAT, HEADER, SESSION_END, line_of
+from tlstore.transfer.native.source import Source
 from tlstore.transfer.spool import Spool
 
 
 class Exported(NamedTuple):
-    """What was written. `damaged` names each stored row that could not be read, and was left out."""
+    """What was written. `damaged` names what could not be read or failed its checksum, and was left out."""
 
     sessions: int
     messages: int
@@ -40,62 +46,86 @@ def export(
     """
     if format not in ("jsonl", "markdown"):
         raise InvalidInput(f"format must be 'jsonl' or 'markdown', not {format!r:.60}")
-    chosen = dump.selection(repo._access, [ids] if isinstance(ids, str) else ids)
-    with (
-        _private_file(os.fspath(to), repo.path)
-        if isinstance(to, str | os.PathLike)
-        else contextlib.nullcontext(to) as out
-    ):
-        writer = _Writer(out, line_of if format == "jsonl" else markdown.text_of)
-        writer.mark(HEADER, format=FORMAT)
-        sessions = 0
-        for done, id in enumerate(chosen, 1):
-            with writer.section(f"session {id!r}") as take:
-                found = dump.dump_session(repo._access, id, take)
-            if found:
-                sessions += 1
-                writer.mark(SESSION_END, rows=writer.rows - 1)
-            if progress is not None:
-                progress(done, len(chosen))
-        with writer.section("shared state") as take:
-            if ids is None:
-                dump.dump_state(repo._access, take)
-        writer.mark(END, sessions=sessions, states=writer.rows)
-        out.flush()
-    return Exported(sessions, writer.messages, writer.damaged)
+    names = None if ids is None else [ids] if isinstance(ids, str) else list(ids)
+    with Source(repo._access) as source:
+        if names is None:
+            source.verify()
+        chosen = source.read(partial(dump.selection, names))
+        with (
+            _private_file(os.fspath(to), repo.path)
+            if isinstance(to, str | os.PathLike)
+            else contextlib.nullcontext(to) as out
+        ):
+            writer = _Writer(source, out, line_of if format == "jsonl" else markdown.text_of)
+            writer.mark(HEADER, format=FORMAT)
+            for done, id in enumerate(chosen, 1):
+                writer.session(id)
+                if progress is not None:
+                    progress(done, len(chosen))
+            states = writer.shared_state() if names is None else 0
+            writer.mark(END, sessions=writer.sessions, states=states)
+            out.flush()
+        concerned = {None, *chosen}
+        lost = [problem for problem in source.lost + writer.lost if problem.session_id in concerned]
+    return Exported(writer.sessions, writer.messages, [*map(describe_loss, lost)])
+
+
+def describe_loss(problem: Problem) -> str:
+    place = "the store" if problem.session_id is None else f"session {problem.session_id!r}"
+    return f"{place}: {problem.detail}"
 
 
 class _Writer:
-    """`rows` counts those of the last section."""
+    """Rows are set aside while their view is open, since it pins the WAL, and written once it is closed."""
 
-    def __init__(self, out: IO[bytes], render: Callable[[str, dict[str, object]], bytes]) -> None:
-        self._out, self._render = out, render
-        self.rows = self.messages = 0
-        self.damaged: list[str] = []
+    def __init__(self, source: Source, out: IO[bytes], render: Callable[[str, dict[str, object]], bytes]) -> None:
+        self._source, self._out, self._render = source, out, render
+        self.sessions = self.messages = 0
+        self.lost: list[Problem] = []
 
     def mark(self, kind: str, **values: object) -> None:
         self._out.write(self._render(kind, values))
 
-    @contextlib.contextmanager
-    def section(self, name: str) -> Iterator[Callable[[Iterator[Row]], None]]:
-        """Gives a function that sets rows aside. They are written after the block, when their view is closed."""
+    def session(self, id: str) -> None:
+        def read(tx: Tx) -> tuple[dump.SessionDump, Spool[bytes], Counter[str]] | None:
+            if (header := sessions.find(tx, id)) is None:
+                return None
+            session = dump.SessionDump(tx, header)
+            return session, *self._set_aside(session.rows(), stack)
 
-        def take(rows: Iterator[Row]) -> None:
-            for kind, values in rows:
-                try:
-                    text = self._render(kind, values)
-                except StorageError as error:
-                    self.damaged.append(f"{name}: {error}")
-                    continue
-                spool.add(text, len(text))
-                self.rows += 1
-                self.messages += kind == "message"
+        with contextlib.ExitStack() as stack:
+            if (found := self._source.read(read)) is None:
+                return
+            session, lines, kinds = found
+            self._out.write(self._render(sessions.TABLE.kind, session.own))
+            self._write(lines)
+        self.mark(SESSION_END, rows=kinds.total())
+        self.sessions += 1
+        self.messages += kinds["message"]
+        self.lost += session.lost
 
-        self.rows = 0
-        with Spool[bytes]() as spool:
-            yield take
-            for text in spool:
-                self._out.write(text)
+    def shared_state(self) -> int:
+        def read(tx: Tx) -> tuple[Spool[bytes], Counter[str]]:
+            lost.clear()
+            return self._set_aside(dump.state_rows(tx, lost), stack)
+
+        lost: list[Problem] = []
+        with contextlib.ExitStack() as stack:
+            lines, kinds = self._source.read(read)
+            self._write(lines)
+        self.lost += lost
+        return kinds.total()
+
+    def _set_aside(self, rows: Iterator[Row], stack: contextlib.ExitStack) -> tuple[Spool[bytes], Counter[str]]:
+        lines, kinds = stack.enter_context(Spool[bytes]()), Counter[str]()
+        for kind, values in rows:
+            lines.add(line := self._render(kind, values), len(line))
+            kinds[kind] += 1
+        return lines, kinds
+
+    def _write(self, lines: Spool[bytes]) -> None:
+        for line in lines:
+            self._out.write(line)
 
 
 def _is_database(path: str) -> bool:
@@ -116,14 +146,16 @@ def _private_file(path: str, store: str) -> Iterator[IO[bytes]]:
             raise InvalidInput(f"{path} is the store's own file; export to another")
         if _is_database(real):
             raise InvalidInput(f"{path} is a database, which an export would replace; to copy a store, use backup")
-        descriptor, partial = tempfile.mkstemp(".partial", f".{os.path.basename(real)[:100]}.", os.path.dirname(real))
+        descriptor, unfinished = tempfile.mkstemp(
+            ".partial", f".{os.path.basename(real)[:100]}.", os.path.dirname(real)
+        )
         try:
             with open(descriptor, "wb") as file:
                 yield file
                 os.fsync(descriptor)
-            os.replace(partial, real)
+            os.replace(unfinished, real)
         except BaseException:
-            os.unlink(partial)
+            os.unlink(unfinished)
             raise
     except OSError as error:
         raise StorageError(f"{path} was not written: {error.strerror}") from error

@@ -3,7 +3,6 @@
 import re
 from typing import Any
 
-from tlstore.errors import StorageError
 from tlstore.model import dialects
 from tlstore.model.display import Part, one_line, parts_of, when
 from tlstore.model.redaction import redact_text
@@ -45,8 +44,6 @@ def _session(values: dict[str, Any]) -> list[str]:
 
 def _message(values: dict[str, Any]) -> list[str]:
     body = decoded(values["body"], f"message {values['id']!r}")
-    if not isinstance(body, dict):
-        raise StorageError(f"message {values['id']!r} is damaged; run `tlstore check`")
     marks = [(dialects.role(body) or "item").capitalize(), when(values["created_at"], "%Y-%m-%d %H:%M:%S")]
     marks += [name for name in ("archived", "summary") if values[name]]
     return [f"## {_label(' · '.join(marks))}", *map(_block, parts_of(body))]

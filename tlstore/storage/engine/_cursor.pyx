@@ -1,5 +1,7 @@
 """Running statements. Every string survives the trip through SQLite, lone surrogates and all."""
 
+from apsw import CorruptError
+
 cdef extern from "Python.h":
     int PyUnicode_KIND(object text)
 
@@ -31,7 +33,10 @@ cdef object _unescape(value):
     if not _is_wide(value) or MARK not in value:
         return value
     first, *rest = value.split(MARK)
-    return first + "".join([chr(int(part[:4], 16)) + part[4:] for part in rest])
+    try:
+        return first + "".join([chr(int(part[:4], 16)) + part[4:] for part in rest])
+    except ValueError:
+        raise CorruptError("a stored text has a broken escape") from None
 
 
 cdef tuple _escaped(tuple values):
@@ -57,18 +62,24 @@ cdef class Cursor:
         cursor = connection.cursor()
         self._execute, self._execute_many, self._changes = cursor.execute, cursor.executemany, connection.changes
 
+    cdef list _fetch(self, sql, tuple values):
+        try:
+            return self._execute(sql, _escaped(values)).fetchall()
+        except UnicodeDecodeError:
+            raise CorruptError("a stored text is not UTF-8") from None
+
     def rows(self, sql, *values):
         """Every row of the result."""
-        return [_unescaped(row) for row in self._execute(sql, _escaped(values)).fetchall()]
+        return [_unescaped(row) for row in self._fetch(sql, values)]
 
     def row(self, sql, *values):
         """The first row, or None."""
-        cdef list rows = self._execute(sql, _escaped(values)).fetchall()
+        cdef list rows = self._fetch(sql, values)
         return _unescaped(rows[0]) if rows else None
 
     def value(self, sql, *values):
         """The first column of the first row, or None."""
-        cdef list rows = self._execute(sql, _escaped(values)).fetchall()
+        cdef list rows = self._fetch(sql, values)
         return _unescape(rows[0][0]) if rows else None
 
     def run(self, sql, *values):

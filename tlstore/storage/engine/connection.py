@@ -56,6 +56,7 @@ class Tx(Cursor):
         super().__init__(self.connection)
         self.connection.set_busy_handler(self._keep_waiting)
         self.writing = False
+        self.last_id: str | None = None  # the session to look at first, if a failure may come from damage
         self.now = 0.0
         self.depth = 0  # open savepoints
         self.failure: str | None = None  # why this transaction can no longer commit
@@ -201,6 +202,10 @@ def timed_out(path: str, timeout: float) -> Timeout:
     return Timeout(f"{path}: another writer held the lock for over {timeout:g} s; retry, or raise `timeout`")
 
 
+def damaged(path: str, cause: object) -> DamageError:
+    return DamageError(f"{path} is damaged ({cause}); restore a backup, or save the rest with `tlstore recover`")
+
+
 def not_a_database(path: str) -> Unsupported:
     return Unsupported(f"{path} is not a SQLite database; give tlstore a file of its own")
 
@@ -226,7 +231,7 @@ def translate(error: BaseException, source: Options | Tx) -> Error:
     if isinstance(error, apsw.TooBigError):
         return InvalidInput(f"{path}: a value is too large for SQLite")
     if isinstance(error, apsw.CorruptError):
-        return DamageError(f"{path} is damaged ({error}); run `tlstore check`, and restore a backup")
+        return damaged(path, error)
     return (DamageError if isinstance(error, DAMAGE) else StorageError)(f"{path}: {error}")
 
 

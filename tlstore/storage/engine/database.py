@@ -9,10 +9,11 @@ from typing import TypeVar
 
 import apsw
 
-from tlstore.errors import InvalidInput, StorageError
+from tlstore.errors import Error, InvalidInput, StorageError
+from tlstore.storage.engine import blame
 from tlstore.storage.engine._cleanup import Block, complete
 from tlstore.storage.engine.cache import Cache
-from tlstore.storage.engine.connection import FAILURES, MEMORY, Options, Tx, translate
+from tlstore.storage.engine.connection import FAILURES, MEMORY, Options, Tx, damaged, translate
 from tlstore.storage.engine.lifecycle import Connections
 from tlstore.storage.engine.tasks import current_task
 from tlstore.storage.engine.writer import Savepoint, forbid_commit
@@ -30,6 +31,8 @@ class Database:
         self.draft_tails: dict[tuple[int, str], str] = {}
         self._connections = Connections(options, self.cache)
         self._writer, self._readers = self._connections.writer, self._connections.readers
+        # Given a session's id and a read, it describes damage that it finds, looking at that session first.
+        self.diagnose: Callable[[str | None, Tx], str | None] | None = None
         self.afterwards = self._writer.afterwards
         try:
             self._connections.open()
@@ -58,8 +61,9 @@ class Database:
         ):
             try:
                 return body(writer.current() if tx.writing else tx)
-            except apsw.Error as error:
-                failure = translate(error, tx)
+            except Exception as error:
+                if (failure := self.translated(error, tx)) is None:
+                    raise
                 if tx.writing and not tx.connection.in_transaction:
                     forbid_commit(tx, failure)
                 raise failure from error
@@ -71,10 +75,34 @@ class Database:
             self._readers.lend(loan)
             loan[0].run("BEGIN")
             return self._read_checked(body, loan[0]) if self.options.readonly else body(loan[0])
-        except apsw.Error as error:
-            raise translate(error, self.options) from error
+        except Exception as error:
+            if (failure := self.translated(error, loan[0] if loan else None)) is None:
+                raise
+            raise failure from error
         finally:
             complete(take_back)
+
+    def translated(self, error: Exception, tx: Tx | None = None) -> Error | None:
+        """The tlstore error for an exception, or None if it is to pass as it is.
+
+        Damage can make sound code raise almost anything. Such an error is put down to it only if some is found.
+        """
+        if isinstance(error, apsw.Error):
+            return None if blame.is_users(error) else translate(error, self.options)
+        if isinstance(error, Error) or self.diagnose is None or self.path == MEMORY or not blame.may_be_damage(error):
+            return None
+        loan: list[Tx] = []
+        take_back = partial(self._readers.take_back, loan)
+        try:
+            self._readers.lend(loan)  # The failed write's own view may be halfway through a change.
+            loan[0].run("BEGIN")
+            found = self.diagnose(None if tx is None else tx.last_id, loan[0])
+        except Exception as failure:
+            error.add_note(f"Looking for damage also raised {failure!r}")
+            return None
+        finally:
+            complete(take_back)
+        return None if found is None else damaged(self.path, found)
 
     def _read_checked(self, body: Callable[[Tx], T], tx: Tx) -> T:
         try:
@@ -119,7 +147,9 @@ class Database:
             tx.value("PRAGMA data_version")  # Begins the read, which is when the connection learns of commits.
             tx.remembers = tx.connection.data_version() == tx.known_version
             return body(tx)
-        except apsw.Error:
+        except Exception as error:
+            if isinstance(error, Error) or not (isinstance(error, apsw.Error) or blame.may_be_damage(error)):
+                raise
             return None
         finally:
             complete(writer.end)
@@ -132,8 +162,10 @@ class Database:
             try:
                 result = body(savepoint.begin())
                 savepoint.release()
-            except apsw.Error as error:
-                savepoint.cause = translate(error, self.options)
+            except Exception as error:
+                savepoint.cause = self.translated(error, writer.tx)
+                if savepoint.cause is None:
+                    raise
                 raise savepoint.cause from error
             finally:
                 complete(savepoint.end)
@@ -141,8 +173,10 @@ class Database:
         try:
             result = body(writer.begin(self.options.timeout))
             writer.commit()
-        except apsw.Error as error:
-            raise translate(error, self.options) from error
+        except Exception as error:
+            if (failure := self.translated(error, writer.tx)) is None:
+                raise
+            raise failure from error
         finally:
             complete(writer.end)
         return result

@@ -52,6 +52,13 @@ def release(tx: Tx, key: int) -> None:
             tx.run("DELETE FROM blobs WHERE id = ?", blob)
 
 
+def reindex(tx: Tx) -> None:
+    """Fill an empty `blob_refs` from the bodies, so that each can be found. The counts of uses are not kept."""
+    for (id,) in tx.rows("SELECT id FROM blobs"):
+        raw = tx.value("SELECT CAST(body AS BLOB) FROM blobs WHERE id = ?", id)
+        tx.run("INSERT OR IGNORE INTO blob_refs VALUES (?, ?, 1)", hash_of(raw), id)
+
+
 def release_between(tx: Tx, low: int, high: int) -> None:
     """Give up the references of a span of message rows, before they are deleted."""
     for (key,) in tx.rows("SELECT blob FROM history WHERE at BETWEEN ? AND ? AND blob NOT NULL", low, high):

@@ -1,20 +1,31 @@
 """Changing message rows."""
 
 from itertools import count
-from typing import Any
+from typing import NamedTuple
 
 from tlstore.errors import StorageError
 from tlstore.model.header import Header
 from tlstore.model.message import Body, Encoded, Message
 from tlstore.model.transcript import STRIDE, position_in, positional_ids
+from tlstore.storage._checksum import MODULUS, of_message, shift
+from tlstore.storage.checksums import sql_moved
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import blobs, messages, sessions, turns
 from tlstore.storage.tables.keys import MAX_POSITION, at_of, span
 
 _INSERT_ACTIVE = messages.INSERT.format("messages")
-_MOVE = "INSERT INTO {} SELECT at, id, created_at, turn_id, born, {}, summary, blob, body FROM {} WHERE"
+_MOVE = "INSERT INTO {} SELECT at, id, created_at, turn_id, born, {}, summary, blob, body, {} FROM {} WHERE"
 _SET_ID = "INSERT OR REPLACE INTO message_ids VALUES (?, ?, ?, ?)"
 _LOG_EDIT = "INSERT OR REPLACE INTO edits VALUES (?, ?, ?)"
+
+
+class _Stored(NamedTuple):
+    """The columns of a row that its `Message` does not give."""
+
+    born: int
+    blob: int | None
+    body: bytes | None
+    checksum: int
 
 
 def _table(archived: int) -> str:
@@ -72,7 +83,8 @@ class Editor:
         rows = [self._take(message) for message in moving]
         self._put(entries, positions[: len(entries)], None, [], logged=True)
         for message, row, position in zip(moving, rows, positions[len(entries) :], strict=False):
-            self._place(message._with(position=position), row)
+            checksum = (row.checksum + shift(position=position - message.position)) % MODULUS
+            self._place(message._with(position=position), row._replace(checksum=checksum))
             tx.run(_SET_ID, self.header.sid, message.id, position, None)
 
     def replace(self, stored: Message, entry: Encoded) -> None:
@@ -80,20 +92,26 @@ class Editor:
         content, body, raw = entry
         assert content is not None
         self._seal(stored)
-        blob = self._take(stored)[-2]
+        is_sound = messages.is_sound(self.tx, self.header, stored.position)
+        blob = self._take(stored).blob
         message = stored._with(content=content)
         if body is None:
             self._forget(stored)
             self.delta[stored.position] = message
         else:
-            self._place(message, (stored._born, *blobs.columns(self.tx, raw)))
+            at, archived, summary = self._base + stored.position, stored._archived, stored._summary
+            checksum = of_message(at, stored.id, stored.created_at, stored.turn_id, archived, summary, raw)
+            # The new body may derive from the old, as in a scrub, so a damaged message must not come out sound.
+            checksum = checksum if is_sound else (checksum + 1) % MODULUS
+            self._place(message, _Stored(stored._born, *blobs.columns(self.tx, raw), checksum))
         if blob is not None:
             blobs.release(self.tx, blob)
 
     def archive(self, active: list[Message], event: int) -> None:
         """Put stored messages under an archive event."""
         keys = [(self._base + message.position,) for message in active]
-        self.tx.run_many(f"{_MOVE.format('archive', int(event), 'messages')} at = ?", keys)
+        move = _MOVE.format("archive", int(event), sql_moved(archived=event), "messages")
+        self.tx.run_many(f"{move} at = ?", keys)
         self.tx.run_many("DELETE FROM messages WHERE at = ?", keys)
         self.tx.run_many(_LOG_EDIT, [(at, self.header.sid, self.revision) for (at,) in keys])
         self.delta.update((message.position, message._with(archived=event)) for message in active)
@@ -103,7 +121,7 @@ class Editor:
         """Take up to `limit` messages out from under an archive event, and return how many. `delta` does not follow."""
         where = "at IN (SELECT at FROM archive WHERE at BETWEEN ? AND ? AND archived = ? ORDER BY at DESC LIMIT ?)"
         values = (*span(self.header.sid), event, limit)
-        self.tx.run(f"{_MOVE.format('messages', 0, 'archive')} {where}", *values)
+        self.tx.run(f"{_MOVE.format('messages', 0, sql_moved(archived=-event), 'archive')} {where}", *values)
         moved = self._delete_all("archive", where, values)
         self.header.archived_count -= moved
         return moved
@@ -127,7 +145,7 @@ class Editor:
     def remove(self, stored: Message) -> None:
         """Remove a stored message, leaving a tombstone with its id."""
         self._seal(stored)
-        blob = self._take(stored)[-2]
+        blob = self._take(stored).blob
         self._forget(stored)
         if blob is not None:
             blobs.release(self.tx, blob)
@@ -173,37 +191,39 @@ class Editor:
             if body is None:
                 continue
             blob, inline = blobs.columns(tx, raw)
-            rows.append((base + position, id, created_at, turn_id, revision, 0, summary, blob, inline))
+            at = base + position
+            checksum = of_message(at, id, created_at, turn_id, 0, summary, raw)
+            rows.append((at, id, created_at, turn_id, revision, 0, summary, blob, inline, checksum))
             if logged:
-                tx.run(_LOG_EDIT, base + position, header.sid, revision)
+                tx.run(_LOG_EDIT, at, header.sid, revision)
             ids.append(id)
             self.stored.append(body)
         tx.run_many(_INSERT_ACTIVE, rows)
         header.message_count += len(ids)
         return ids
 
-    def _take(self, stored: Message) -> tuple[Any, ...]:
-        """Delete a row, and return its (born, blob, body) for `_place`."""
+    def _take(self, stored: Message) -> _Stored:
+        """Delete a row, and return what `_place` needs of it."""
         at = self._base + stored.position
         source = f"FROM {_table(stored._archived)} WHERE at = ?"
-        (row,) = self.tx.rows(f"SELECT born, blob, CAST(body AS BLOB) {source}", at)
+        (row,) = self.tx.rows(f"SELECT born, blob, CAST(body AS BLOB), checksum {source}", at)
         self.tx.run(f"DELETE {source}", at)
         self._log(stored.position, None, stored._archived, -1)
-        return row
+        return _Stored._make(row)
 
-    def _place(self, message: Message, row: tuple[Any, ...]) -> None:
-        born, blob, body = row
+    def _place(self, message: Message, row: _Stored) -> None:
         self.tx.run(
             messages.INSERT.format(_table(message._archived)),
             self._base + message.position,
             message.id,
             message.created_at,
             message.turn_id,
-            born,
+            row.born,
             message._archived,
             message._summary,
-            blob,
-            body,
+            row.blob,
+            row.body,
+            row.checksum,
         )
         self._log(message.position, message, message._archived, 1)
 

@@ -2,11 +2,12 @@
 
 from typing import Annotated, Any, NamedTuple
 
+from tlstore.errors import InvalidInput
 from tlstore.model import control
 from tlstore.model.codec import encode
 from tlstore.model.control import GUARDED, QUESTIONS, SNAPSHOT_SPACES, Fields
 from tlstore.model.header import Header
-from tlstore.storage.engine.connection import Tx, decoded
+from tlstore.storage.engine.connection import DamageError, Tx, decoded
 from tlstore.storage.tables.registry import Contents, Fork, Table, Values, copy_rows, register
 from tlstore.storage.tables.shapes import Content, Id, Json, Row, Structure, conform, object_of
 
@@ -86,7 +87,15 @@ register(
 
 
 def _decode(header: Header, space: str, key: str, raw: bytes) -> Any:
-    return decoded(raw, f"{space}[{key!r}] of session {header.id!r}")
+    """The store relies on the shape of its own values, often after the transaction has ended."""
+    what = f"{space}[{key!r}] of session {header.id!r}"
+    value, shape = decoded(raw, what), _space_of({"space": space, "key": key}).shape
+    if shape is not Any:
+        try:
+            conform(value, shape, "it")
+        except InvalidInput as error:
+            raise DamageError(f"{what} is damaged: {error}; run `tlstore check`") from None
+    return value
 
 
 def load(tx: Tx, header: Header, known: Fields, known_revision: int) -> Fields:

@@ -35,5 +35,10 @@ def sql_position(at: str = "at") -> str:
     return f"({at} & {MAX_POSITION})"
 
 
+def sql_beyond(column: str, operator: str, cursor: str) -> str:
+    """The condition of a query that pages. SQLite trusts a seek, so keys that damage has disordered would cycle."""
+    return f"{column} {operator} {cursor} AND +{column} {operator} {cursor}"
+
+
 def sql_in_span(sid: str, at: str = "at") -> str:
     return f"{at} BETWEEN {sql_at(sid)} AND {sql_at(sid, MAX_POSITION)}"

@@ -10,16 +10,19 @@ from tlstore.model.codec import decode_plain, decode_stdlib
 from tlstore.model.header import Header
 from tlstore.model.message import Message
 from tlstore.model.transcript import STRIDE, position_in
-from tlstore.storage.engine.connection import Tx
+from tlstore.storage._checksum import of_message
+from tlstore.storage.checksums import sql_moved
+from tlstore.storage.engine.connection import DamageError, Tx, damaged
 from tlstore.storage.tables import blobs
 from tlstore.storage.tables.blobs import BODY
-from tlstore.storage.tables.keys import MAX_POSITION, at_of, position_at, span, sql_position
+from tlstore.storage.tables.keys import MAX_POSITION, at_of, position_at, span, sql_beyond, sql_position
 from tlstore.storage.tables.registry import Fork, Table, Values, register
 from tlstore.storage.tables.shapes import Id, LastPosition, MessageBody, Name, Position, Row, Time
 
-INSERT = "INSERT INTO {} VALUES (?, ?, ?, ?, ?, ?, ?, ?, CAST(? AS TEXT))"
+INSERT = "INSERT INTO {} VALUES (?, ?, ?, ?, ?, ?, ?, ?, CAST(? AS TEXT), ?)"
 _BODY_ONLY = f"{sql_position()}, {BODY}, summary"
 _WHOLE = f"{_BODY_ONLY}, archived, born, id, created_at, turn_id"
+_AFTER = sql_beyond("at", ">", "?1")
 _LARGEST_PAGE = 1024
 
 # How much of a transcript one short transaction of indexing or maintenance handles.
@@ -73,7 +76,15 @@ def between(
     """The messages between two positions. `body_only` ones are active, and have only a body and a position."""
     table = "messages" if active or body_only or not header.archived_count else "history"
     base = at_of(header.sid)
-    return _decode(tx, header, tx.rows(_RANGES[table, body_only, reverse], base + after, base + before, limit))
+    rows = tx.rows(_RANGES[table, body_only, reverse], base + after, base + before, limit)
+    if rows and not after < rows[-1][0] < before:
+        raise _disordered(tx)
+    return _decode(tx, header, rows)
+
+
+def _disordered(tx: Tx) -> DamageError:
+    """The last key of a page is where the next one starts, so one that goes backwards would make a cycle."""
+    return damaged(tx.path, "its messages are out of order")
 
 
 # A page of body-only rows as JSON arrays. A body past 16 KiB stands as null, which bounds the page.
@@ -96,6 +107,8 @@ def all_body_only(tx: Tx, header: Header) -> list[Message]:
         ((last, summary, positions, bodies),) = tx.rows(_ARRAYS, base + after, base + MAX_POSITION)
         if last is None:
             return found
+        if last <= after:
+            raise _disordered(tx)
         try:
             pairs = zip(decode_plain(positions), decode_plain(b"[%b]" % bodies), strict=True)
             rows = [] if summary else [(at, body or tx.value(_ONE_BODY, base + at), 0) for at, body in pairs]
@@ -135,6 +148,8 @@ def _batch_end(tx: Tx, after: int, through: int, rows: int) -> int:
         last, total = key, total + size
         if total >= BATCH_BYTES:
             break
+    if total and not after < last <= through:
+        raise _disordered(tx)
     return last
 
 
@@ -147,10 +162,10 @@ def batch_end(tx: Tx, header: Header, after: int) -> int | None:
 def bodies(tx: Tx, after: int, through: int, rows: int = BATCH_ROWS) -> list[tuple[int, bytes]]:
     """The next (at, JSON) pairs of a range of keys: up to `rows`, and few enough to fill about one batch."""
     last = _batch_end(tx, after, through, rows)
-    return tx.rows(f"SELECT at, {BODY} FROM history m WHERE at > ? AND at <= ? ORDER BY at", after, last)
+    return tx.rows(f"SELECT at, {BODY} FROM history m WHERE {_AFTER} AND at <= ? ORDER BY at", after, last)
 
 
-_NTH = "SELECT at FROM history WHERE at > ? AND at <= ? ORDER BY at {} LIMIT 1 OFFSET ?"
+_NTH = f"SELECT at FROM history WHERE {_AFTER} AND at <= ? ORDER BY at {{}} LIMIT 1 OFFSET ?"
 
 
 def nth_position(tx: Tx, header: Header, n: int, *, after: int, reverse: bool = False) -> int | None:
@@ -173,6 +188,13 @@ def forget_edits(tx: Tx, header: Header) -> None:
 def at(tx: Tx, header: Header, position: int) -> Message | None:
     rows = tx.rows(_AT["history" if header.archived_count else "messages"], at_of(header.sid, position))
     return _decode(tx, header, rows)[0] if rows else None
+
+
+def is_sound(tx: Tx, header: Header, position: int) -> bool:
+    """Whether a stored message matches its checksum."""
+    sql = f"SELECT checksum, at, id, created_at, turn_id, archived, summary, {BODY} FROM history m WHERE at = ?"
+    ((checksum, *columns),) = tx.rows(sql, at_of(header.sid, position))
+    return bool(0 <= of_message(*columns) == checksum)
 
 
 def position_of(tx: Tx, header: Header, id: str) -> tuple[int | None, int]:
@@ -250,13 +272,21 @@ def _require_unused(tx: Tx, header: Header, id: str) -> None:
         raise InvalidInput(f"the message id {id!r} is repeated")
 
 
+def _checksum(sid: int, values: Values) -> int:
+    columns = [values[name] for name in ("id", "created_at", "turn_id", "archived", "summary", "body")]
+    return of_message(at_of(sid, values["position"]), *columns)
+
+
 class _Messages(Table):
+    def matches_checksum(self, sid: int, values: Values) -> bool:
+        return bool(0 <= _checksum(sid, values) == values["checksum"])
+
     def insert(self, tx: Tx, header: Header, values: Values) -> None:
         """Counts the message in `header`, which the caller stores."""
         id, position, archived = values["id"], values["position"], values["archived"]
         _require_unused(tx, header, id)
         row = [at_of(header.sid, position), id, values["created_at"], values["turn_id"], header.head, archived]
-        row += [values["summary"], *blobs.columns(tx, values["body"])]
+        row += [values["summary"], *blobs.columns(tx, values["body"]), _checksum(header.sid, values)]
         tx.run(INSERT.format("archive" if archived else "messages"), *row)
         if position_in(id) != position:
             tx.run("INSERT INTO message_ids (sid, id, position) VALUES (?, ?, ?)", header.sid, id, position)
@@ -274,7 +304,7 @@ class _Messages(Table):
         if values["position"] != (listed or position_in(values["id"])):
             yield "message_id", f"{self.describe(values)} cannot be found by its id"
         if values["blob"] is not None and blobs.hash_of(values["body"]) != values["blob"]:
-            yield "blob", f"the body of {self.describe(values)} does not match its checksum"
+            yield "blob", f"the body of {self.describe(values)} is stored under the wrong key"
 
 
 class _Ids(Table):
@@ -290,7 +320,8 @@ def _fork_messages(table: Table, fork: Fork) -> None:
     tx, target = fork.tx, fork.target
     low, high = at_of(fork.source.sid, fork.after), at_of(fork.source.sid, fork.through)
     copy = (
-        "INSERT INTO {0} SELECT at + ?, id, created_at, turn_id, ?, archived, summary, blob, body "
+        "INSERT INTO {0} SELECT at + ?, id, created_at, turn_id, ?, archived, summary, blob, body, "
+        f"{sql_moved(sid=target.sid - fork.source.sid)} "
         "FROM {0} WHERE at > ? AND at <= ?"
     )
     shift = at_of(target.sid) - at_of(fork.source.sid)
@@ -320,7 +351,7 @@ TABLE = register(
         sequence="position",
         computed={"body": BODY},
         size=blobs.SIZE,
-        local={"blob": None},
+        local={"blob": None, "checksum": None},
         label="message {id!r}",
         rank=1,
     )

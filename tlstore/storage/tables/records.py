@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from typing import Annotated
 
 from tlstore.model.header import Header
-from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables.registry import Table, register
+from tlstore.storage._checksum import of_record
+from tlstore.storage.engine.connection import DamageError, Tx
+from tlstore.storage.tables.registry import RowKey, Table, Values, register
 from tlstore.storage.tables.shapes import Content, Key, Name, Opaque, Row
 
 _KEY = "WHERE sid = ? AND space = ? AND key = ?"
@@ -17,19 +18,56 @@ class RecordRow(Row, tag="record"):
     value: Opaque
 
 
-register(Table("records", owner="sid", fork=None, row=RecordRow, key="space, key", label="record {key!r:.60}", rank=7))
+def _checksum(sid: int, values: Values) -> int:
+    return of_record(sid, values["space"], values["key"], values["value"])
+
+
+class _Records(Table):
+    def matches_checksum(self, sid: int, values: Values) -> bool:
+        return bool(0 <= _checksum(sid, values) == values["checksum"])
+
+    def insert(self, tx: Tx, header: Header, values: Values) -> None:
+        super().insert(tx, header, values | {"checksum": _checksum(header.sid, values)})
+
+    def rewrite(self, tx: Tx, header: Header | None, key: RowKey, changes: Values) -> None:
+        assert header is not None
+        if (stored := self.get(tx, header.sid, key)) is not None:
+            # A damaged record must not come out of a scrub looking sound.
+            checksum = _checksum(header.sid, stored | changes) if self.matches_checksum(header.sid, stored) else -1
+            super().rewrite(tx, header, key, changes | {"checksum": checksum})
+
+
+register(
+    _Records(
+        "records",
+        owner="sid",
+        fork=None,
+        row=RecordRow,
+        key="space, key",
+        local={"checksum": None},
+        label="record {key!r:.60}",
+        rank=7,
+    )
+)
 
 
 def get(tx: Tx, header: Header, space: str, key: str) -> bytes | None:
-    value: bytes | None = tx.value(f"SELECT value FROM records {_KEY}", header.sid, space, key)
+    row = tx.row(f"SELECT value, checksum FROM records {_KEY}", header.sid, space, key)
+    return None if row is None else _verified(header, space, key, *row)
+
+
+def _verified(header: Header, space: str, key: str, value: bytes, checksum: int) -> bytes:
+    """Unlike JSON, a framework's bytes can be anything, and its decoder would run whatever they have become."""
+    if not 0 <= of_record(header.sid, space, key, value) == checksum:
+        raise DamageError(f"record {key!r:.60} of session {header.id!r} is damaged; run `tlstore check`")
     return value
 
 
 def put(tx: Tx, header: Header, space: str, items: Iterable[tuple[str, bytes]], replace: bool) -> None:
-    action = "UPDATE SET value = excluded.value" if replace else "NOTHING"
+    action = "UPDATE SET value = excluded.value, checksum = excluded.checksum" if replace else "NOTHING"
     tx.run_many(
-        f"INSERT INTO records VALUES (?, ?, ?, ?) ON CONFLICT DO {action}",
-        [(header.sid, space, key, value) for key, value in items],
+        f"INSERT INTO records VALUES (?, ?, ?, ?, ?) ON CONFLICT DO {action}",
+        [(header.sid, space, key, value, of_record(header.sid, space, key, value)) for key, value in items],
     )
 
 
@@ -43,15 +81,16 @@ def scan(
     # No UTF-8 string has the byte FF, so it bounds everything that starts with the prefix.
     low, high = "key >= ?3", "key < ?3 || x'ff'"
     if cursor is not None and reverse:
-        high = "key < min(?5, ?3 || x'ff')"
+        high = "key < min(?5, ?3 || x'ff') AND +key < ?5"
     elif cursor is not None:
-        low = "key >= max(?5, ?3) AND key != ?5"
+        low = "key >= max(?5, ?3) AND +key > ?5"
     arguments = [header.sid, space, prefix, limit] + ([] if cursor is None else [cursor])
-    return tx.rows(
-        f"SELECT key, value FROM records WHERE sid = ?1 AND space = ?2 AND {low} AND {high} "
+    rows = tx.rows(
+        f"SELECT key, value, checksum FROM records WHERE sid = ?1 AND space = ?2 AND {low} AND {high} "
         f"ORDER BY key {'DESC' if reverse else ''} LIMIT ?4",
         *arguments,
     )
+    return [(key, _verified(header, space, key, value, checksum)) for key, value, checksum in rows]
 
 
 def keys(tx: Tx, header: Header, space: str, prefix: str, before: str | None, limit: int) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import apsw
 import msgspec
 
-from tlstore.errors import InvalidInput
+from tlstore.errors import InvalidInput, StorageError
 from tlstore.model.codec import decode, encode
 from tlstore.model.header import Header
 from tlstore.model.limits import LARGEST_INTEGER, check_id
@@ -114,6 +114,23 @@ class Table:
     def _ids(self) -> list[str]:
         return self.marked(check_id)
 
+    def matches_checksum(self, sid: int, values: Values) -> bool:
+        """Whether a stored row is as it was written, as far as the table can tell."""
+        return True
+
+    def fault(self, sid: int, values: Values) -> tuple[str, str] | None:
+        """The kind and the description of what is wrong with a stored row by itself."""
+        try:
+            self.validate(self.decode(values))
+        except StorageError:
+            kind = self.problem if Content.OWN_JSON in self.contents.values() else "json"
+            return kind, f"{self.describe(values)} is not JSON"
+        except InvalidInput as error:
+            return self.problem, f"{self.describe(values)}: {error}"
+        if not self.matches_checksum(sid, values):
+            return "checksum", f"{self.describe(values)} does not match its checksum"
+        return None
+
     def problems(self, tx: Tx, header: Header, values: Values) -> Iterator[tuple[str, str]]:
         """The kind and the description of what else is wrong with a session's row that has the right shape."""
         yield from ()
@@ -174,16 +191,19 @@ class Table:
         scope = f"at <= {sql_at('?1', MAX_POSITION)}" if self.by_at else self._scope
         large = (f"coalesce(octet_length({name}), 0)" for name in (*self.json_columns, *self.marked(bytes)))
         size, source = self.size or " + ".join(large) or "0", self.source or self.name
+        tested = f"(+{key.replace(', ', ', +')})"  # As in `keys.sql_beyond`.
         between = f"{self._scope} AND ({key}) >= ({self._marks}) AND ({key}) <= ({self._marks})"
+        between += f" AND {tested} >= ({self._marks})"
+        later = f"{scope} AND ({key}) > ({self._marks}) AND {tested} > ({self._marks})"
         fetch = f"SELECT {key}, {columns} FROM {source} m WHERE {between} AND {where} ORDER BY {key}"
         while True:
-            start = self._owned if after is None else f"{scope} AND ({key}) > ({self._marks})"
+            start = self._owned if after is None else later
             sql = f"SELECT {key}, {size} FROM {source} WHERE {start} AND {where} ORDER BY {key} LIMIT {_KEYS_PAGE}"
-            keys, first, total = tx.rows(sql, sid, *after or ()), 0, 0
+            keys, first, total = tx.rows(sql, sid, *(after or ()) * 2), 0, 0
             for index, sized in enumerate(keys):
                 total += sized[-1]
                 if total > _PAGE_BYTES or index + 1 == len(keys):
-                    yield tx.rows(fetch, sid, *keys[first][:-1], *sized[:-1])
+                    yield tx.rows(fetch, sid, *keys[first][:-1], *sized[:-1], *keys[first][:-1])
                     first, total = index + 1, 0
             if len(keys) < _KEYS_PAGE:
                 return

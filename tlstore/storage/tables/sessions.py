@@ -9,7 +9,7 @@ from tlstore.errors import NotFound, SessionDeleted, StorageError
 from tlstore.model.header import COLUMNS, Header, Status
 from tlstore.storage.engine.connection import LATEST_REVISION, Tx
 from tlstore.storage.tables import detached
-from tlstore.storage.tables.keys import MAX_SID
+from tlstore.storage.tables.keys import MAX_SID, sql_beyond
 from tlstore.storage.tables.registry import Table, register
 from tlstore.storage.tables.shapes import Content, Counter, Flag, Id, LastPosition, Name, Row, Text, Time
 
@@ -91,6 +91,7 @@ register(Table("settings", owner="store", fork=None))
 
 def find(tx: Tx, id: str) -> Header | None:
     """A session's header. A writer gets one shared object per session, which `update` keeps current."""
+    tx.last_id = id
     if tx.remembers and (header := tx.headers.get(id)) is not None:
         return header
     row = tx.row(_BY_ID, id)
@@ -122,9 +123,15 @@ def by_sid(tx: Tx, sid: int) -> Header | None:
     return None if row is None else Header(row)
 
 
-def after_sid(tx: Tx, sid: int) -> Header | None:
-    row = tx.row(f"{_SELECT} WHERE sid > ? ORDER BY sid LIMIT 1", sid)
-    return None if row is None else Header(row)
+def sids(tx: Tx) -> list[int]:
+    return [sid for (sid,) in tx.rows("SELECT sid FROM sessions NOT INDEXED ORDER BY sid")]
+
+
+def sid_after(tx: Tx, sid: int) -> int | None:
+    found: int | None = tx.value(
+        f"SELECT sid FROM sessions WHERE {sql_beyond('sid', '>', '?1')} ORDER BY 1 LIMIT 1", sid
+    )
+    return found
 
 
 def being_rewound(tx: Tx) -> list[Header]:
@@ -133,7 +140,7 @@ def being_rewound(tx: Tx) -> list[Header]:
 
 def changed_after(tx: Tx, after: int) -> Iterator[Header]:
     """Sessions by rising revision."""
-    sql = f"{_SELECT} WHERE revision > ? ORDER BY revision LIMIT 16"
+    sql = f"{_SELECT} WHERE {sql_beyond('revision', '>', '?1')} ORDER BY revision LIMIT 16"
     while page := [Header(row) for row in tx.rows(sql, after)]:
         yield from page
         after = page[-1].revision
@@ -146,6 +153,14 @@ def was_deleted(tx: Tx, known: Header) -> bool:
 def blank_deletions(tx: Tx, id: str) -> None:
     """Take an id out of the change feed's entries for its deleted lifetimes."""
     tx.run("UPDATE deletions SET id = '' WHERE id = ?", id)
+
+
+def copy_deletions(source: Tx, tx: Tx) -> None:
+    """Start a new store's change feed with another's deletions, at revisions that the other has not used."""
+    used = "SELECT max(revision) FROM {} WHERE typeof(revision) = 'integer' AND revision < 1 << 53"
+    tx.revision = max(tx.revision, *(source.value(used.format(table)) or 0 for table in ("sessions", "deletions")))
+    for id, uuid in source.rows("SELECT id, uuid FROM deletions ORDER BY revision"):
+        tx.run("INSERT INTO deletions (revision, id, uuid) VALUES (?, ?, ?)", tx.next_revision(), id, uuid)
 
 
 def insert(tx: Tx, header: Header) -> Header:
@@ -244,7 +259,8 @@ def listing(
             break
     columns = ORDERS[order]
     if before:
-        filters.append((f"({', '.join(columns)}) < ({', '.join('?' * len(columns))})", before, None))
+        for names in (columns, [f"+{name}" for name in columns]):  # As in `sql_beyond`.
+            filters.append((f"({', '.join(names)}) < ({', '.join('?' * len(names))})", before, None))
     where = " AND ".join(condition for condition, _, _ in filters) or "TRUE"
     arguments = [value for _, values, _ in filters for value in values]
     rows = tx.rows(
@@ -264,9 +280,10 @@ def changes(tx: Tx, after: int, id: str | None, uuid: str | None, limit: int) ->
     """
     only = "" if id is None else "AND id IN (?3, '') AND (id != '' OR uuid = ?4)"
     arguments = (after, limit) if id is None else (after, limit, id, uuid)
+    later = sql_beyond("revision", ">", "?1")
     return tx.rows(
-        f"SELECT revision, id, uuid, head, 0 FROM sessions WHERE revision > ?1 {only} UNION ALL "
-        f"SELECT revision, id, uuid, revision, 1 FROM deletions WHERE revision > ?1 {only} ORDER BY 1 LIMIT ?2",
+        f"SELECT revision, id, uuid, head, 0 FROM sessions WHERE {later} {only} UNION ALL "
+        f"SELECT revision, id, uuid, revision, 1 FROM deletions WHERE {later} {only} ORDER BY 1 LIMIT ?2",
         *arguments,
     )
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from tlstore.model.header import Header
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables.keys import span
+from tlstore.storage.tables.keys import span, sql_beyond
 from tlstore.storage.tables.registry import Table, register
 from tlstore.storage.tables.shapes import JsonObject, Name, Position, Row, Text, Time
 
@@ -47,7 +47,7 @@ def page(tx: Tx, header: Header | None, after: int, limit: int) -> list[tuple[An
     low, high = (0, (1 << 63) - 1) if header is None else span(header.sid)
     return tx.rows(
         "SELECT at, id, usage.model, record FROM usage CROSS JOIN sessions USING (sid) "
-        "WHERE at > ? AND at <= ? ORDER BY at LIMIT ?",
+        f"WHERE {sql_beyond('at', '>', '?1')} AND at <= ? ORDER BY at LIMIT ?",
         max(low, after),
         high,
         limit,

@@ -131,7 +131,7 @@ def _settle(session: SessionTx) -> None:
     # This finds the deadlines. The place in the ready queue also depends on what past runs saw, so it is kept.
     ready_at = header.ready_at
     queue.reschedule(tx, header)
-    if header.ready_at is not None:
+    if header.ready_at is not None and (ready_at is not None or header.holds):
         sessions.update(tx, header, ready_at=header.woken_at if ready_at is None else ready_at)
 
 

@@ -18,11 +18,9 @@ FORMAT = 1
 
 
 def line_of(kind: str, values: Values) -> bytes:
-    """Stored JSON is written as it is, after the other columns. Raises `StorageError` if the row is damaged."""
-    table, embedded = registry.by_kind(kind), list[str]()
-    if table is not None:
-        table.decode(values)
-        embedded = table.json_columns
+    """Stored JSON is written as it is, after the other columns."""
+    table = registry.by_kind(kind)
+    embedded = [] if table is None else table.json_columns
     plain = {
         name: base64.b64encode(value).decode() if isinstance(value, bytes) else value
         for name, value in values.items()
