@@ -83,6 +83,16 @@ def test_a_segment_that_an_unfinished_merge_has_used_up_keeps_no_deleted_word(re
     assert (b"zqcanary" in stored_bytes(path), repo.stats().search_indexed, repo.check()) == (False, True, [])
 
 
+def test_no_page_of_the_index_stays_filed_under_a_deleted_word(repo, path):
+    repo.durable("kept").append([user(" ".join(f"w{number}kept" for number in range(500)))])
+    repo.durable("gone").append([user(" ".join(f"w{n}zqcanary{end}" for n in range(500))) for end in "abcde"])
+    repo.search("anything")
+    assert any(b"zqcanary" in key for (key,) in sql(path, "SELECT CAST(term AS BLOB) FROM search_idx"))
+    assert repo.delete("gone").residue is None
+    assert (b"zqcanary" in stored_bytes(path), repo.stats().search_indexed, repo.check()) == (False, True, [])
+    assert all(found(repo, f"w{number}kept") == ["kept"] for number in range(500))
+
+
 def test_no_delete_of_a_large_session_leaves_a_word_for_the_next(repo, path):
     for word, count in ("azqcanary", 5000), ("bzqcanary", 300):
         repo.durable("s").append([user(f"{word} hello {number % 50}") for number in range(count)])
