@@ -38,6 +38,7 @@ from tlstore.model.session import Session
 from tlstore.port import RuntimeSessionPersistence
 from tlstore.repository import SessionRepository, open, restore
 from tlstore.results import (
+    Branch,
     Capabilities,
     Change,
     Deletion,
@@ -55,12 +56,14 @@ from tlstore.results import (
     TurnCommit,
     TurnOutcome,
 )
+from tlstore.transcript.streams import Stream
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ArchiveEvent",
     "BootstrapProof",
+    "Branch",
     "Capabilities",
     "Change",
     "ChildWait",
@@ -103,6 +106,7 @@ __all__ = [
     "SharedState",
     "Stats",
     "StorageError",
+    "Stream",
     "Tasks",
     "Timeout",
     "ToolCall",

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
 from tlstore.model.header import Header
-from tlstore.model.history import TranscriptEntry, entry_for
+from tlstore.model.history import TranscriptEntry
 from tlstore.model.message import Body, Message, MessageLike
 from tlstore.model.policy import PersistencePolicy
 from tlstore.model.session import Session
-from tlstore.results import Capabilities, Deletion, Turn, TurnCommit, TurnOutcome
+from tlstore.results import Branch, Capabilities, Deletion, Turn, TurnCommit, TurnOutcome
 from tlstore.storage.engine.connection import MEMORY
 from tlstore.storage.schema import LADDER
 from tlstore.storage.tables import sessions
 from tlstore.transaction.access import Access, Handle
-from tlstore.transcript import drafts, reading, snapshots, turns
+from tlstore.transcript import drafts, reading, snapshots, turns, viewing
+from tlstore.transcript.streams import Stream
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -125,6 +126,10 @@ class DurableSession(Handle):
         """Add a chunk of streamed text that survives a crash. Raises `TurnConflict` if the turn has ended."""
         drafts.append(self._access, self._header, turn_id, text)
 
+    def stream(self, turn_id: str) -> Stream:
+        """A `with` block whose `write` adds to a turn's draft without waiting for the disk."""
+        return Stream(self._access, self._header, turn_id)
+
     def drafts(self) -> dict[str, str]:
         """The text so far of each turn that has been neither finalized nor aborted, oldest first."""
         return drafts.texts(self._access, self._header)
@@ -138,13 +143,34 @@ class DurableSession(Handle):
         return reading.read_messages(self._access, self._header, limit, repair)
 
     def transcript(
-        self, cursor: str | None = None, limit: int = 200, *, reverse: bool = False
+        self,
+        cursor: str | None = None,
+        limit: int = 200,
+        *,
+        reverse: bool = False,
+        around: str | None = None,
+        line: str | None = None,
+        reveal: bool = False,
     ) -> list[TranscriptEntry]:
-        """A page of the person's view after an entry id, with credentials masked and archived messages included.
+        """A page of the person's view after an entry id, archived messages included, masked unless `reveal`.
 
-        With `reverse` it pages backwards, newest first. Raises `NotFound` for an unknown cursor.
+        `reverse` pages backwards, newest first. `around` centres the page on an entry, and `line` pages the line
+        through one without switching to it; either may be set aside. Raises `NotFound` for an unknown id.
         """
-        return [entry_for(message) for message in self.messages(cursor, limit, reverse=reverse)]
+        return viewing.transcript(
+            self._access, self._header, cursor, limit, reverse=reverse, around=around, line=line, reveal=reveal
+        )
+
+    def branches(self) -> list[Branch]:
+        """Each line that is set aside, oldest first."""
+        return self._access.read_session(self._header, viewing.branches)
+
+    def annotate(self, entry_id: str, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Merge JSON values into a message's notes, and return them. None removes a key.
+
+        Notes never reach a provider and need no lease. Raises `NotFound`, or `InvalidInput` past 64 KiB.
+        """
+        return viewing.annotate(self._access, self._header, entry_id, values)
 
     def messages(
         self, cursor: str | None = None, limit: int = 200, *, reverse: bool = False, archived: bool = True

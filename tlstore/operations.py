@@ -187,9 +187,25 @@ class Operations(Handle):
     def rewind(self, id: str, *, before: str) -> int:
         """Remove one message and all later ones, with their questions and waits, and return how many.
 
-        What a removed summary covered is unarchived, and a retry of a removed turn conflicts. Raises `NotFound`.
+        What a removed summary covered is unarchived, and a retry of a removed turn conflicts. The lines that fork
+        after the message go too, but not its alternatives. It may itself be set aside. Raises `NotFound`.
         """
         return branches.rewind(self._access, id, before)
+
+    def branch(self, id: str, *, before: str) -> int:
+        """Set one message and all later ones aside, and return how many. What is appended next is an alternative to it.
+
+        It counts as a `rewind` for snapshots, questions and waits, and aborts any turn that has a draft. Raises
+        `NotFound`, or `Conflict` if the message is already set aside.
+        """
+        return self._access.write_session(id, lambda session: branches.branch(session, before))
+
+    def switch(self, id: str, *, to: str) -> None:
+        """Make the line through a message the transcript, down to where it last ended, and set aside what it replaces.
+
+        It counts as `branch` does, unless the message is in the transcript already. Raises `NotFound`.
+        """
+        self._access.write_session(id, lambda session: branches.switch(session, to))
 
     def fork(self, id: str, new_id: str, *, before: str | None = None) -> Session:
         """Create an independent session with this one's title, model, metadata, and history before a message.

@@ -1,11 +1,11 @@
 """What calls return. These types are always imported, whichever modules make them."""
 
-import enum
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from tlstore.model.control import Loop
 from tlstore.model.header import Status
+from tlstore.model.history import TurnOutcome as TurnOutcome
 from tlstore.model.merge import LostEdit
 from tlstore.model.message import Body, Message
 from tlstore.model.policy import PersistencePolicy
@@ -15,12 +15,14 @@ LoopStatus = Literal["pending", "applied", "rejected"]
 Progress = Callable[[int, int], object]
 
 
-class TurnOutcome(enum.StrEnum):
-    """How a turn ended."""
+class Branch(NamedTuple):
+    """A line that is set aside. It starts at `entry_id`, which follows `after` or else starts the session."""
 
-    SUCCESS = "success"
-    ERROR = "error"
-    CANCELLED = "cancelled"
+    entry_id: str
+    after: str | None
+    message_count: int
+    created_at: float
+    preview: str | None
 
 
 class TurnCommit(NamedTuple):

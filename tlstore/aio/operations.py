@@ -3,10 +3,12 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from tlstore import durable
 from tlstore.aio import control
+from tlstore.aio.dispatch import Dispatcher
 from tlstore.aio.wrapper import AsyncWrapper, awaited
 from tlstore.errors import InvalidInput, NotFound
 from tlstore.model import copies
@@ -17,6 +19,7 @@ from tlstore.results import Change
 from tlstore.scheduling.leases import POLL_SECONDS
 from tlstore.storage.tables import sessions
 from tlstore.transaction.access import run_callback
+from tlstore.transcript import streams
 from tlstore.transcript.listing import Feed
 from tlstore.transcript.reading import try_read_messages_nowait
 
@@ -26,6 +29,28 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 S = TypeVar("S", bound=_Sync, covariant=True)
 _Durable = durable.DurableSession
+
+
+class Stream:
+    """`tlstore.Stream`, for `async with`. `write` is a plain call."""
+
+    def __init__(self, sync: streams.Stream, dispatcher: Dispatcher) -> None:
+        self._sync, self._dispatcher, self.write = sync, dispatcher, sync.write
+
+    async def __aenter__(self) -> Self:
+        entering = self._dispatcher.long(self._sync.__enter__)
+        try:
+            await asyncio.shield(entering)
+        except asyncio.CancelledError as error:
+            entering.add_done_callback(lambda _, error=error: self._leave(error))  # type: ignore[misc]
+            raise
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
+        await asyncio.shield(self._leave(error))
+
+    def _leave(self, error: BaseException | None) -> "asyncio.Future[None]":
+        return self._dispatcher.long(partial(self._sync.__exit__, None, error, None))
 
 
 class DurableSession(AsyncWrapper[_Durable]):
@@ -56,6 +81,12 @@ class DurableSession(AsyncWrapper[_Durable]):
 
         return await self._dispatcher.read_soon(try_nowait, partial(chat.read_messages, limit, repair=repair))
 
+    def stream(self, turn_id: str) -> Stream:
+        """An `async with` block whose `write` adds to a turn's draft without waiting for the disk."""
+        return Stream(self._sync.stream(turn_id), self._dispatcher)
+
+    branches = awaited(_Durable.branches, "read")
+    annotate = awaited(_Durable.annotate, "encode_then_write")
     capabilities = awaited(_Durable.capabilities, "read")
     session = awaited(_Durable.session, "read")
     commit_turn = awaited(_Durable.commit_turn, "encode_then_write")
@@ -159,5 +190,7 @@ class Operations(AsyncWrapper[S]):
     interrupt = awaited(_Sync.interrupt)
     list = awaited(_Sync.list, "read")
     rewind = awaited(_Sync.rewind, "long")
+    branch = awaited(_Sync.branch)
+    switch = awaited(_Sync.switch)
     search = awaited(_Sync.search, "long")
     delete = awaited(_Sync.delete, "long")

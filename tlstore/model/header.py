@@ -44,6 +44,7 @@ class Header:
     attempt: int = 0
     interrupted: int = 0
     holder: int | None = None  # the row of `lease_holders` that says when the run was last alive
+    branched: int = 0  # whether any message may be set aside
     rewinding: int = 0  # the position that a rewind has yet to cut the transcript at
 
     # Not stored: set on a snapshot's copy when the transaction that it was read in rolls back.

@@ -1,5 +1,6 @@
 """The two views of a transcript: the model's, and a person's."""
 
+import enum
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,16 @@ from tlstore.model.dialects.parsing import parse
 from tlstore.model.message import Body, Message
 from tlstore.model.redaction import redact, redact_text
 from tlstore.model.repair import repair
+
+_PREVIEW, _PREVIEW_SOURCE = 160, 4096
+
+
+class TurnOutcome(enum.StrEnum):
+    """How a turn ended."""
+
+    SUCCESS = "success"
+    ERROR = "error"
+    CANCELLED = "cancelled"
 
 
 class TranscriptEntry(NamedTuple):
@@ -25,6 +36,9 @@ class TranscriptEntry(NamedTuple):
     tool_call_id: str | None
     is_error: bool
     archived: bool
+    outcome: TurnOutcome | None = None
+    notes: dict[str, Any] = {}  # noqa: RUF012
+    alternatives: list[str] = []  # noqa: RUF012
 
 
 def entry_for(message: Message) -> TranscriptEntry:
@@ -42,6 +56,20 @@ def entry_for(message: Message) -> TranscriptEntry:
         any(result.is_error for result in results),
         message.archived,
     )
+
+
+def entries_for(message: Message, *, reveal: bool = False) -> list[TranscriptEntry]:
+    return [entry_for(message)]
+
+
+def preview_of(message: Message) -> str | None:
+    """The start of what a person or the assistant wrote, masked and on one line; None for any other message."""
+    parsed = parse(message._body)
+    if parsed.role not in ("user", "assistant"):
+        return None
+    # Masked before it is cut, since half a credential is no longer recognised.
+    words = " ".join(redact_text(text_of(parsed.blocks)[:_PREVIEW_SOURCE]).split())
+    return words[: _PREVIEW - 1] + "…" if len(words) > _PREVIEW else words or None
 
 
 def _without_surrogates(value: Any) -> Any:

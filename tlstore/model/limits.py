@@ -8,6 +8,7 @@ from tlstore.errors import InvalidInput
 
 MESSAGE_BYTES = 64 << 20
 METADATA_BYTES = 8 << 20
+NOTES_BYTES = 64 << 10
 ID_BYTES = 1024
 TITLE_CHARACTERS = 4096
 KEY_CHARACTERS = 8192

@@ -86,6 +86,17 @@ CREATE TABLE detached (
 ALTER TABLE messages ADD COLUMN checksum INTEGER;
 ALTER TABLE archive ADD COLUMN checksum INTEGER;
 ALTER TABLE records ADD COLUMN checksum INTEGER;
+
+ALTER TABLE sessions ADD COLUMN branched INTEGER NOT NULL DEFAULT 0;
+CREATE TABLE set_aside (
+    at INTEGER PRIMARY KEY, sid INTEGER NOT NULL, line INTEGER NOT NULL, id TEXT NOT NULL, created_at REAL NOT NULL,
+    turn_id TEXT, archived INTEGER NOT NULL, summary INTEGER NOT NULL, after TEXT, archives BLOB NOT NULL,
+    body BLOB NOT NULL, checksum INTEGER, UNIQUE (sid, id)
+);
+CREATE INDEX set_aside_by_line ON set_aside (sid, line);
+CREATE INDEX set_aside_by_fork ON set_aside (sid, after) WHERE line = (at & 4294967295);
+CREATE TABLE notes (sid INTEGER, id TEXT, value BLOB NOT NULL, UNIQUE (sid, id));
+CREATE INDEX turns_sealed ON turns (sid) WHERE digest NOT NULL;
 """
 
 # SQL scripts and functions, which run in order inside one transaction. A function fills in what SQL cannot compute.

@@ -6,17 +6,18 @@ needs the session meanwhile, or after a crash, finishes it first, so nobody sees
 
 import contextlib
 import time
+from collections.abc import Iterable
 from functools import partial
 
 from tlstore.errors import Error, Timeout
 from tlstore.model.control import ARCHIVES, ArchiveEvent, questions_in, wait_in
 from tlstore.model.dialects import tool_calls
 from tlstore.model.header import Header
-from tlstore.model.message import shared_body
+from tlstore.model.message import Message, shared_body
 from tlstore.scheduling import holds
 from tlstore.storage.engine.connection import Tx, damaged
 from tlstore.storage.engine.database import Database
-from tlstore.storage.tables import fields, messages, sessions, turns
+from tlstore.storage.tables import fields, messages, notes, sessions, set_aside, turns
 from tlstore.storage.tables.editor import Editor
 
 # How many messages one transaction removes, moves or copies.
@@ -56,21 +57,38 @@ def _step(tx: Tx, header: Header, cut: int) -> None:
     if unarchive_some(editor, archives_ending_from(tx, header, cut)):
         nearer = messages.nth_position(tx, header, STEP, after=cut, reverse=True)
         first = cut if nearer is None else nearer
-        removed = messages.scan(tx, header, first - 1) if header.holds else ()
-        calls = {call.id for message in removed for call in tool_calls(shared_body(message))}
-        turns.void_from(tx, header, first, editor.revision)
+        calls = calls_in(header, messages.scan(tx, header, first - 1))
+        forget(tx, header, messages.ids_from(tx, header, first))
         editor.remove_from(first)
     editor.finish()
     done = first == cut
     sessions.touch_control(
         tx, header, context_epoch=header.context_epoch + done, rewound=header.head, rewinding=0 if done else cut
     )
-    if first is not None and header.holds:
-        held = fields.holds(tx, header)
-        wait = wait_in(held)
-        asked = [each for each in questions_in(held) if each.position >= first or each.call_id in calls]
-        ends_wait = wait is not None and (wait.position >= first or wait.call_id in calls)
-        holds.clear(tx, header, asked, wait if ends_wait else None)
+    if first is not None:
+        clear_holds(tx, header, first, calls)
+
+
+def forget(tx: Tx, header: Header, removed: list[tuple[str, str | None]]) -> None:
+    """End what rests on removed messages, given as (id, turn id): the lines that follow them, their turns and notes."""
+    if header.branched:
+        removed = removed + set_aside.remove_descendants(tx, header, [id for id, _ in removed])
+    turns.void(tx, header, removed)
+    notes.remove(tx, header, [id for id, _ in removed])
+
+
+def calls_in(header: Header, leaving: Iterable[Message]) -> set[str]:
+    """The ids of the calls that some messages make, if any question or wait could be holding one."""
+    return {call.id for message in (leaving if header.holds else ()) for call in tool_calls(shared_body(message))}
+
+
+def clear_holds(tx: Tx, header: Header, cut: int, calls: set[str]) -> None:
+    """Clear the questions and the wait that began at or after a cut, or that hold one of these calls."""
+    held = fields.holds(tx, header)
+    wait = wait_in(held)
+    asked = [each for each in questions_in(held) if each.position >= cut or each.call_id in calls]
+    ends_wait = wait is not None and (wait.position >= cut or wait.call_id in calls)
+    holds.clear(tx, header, asked, wait if ends_wait else None)
 
 
 def _unfinished(known: Header, tx: Tx) -> Header | None:

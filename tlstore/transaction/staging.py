@@ -17,7 +17,7 @@ from tlstore.transaction.session import SessionTx
 T = TypeVar("T")
 
 _ATTEMPTS = 3
-_COUNTED = "sid", "last_position", "message_count", "archived_count", "drafting"
+_COUNTED = "sid", "last_position", "message_count", "archived_count", "drafting", "branched"
 
 
 class Restart(Exception):

@@ -1,27 +1,117 @@
-"""Going back to an earlier message."""
+"""Going back to an earlier message: rewinding, which removes what follows it, and branching, which sets that aside."""
 
-from tlstore.storage.tables import messages
+from collections.abc import Callable
+from itertools import groupby
+
+from tlstore.errors import Conflict
+from tlstore.model.control import ARCHIVES, ArchiveEvent
+from tlstore.model.message import Message, encode_message
+from tlstore.storage.tables import fields, messages, set_aside, turns
+from tlstore.storage.tables.set_aside import Archives
 from tlstore.transaction import rewinding
 from tlstore.transaction.access import Access
 from tlstore.transaction.session import SessionTx
-from tlstore.transcript import reading
+from tlstore.transcript import drafts, lines
 
 
 def rewind(access: Access, id: str, before: str) -> int:
-    """Remove one message and all later ones, and return how many."""
+    """Remove one message and all later ones of its line, and return how many."""
 
     def count(session: SessionTx) -> tuple[int, int]:
-        return session.header.head, messages.count_from(
-            session.tx, session.header, reading.position_of(session, before)
-        )
+        line, cut = lines.locate(session, before)
+        return session.header.head, 0 if line else messages.count_from(session.tx, session.header, cut)
 
     def body(session: SessionTx) -> int:
-        cut = reading.position_of(session, before)
+        tx, header, (line, cut) = session.tx, session.header, lines.locate(session, before)
         session.check_lease()
-        removed = counted if session.header.head == head else count(session)[1]
-        rewinding.start(access.database, session.tx, session.header, cut)
-        return removed
+        if line is not None:
+            rewinding.forget(tx, header, removed := set_aside.remove(tx, header, line, cut))
+            session.touch()
+            return len(removed)
+        total = counted if header.head == head else count(session)[1]
+        rewinding.start(access.database, tx, header, cut)
+        return total
 
     # Counting reads every row, so it is done before the lock is taken.
     head, counted = access.read_session(id, count)
     return access.write_session(id, body)
+
+
+def branch(session: SessionTx, before: str) -> int:
+    """Set one message of the transcript and all later ones aside, and return how many."""
+    line, cut = lines.locate(session, before)
+    if line is not None:
+        raise Conflict(f"message {before!r} of session {session.header.id!r} is already set aside; switch to it first")
+    count = session.header.message_count
+    _as_rewind(session, lambda: _set_aside(session, cut))
+    return count - session.header.message_count
+
+
+def switch(session: SessionTx, to: str) -> None:
+    """Make the line through a message the transcript."""
+    tx, header = session.tx, session.header
+
+    def change() -> None:
+        for line in path:
+            position = 0 if line.after is None else lines.locate(session, line.after).through
+            if (cut := messages.nth_position(tx, header, 1, after=position)) is not None:
+                _set_aside(session, cut)
+            restored, archives = set_aside.between(tx, header, line), set_aside.archives(tx, header, line)
+            set_aside.remove(tx, header, line)
+            restore(session, restored, archives, whole=True)
+
+    if path := [line for line, _ in lines.Path(session, to).segments if line is not None]:
+        _as_rewind(session, change)
+
+
+def _as_rewind(session: SessionTx, change: Callable[[], None]) -> None:
+    """Snapshots from before the change can add nothing after it, and no late reply lands on the wrong line."""
+    tx, header = session.tx, session.header
+    session.check_lease()
+    session.update(context_epoch=header.context_epoch + 1, branched=1)
+    change()
+    for turn_id in turns.drafts(tx, header) if header.drafting else ():
+        turns.put(tx, header, turn_id, turns.ABORTED, header.head, [])
+        drafts.end(session, turn_id, turns.ABORTED)
+    session.update(rewound=header.head)
+
+
+def _set_aside(session: SessionTx, cut: int) -> None:
+    tx, header = session.tx, session.header
+    moved, events = messages.between(tx, header, cut - 1), rewinding.archives_ending_from(tx, header, cut)
+    undone = [(session.field(ARCHIVES, str(n)), messages.archived_under(tx, header, n, cut)) for n in events]
+    for turn_id in turns.having(tx, header, [(message.id, message.turn_id) for message in moved]):
+        turns.seal(tx, header, turn_id)
+    set_aside.add(tx, header, messages.id_before(tx, header, cut), moved, undone)
+    with session.edit() as edit:
+        edit.remove_from(cut)
+        while not rewinding.unarchive_some(edit, events):
+            pass
+    rewinding.clear_holds(tx, header, cut, rewinding.calls_in(header, moved))
+
+
+def restore(session: SessionTx, restored: list[Message], archives: Archives, *, whole: bool) -> None:
+    """Append a line's messages with their turns and marks, and redo its archives.
+
+    Without `whole` they are only the start of a line, for a fork, which applies the policy.
+    """
+    tx, header, ids = session.tx, session.header, {message.id for message in restored}
+    policy = None if whole else session.access.policy
+    with session.edit() as edit:
+        for turn_id, run in groupby(restored, lambda message: message.turn_id):
+            edit.append(
+                [messages.with_summary_mark(encode_message(each, "message", policy), each) for each in run], turn_id
+            )
+        covered: dict[int, list[str]] = {}
+        for stored, earlier in archives:
+            event = ArchiveEvent(**stored)
+            if whole or (event.summary_id or event.through) in ids:
+                fields.put(tx, header, ARCHIVES, str(event.number), stored)
+                covered[event.number] = list(earlier)
+        for message in restored:
+            if message.archived:
+                covered.setdefault(messages.marks_of(message)[0], []).append(message.id)
+        for number, listed in covered.items():
+            if session.field(ARCHIVES, str(number)) is not None:
+                found = (messages.find(tx, header, id) for id in listed)
+                edit.archive([message for message in found if message and not message.archived], number)

@@ -3,7 +3,7 @@
 from tlstore.errors import TurnConflict
 from tlstore.model.header import Header
 from tlstore.model.limits import MESSAGE_BYTES, check_id, check_text
-from tlstore.model.redaction import split_stream
+from tlstore.model.redaction import redact_text, split_stream
 from tlstore.storage.tables import sessions, turns
 from tlstore.storage.tables.turns import ABORTED, REWOUND
 from tlstore.transaction.access import Access
@@ -15,27 +15,51 @@ def turn_ended(header: Header, turn_id: str, outcome: str) -> TurnConflict:
     return TurnConflict(f"turn {turn_id!r} of session {header.id!r} {how}; use a new turn id")
 
 
+def _require_open(session: SessionTx, turn_id: str) -> None:
+    if (earlier := turns.find(session.tx, session.header, turn_id)) is not None:
+        raise turn_ended(session.header, turn_id, earlier.outcome)
+    session.check_lease()
+
+
 def append(access: Access, known: Header, turn_id: str, text: str) -> None:
     turn_id, text = check_id(turn_id, "turn id"), check_text(text, "a draft's text", MESSAGE_BYTES)
-    tails, key = access.database.draft_tails, (known.born, turn_id)
 
     def body(session: SessionTx) -> None:
-        tx, header = session.tx, session.header
-        if (earlier := turns.find(tx, header, turn_id)) is not None:
-            raise turn_ended(header, turn_id, earlier.outcome)
-        session.check_lease()
-        chunk = text
-        if access.redacts:
-            # The end of a chunk may be the start of a credential, so it waits in memory for the next one.
-            before = tails.pop(key, "")
-            tx.on_rollback.append(lambda: tails.update({key: before}))
-            chunk, tail = split_stream(before + text)
-            if tail:
-                tails[key] = tail
-        session.touch(drafting=1)
-        turns.append_draft(tx, header, turn_id, chunk)
+        _require_open(session, turn_id)
+        add(session, turn_id, text)
 
     access.write_session(known, body)
+
+
+def restart(session: SessionTx, turn_id: str) -> None:
+    """Give a turn an empty draft in place of any that it has. A `branch` then aborts it, even before its first word."""
+    _require_open(session, turn_id)
+    _take_tail(session, turn_id)
+    turns.remove_draft(session.tx, session.header, turn_id)
+    _add_chunk(session, turn_id, "")
+
+
+def add(session: SessionTx, turn_id: str, text: str, *, last: bool = False) -> None:
+    """The end of a chunk may be the start of a credential, so a policy keeps it in memory until the next or `last`."""
+    if session.access.redacts:
+        text = _take_tail(session, turn_id) + text
+        text, tail = (redact_text(text), "") if last else split_stream(text)
+        if tail:
+            session.access.database.draft_tails[session.header.born, turn_id] = tail
+    if text or not last:
+        _add_chunk(session, turn_id, text)
+
+
+def _take_tail(session: SessionTx, turn_id: str) -> str:
+    tails, key = session.access.database.draft_tails, (session.header.born, turn_id)
+    tail = tails.pop(key, "")
+    session.tx.on_rollback.append(lambda: tails.update({key: tail}))
+    return tail
+
+
+def _add_chunk(session: SessionTx, turn_id: str, text: str) -> None:
+    session.touch(drafting=1)
+    turns.append_draft(session.tx, session.header, turn_id, text)
 
 
 def texts(access: Access, known: Header) -> dict[str, str]:
@@ -44,7 +68,14 @@ def texts(access: Access, known: Header) -> dict[str, str]:
     return {id: text + access.filtered_text(tails.get((known.born, id), "")) for id, text in stored.items()}
 
 
-def end(session: SessionTx, turn_id: str) -> None:
-    tx, header, tails = session.tx, session.header, session.access.database.draft_tails
-    tx.on_commit.append(lambda: tails.pop((header.born, turn_id), None))
+def end(session: SessionTx, turn_id: str, outcome: str) -> None:
+    """Drop the draft of a turn that has just ended, and tell its stream if this process has one."""
+    tx, header, database = session.tx, session.header, session.access.database
+
+    def forget() -> None:
+        database.draft_tails.pop((header.born, turn_id), None)
+        if (notify := database.draft_watchers.get((header.born, turn_id))) is not None:
+            notify(outcome)
+
+    tx.on_commit.append(forget)
     sessions.update(tx, header, drafting=turns.remove_draft(tx, header, turn_id))

@@ -5,13 +5,14 @@ from functools import partial
 from typing import Any
 
 from tlstore.errors import Conflict
+from tlstore.model.codec import encode
 from tlstore.model.header import Header
 from tlstore.model.limits import check_id
 from tlstore.model.merge import State
 from tlstore.model.message import encode_message, shared_body
 from tlstore.model.policy import filter_message
 from tlstore.model.session import Session
-from tlstore.storage.tables import messages, registry, sessions
+from tlstore.storage.tables import messages, notes, registry, sessions, set_aside, turns
 from tlstore.storage.tables.editor import Editor
 from tlstore.storage.tables.registry import UNFILTERED, Fork, Table
 from tlstore.storage.tables.shapes import Content
@@ -20,7 +21,8 @@ from tlstore.transaction.access import Access
 from tlstore.transaction.rewinding import STEP
 from tlstore.transaction.session import SessionTx
 from tlstore.transaction.staging import Restart, Staged
-from tlstore.transcript import reading, snapshots
+from tlstore.transcript import branches, lines, snapshots
+from tlstore.transcript.lines import Segment
 
 # A fork with more messages than this returns a snapshot that reads them when they are first needed.
 _EAGER_MESSAGES = 10_000
@@ -47,7 +49,11 @@ def _copy(id: str, before: str | None, staged: Staged) -> Generator[None, None, 
     session = SessionTx.get(access, staged.tx, id)
     source = staged.source = session.header.copy()
     _require_free(staged)
-    cut = source.last_position + 1 if before is None else reading.position_of(session, before)
+    *upper, (last_line, last) = (
+        [Segment(None, source.last_position + 1)] if before is None else _path_to(session, before)
+    )
+    segments = [*upper, Segment(last_line, last - 1)]
+    cut = segments[0].through + 1
     events, after, target.last_position = (
         rewinding.archives_ending_from(staged.tx, source, cut),
         0,
@@ -65,9 +71,32 @@ def _copy(id: str, before: str | None, staged: Staged) -> Generator[None, None, 
     if events or access.policy is not None:
         yield from _adjust(staged, events)
     _require_free(staged)
+    if upper and _path_to(SessionTx.get(access, staged.tx, id), before or "") != [*upper, (last_line, last)]:
+        raise Restart
     title, model = access.filtered([source.title, source.model])
     kept = {"title_by_person": source.title_by_person, "context_epoch": source.context_epoch}
-    return staged.publish(None, title=title, model=model, **kept).header.copy()
+    copy = staged.publish(None, title=title, model=model, **kept).without_lease()
+    for line, through in segments[1:]:
+        assert line is not None
+        _copy_line(SessionTx(access, staged.tx, source), copy, line, through)
+    return copy.header.copy()
+
+
+def _path_to(session: SessionTx, id: str) -> list[Segment]:
+    return [*lines.Path(session, id).segments[:-1], lines.locate(session, id)]
+
+
+def _copy_line(source: SessionTx, copy: SessionTx, line: set_aside.Line, through: int) -> None:
+    """Give a fork the start of a line that is set aside, with its notes and the turns that end there."""
+    tx, part = source.tx, set_aside.between(source.tx, source.header, line, before=through + 1)
+    branches.restore(copy, part, set_aside.archives(tx, source.header, line), whole=False)
+    for id, values in notes.get(tx, source.header, [message.id for message in part]).items():
+        if messages.position_of(tx, copy.header, id)[0] is not None:
+            notes.put(tx, copy.header, id, encode(copy.access.filtered(values)))
+    for turn_id in turns.having(tx, source.header, [(message.id, message.turn_id) for message in part]):
+        turn = turns.find(tx, source.header, turn_id)
+        if turn is not None and turn.entry_ids and messages.position_of(tx, copy.header, turn.entry_ids[-1])[0]:
+            turns.put(tx, copy.header, turn_id, turn.outcome, copy.header.head, turn.entry_ids, turn.digest)
 
 
 def _require_unchanged(staged: Staged, source: Header) -> None:

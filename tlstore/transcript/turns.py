@@ -11,7 +11,7 @@ from tlstore.model.message import Body, Encoded, MessageLike, encode_messages, s
 from tlstore.model.policy import PersistencePolicy, tighten
 from tlstore.results import Turn, TurnCommit, TurnOutcome
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables import messages, turns
+from tlstore.storage.tables import messages, set_aside, turns
 from tlstore.storage.tables.turns import ABORTED, REWOUND
 from tlstore.transaction.access import Access
 from tlstore.transaction.session import SessionTx
@@ -71,7 +71,7 @@ def finalize(
             ids = _ids_in_order(entries, ids, adopted)
         turns.put(tx, header, turn_id, name, header.head, ids, _digest(entries) if adopted else None)
         if header.drafting:
-            drafts.end(session, turn_id)
+            drafts.end(session, turn_id, name)
         return TurnCommit(ids, True, header.head)
 
     return access.write_session(known, body)
@@ -116,7 +116,7 @@ def abort(access: Access, known: Header, turn_id: str, reason: str) -> None:
         if earlier is None:
             session.touch()
             turns.put(tx, header, turn_id, ABORTED, header.head, [])
-            drafts.end(session, turn_id)
+            drafts.end(session, turn_id, ABORTED)
         elif earlier.outcome != ABORTED:
             raise drafts.turn_ended(header, turn_id, earlier.outcome)
 
@@ -158,7 +158,9 @@ def append(access: Access, known: Header, items: Iterable[MessageLike], expected
             if (message := entry.message) is not None:
                 position, removed = messages.position_of(tx, header, message.id)
                 # A removed message comes back only from a caller who read it, never from a retry.
-                if message.id in seen or position is not None or (removed and not message.position):
+                aside = set_aside.message(tx, header, message.id) if removed else None
+                gone = same(shared_body(aside), entry.body) if aside else removed and not message.position
+                if message.id in seen or position is not None or gone:
                     continue
                 seen.add(message.id)
             if entry.body is not None:

@@ -9,7 +9,7 @@ from typing import Generic, Self, TypeVar, cast
 from tlstore.model.header import Header
 from tlstore.model.limits import check_id
 from tlstore.model.message import Body, Encoded, Message, shared_body
-from tlstore.storage.tables import messages, sessions
+from tlstore.storage.tables import messages, sessions, set_aside
 from tlstore.transaction import cached, rewinding
 from tlstore.transaction.records import SessionRecords
 from tlstore.transaction.session import SessionTx
@@ -114,7 +114,11 @@ class StoredSession(SessionTx):
                 edit.remove(message)
 
     def clear(self) -> None:
-        """Remove every message, archived ones too. The session keeps its title, metadata and lease."""
+        """Remove every message, archived and set-aside ones too. The session keeps its title, metadata and lease."""
+        if self.header.branched and set_aside.lines_after(self.tx, self.header, None):
+            self.check_lease()
+            rewinding.forget(self.tx, self.header, set_aside.remove_descendants(self.tx, self.header, [None]))
+            self.touch()
         for first in messages.between(self.tx, self.header, limit=1):
             self.check_lease()
             rewinding.start(self.access.database, self.tx, self.header, first.position)

@@ -29,6 +29,8 @@ class Database:
         self.options, self.path, self.cache = options, options.path, Cache(cache_bytes)
         # The unstored end of each redacted draft, by session and turn.
         self.draft_tails: dict[tuple[int, str], str] = {}
+        # What to call with the outcome when such a turn ends.
+        self.draft_watchers: dict[tuple[int, str], Callable[[str], None]] = {}
         self._connections = Connections(options, self.cache)
         self._writer, self._readers = self._connections.writer, self._connections.readers
         # Given a session's id and a read, it describes damage that it finds, looking at that session first.

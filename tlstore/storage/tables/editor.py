@@ -3,14 +3,14 @@
 from itertools import count
 from typing import NamedTuple
 
-from tlstore.errors import StorageError
+from tlstore.errors import InvalidInput, StorageError
 from tlstore.model.header import Header
 from tlstore.model.message import Body, Encoded, Message
 from tlstore.model.transcript import STRIDE, position_in, positional_ids
 from tlstore.storage._checksum import MODULUS, of_message, shift
 from tlstore.storage.checksums import sql_moved
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables import blobs, messages, sessions, turns
+from tlstore.storage.tables import blobs, messages, notes, sessions, set_aside, turns
 from tlstore.storage.tables.keys import MAX_POSITION, at_of, span
 
 _INSERT_ACTIVE = messages.INSERT.format("messages")
@@ -81,7 +81,10 @@ class Editor:
         step = (high - low) // (len(entries) + len(moving) + 1)
         positions = range(low + step, high, step)
         rows = [self._take(message) for message in moving]
-        self._put(entries, positions[: len(entries)], None, [], logged=True)
+        follows = messages.id_before(tx, self.header, positions[0]) if self.header.branched else None
+        if (ids := self._put(entries, positions[: len(entries)], None, [], logged=True)) and self.header.branched:
+            # What followed these messages' predecessor keeps its alternatives.
+            set_aside.reattach(tx, self.header, follows, ids[-1])
         for message, row, position in zip(moving, rows, positions[len(entries) :], strict=False):
             checksum = (row.checksum + shift(position=position - message.position)) % MODULUS
             self._place(message._with(position=position), row._replace(checksum=checksum))
@@ -185,6 +188,11 @@ class Editor:
                 id, created_at, summary = new_ids[index], tx.now, 0
             else:
                 id, created_at, summary = message.id, message.created_at, message._summary
+                if header.branched and set_aside.find(tx, header, id) is not None:
+                    raise InvalidInput(
+                        f"message {id!r} of session {header.id!r} is set aside; to add an alternative to it, pass "
+                        "a dict, such as its to_dict(), and to bring it back, call switch"
+                    )
                 self.delta[position] = message._with(position=position, born=revision, turn_id=turn_id or "")
                 if body is not None and position_in(id) != position:
                     tx.run(_SET_ID, header.sid, id, position, None)
@@ -235,6 +243,11 @@ class Editor:
 
     def _forget(self, stored: Message) -> None:
         self.tx.run(_SET_ID, self.header.sid, stored.id, None, self.revision)
+        notes.remove(self.tx, self.header, [stored.id])
+        if self.header.branched:
+            set_aside.reattach(
+                self.tx, self.header, stored.id, messages.id_before(self.tx, self.header, stored.position)
+            )
 
     def _seal(self, stored: Message) -> None:
         if stored.turn_id is not None and stored.turn_id not in self._sealed:

@@ -8,7 +8,7 @@ from tlstore._fastmerge import decode_rows
 from tlstore.errors import InvalidInput, StorageError
 from tlstore.model.codec import decode_plain, decode_stdlib
 from tlstore.model.header import Header
-from tlstore.model.message import Message
+from tlstore.model.message import Encoded, Message
 from tlstore.model.transcript import STRIDE, position_in
 from tlstore.storage._checksum import of_message
 from tlstore.storage.checksums import sql_moved
@@ -38,6 +38,26 @@ def _decode(tx: Tx, header: Header, rows: list[Any]) -> list[Message]:
         raise StorageError(
             f"message {id!r} of session {header.id!r} is damaged ({error.__cause__}); run `tlstore check`"
         ) from None
+
+
+def from_rows(header: Header, rows: list[Any]) -> list[Message]:
+    """Messages from another table's rows, which have the columns that `decode_rows` takes."""
+    try:
+        return decode_rows(Message, rows, decode_plain, decode_stdlib)
+    except ValueError as error:
+        raise StorageError(
+            f"a message of session {header.id!r} is damaged ({error.__cause__}); run `tlstore check`"
+        ) from None
+
+
+def marks_of(message: Message) -> tuple[int, int]:
+    """The archive events that cover a message and that it summarises, or 0."""
+    return message._archived, message._summary
+
+
+def with_summary_mark(entry: Encoded, original: Message) -> Encoded:
+    """An entry that is stored as the summary that the original was. Encoding drops that mark."""
+    return entry._replace(message=original._with(archived=0))
 
 
 def from_encoded(placed: list[tuple[int, bytes]]) -> list[Message]:
@@ -173,6 +193,24 @@ def nth_position(tx: Tx, header: Header, n: int, *, after: int, reverse: bool = 
     low, high = span(header.sid, after)
     found = tx.value(_NTH.format("DESC" if reverse else ""), low, high, n - 1)
     return None if found is None else position_at(found)
+
+
+def id_before(tx: Tx, header: Header, position: int) -> str | None:
+    """The id of the last message before a position."""
+    sql = "SELECT id, at FROM history WHERE at > ? AND at < ? ORDER BY at DESC LIMIT 1"
+    id: str | None = tx.value(sql, at_of(header.sid), at_of(header.sid, position))
+    return id
+
+
+def ids_from(tx: Tx, header: Header, position: int) -> list[tuple[str, str | None]]:
+    """The id and the turn of each message from a position on."""
+    low, high = span(header.sid, position)
+    return tx.rows("SELECT id, turn_id FROM history WHERE at BETWEEN ? AND ?", low, high)
+
+
+def archived_under(tx: Tx, header: Header, event: int, before: int) -> list[str]:
+    sql = "SELECT id FROM archive WHERE at > ? AND at < ? AND archived = ?"
+    return [id for (id,) in tx.rows(sql, at_of(header.sid), at_of(header.sid, before), event)]
 
 
 def count_from(tx: Tx, header: Header, position: int) -> int:

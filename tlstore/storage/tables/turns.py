@@ -9,8 +9,8 @@ from tlstore.model.header import Header
 from tlstore.model.limits import LARGEST_INTEGER
 from tlstore.model.message import Message, shared_body
 from tlstore.storage.engine.connection import Tx, decoded
-from tlstore.storage.tables import messages
-from tlstore.storage.tables.keys import MAX_POSITION, at_of, span
+from tlstore.storage.tables import messages, set_aside
+from tlstore.storage.tables.keys import MAX_POSITION, at_of
 from tlstore.storage.tables.registry import Fork, RowKey, Table, Values, register
 from tlstore.storage.tables.shapes import Content, Name, Row, Text
 
@@ -58,8 +58,12 @@ def put(
 
 
 def messages_of(tx: Tx, header: Header, turn: StoredTurn) -> list[Message]:
-    """Those of a turn's messages that are still stored."""
-    return [message for id in turn.entry_ids if (message := messages.find(tx, header, id)) is not None]
+    """Those of a turn's messages that are still stored, on any line."""
+    return [
+        message
+        for id in turn.entry_ids
+        if (message := messages.find(tx, header, id) or set_aside.message(tx, header, id))
+    ]
 
 
 def digest_of(tx: Tx, header: Header, turn: StoredTurn) -> bytes:
@@ -74,31 +78,43 @@ def seal(tx: Tx, header: Header, turn_id: str) -> None:
         put(tx, header, turn_id, turn.outcome, turn.head, turn.entry_ids, digest_of(tx, header, turn))
 
 
-def erase_digests(tx: Tx, header: Header, changing: list[Message]) -> None:
-    """Give the turns of these messages a digest that says nothing of their content."""
-    turn_ids = {message.turn_id for message in changing if message.turn_id is not None}
-    # As in `void_from`, a sealed turn may list messages that have no `turn_id`.
-    if ids := {message.id for message in changing if message.turn_id is None}:
-        sealed = tx.rows("SELECT id, entries FROM turns WHERE sid = ? AND digest != ?", header.sid, ERASED_DIGEST)
-        turn_ids |= {id for id, entries in sealed if not ids.isdisjoint(decoded(entries, f"turn {id!r}"))}
+def erase_digests(tx: Tx, header: Header, changing: list[tuple[str, str | None]]) -> None:
+    """Give the turns of these messages, given as (id, turn id), a digest that says nothing of their content."""
     sql = "UPDATE turns SET digest = ? WHERE sid = ? AND id = ?"
-    tx.run_many(sql, [(ERASED_DIGEST, header.sid, id) for id in turn_ids])
+    tx.run_many(sql, [(ERASED_DIGEST, header.sid, id) for id in having(tx, header, changing)])
 
 
-def void_from(tx: Tx, header: Header, position: int, head: int) -> None:
-    """Mark as rewound every turn that has a message at or after a position. It keeps its earlier entries."""
-    low, high = span(header.sid)
-    rows = tx.rows("SELECT id, turn_id FROM history WHERE at BETWEEN ? AND ?", low + position, high)
-    voided = {turn_id for _, turn_id in rows if turn_id is not None}
+def having(tx: Tx, header: Header, rows: list[tuple[str, str | None]]) -> set[str]:
+    """The turns that have any of some messages, given as (id, turn id)."""
+    found = {turn_id for _, turn_id in rows if turn_id is not None}
     # A message that a checkpoint stored before its turn has no `turn_id`; only that turn, which is sealed, lists it.
+    if ids := {id for id, turn_id in rows if turn_id is None}:
+        for turn_id, entries in tx.rows(
+            "SELECT id, entries FROM turns INDEXED BY turns_sealed WHERE sid = ? AND digest NOT NULL", header.sid
+        ):
+            if not ids.isdisjoint(decoded(entries, f"turn {turn_id!r} of session {header.id!r}")):
+                found.add(turn_id)
+    return found
+
+
+def outcomes(tx: Tx, header: Header, rows: list[tuple[str, str | None]]) -> dict[str, str]:
+    """The outcome of the turn of each message that has one, by the message's id."""
+    sql = "SELECT outcome FROM turns WHERE sid = ? AND id = ?"
+    named = {turn_id: tx.value(sql, header.sid, turn_id) for turn_id in {turn_id for _, turn_id in rows if turn_id}}
+    found = {id: named[turn_id] for id, turn_id in rows if turn_id is not None}
+    for turn_id in having(tx, header, [row for row in rows if row[1] is None]):
+        if (turn := find(tx, header, turn_id)) is not None:
+            found |= dict.fromkeys(turn.entry_ids, turn.outcome)
+    return found
+
+
+def void(tx: Tx, header: Header, rows: list[tuple[str, str | None]]) -> None:
+    """Mark as rewound every turn that has one of these messages. It keeps its other entries."""
     ids = {id for id, _ in rows}
-    for turn_id, entries in tx.rows("SELECT id, entries FROM turns WHERE sid = ? AND digest NOT NULL", header.sid):
-        if not ids.isdisjoint(decoded(entries, f"turn {turn_id!r} of session {header.id!r}")):
-            voided.add(turn_id)
-    for turn_id in voided:
+    for turn_id in having(tx, header, rows):
         turn = find(tx, header, turn_id)
         left = [] if turn is None else [id for id in turn.entry_ids if id not in ids]
-        put(tx, header, turn_id, REWOUND, head, left, turn.digest if turn is not None and left else None)
+        put(tx, header, turn_id, REWOUND, header.head, left, turn.digest if turn is not None and left else None)
 
 
 def _fork(_: Table, fork: Fork) -> None:
@@ -113,11 +129,16 @@ def _fork(_: Table, fork: Fork) -> None:
         f"WHERE sid = ?5 AND id IN (SELECT turn_id {in_step}) AND id != ?6"
     )
     tx.run(sql, low, high, target.sid, target.born, source.sid, last)
-    # As in `void_from`, a sealed turn may list messages that have no `turn_id`.
-    sealed = [] if fork.after else tx.rows("SELECT id FROM turns WHERE sid = ? AND digest NOT NULL", source.sid)
+    # As in `having`, a sealed turn may list messages that have no `turn_id`.
+    sealed = (
+        []
+        if fork.after
+        else tx.rows("SELECT id FROM turns INDEXED BY turns_sealed WHERE sid = ? AND digest NOT NULL", source.sid)
+    )
     for (turn_id,) in sealed if last is None else [*sealed, (last,)]:
         if (turn := find(tx, source, turn_id)) is not None:
             positions = [found for id in turn.entry_ids if (found := messages.position_of(tx, source, id)[0])]
+            positions += [fork.before for id in turn.entry_ids if set_aside.find(tx, source, id)]
             if max(positions, default=fork.before * (turn_id != last)) < fork.before:
                 put(tx, target, turn_id, turn.outcome, target.born, turn.entry_ids, turn.digest)
 

@@ -40,8 +40,9 @@ class _Arriving:
         self.position = self._deliveries = 0
         self._archives_used: set[int] = set()
         self._archives_recorded = {0}
-        # The messages that the policy drops, and then the others that were removed.
-        self._dropped: set[str] = set()
+        # The messages that the policy drops, each with the last kept before it, and then the others that were removed.
+        self._dropped: dict[str, str | None] = {}
+        self._last_kept: str | None = None
         self._removed: list[str] | None = []
 
     def _filtered_record(self, space: str, raw: bytes, policy: PersistencePolicy) -> bytes:
@@ -74,6 +75,10 @@ class _Arriving:
                 raise InvalidInput("the inbox item's sequence is out of order")
         elif kind == "turn":
             values["entries"] = [id for id in values["entries"] if id not in self._dropped]
+        elif kind == "set-aside":
+            values["after"] = self._dropped.get(values["after"], values["after"])
+        elif kind == "notes" and values["id"] in self._dropped:
+            return
         elif table.owner == "store":
             raise InvalidInput("shared state cannot be inside a session")
         elif self._access.policy is not None and Content.BYTES in table.contents.values():
@@ -82,7 +87,9 @@ class _Arriving:
             return
         stored_kind, values = row
         if stored_kind != kind:
-            self._dropped.add(values["id"])
+            self._dropped[values["id"]] = self._last_kept
+        elif kind == "message":
+            self._last_kept = values["id"]
         if stored_kind == "removed" and self._removed is not None:
             self._removed.append(values["id"])
             return

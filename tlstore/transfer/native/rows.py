@@ -8,7 +8,7 @@ from tlstore.model import codec
 from tlstore.model.limits import LARGEST_INTEGER, MESSAGE_BYTES, METADATA_BYTES
 from tlstore.model.message import encode_message
 from tlstore.scheduling.leases import RUN_ENDED
-from tlstore.storage.tables import inbox, messages, registry
+from tlstore.storage.tables import inbox, messages, registry, set_aside
 from tlstore.storage.tables.registry import Table, Values
 from tlstore.storage.tables.shapes import Content, is_json
 from tlstore.transaction.access import Access
@@ -64,4 +64,6 @@ def _without_body(table: Table, values: Values) -> tuple[str, Values] | None:
     """What stands in for a row whose message the policy drops."""
     if table is messages.TABLE:
         return messages.IDS.kind, {"id": values["id"]}
+    if table is set_aside.TABLE:  # Other lines may follow it. Repair leaves an empty message out.
+        return table.kind, table.encode(values | {"body": {"role": "assistant", "content": ""}})
     return (table.kind, values | {"state": "cancelled", "body": None}) if table is inbox.TABLE else None

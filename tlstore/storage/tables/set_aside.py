@@ -1,0 +1,179 @@
+"""The `set_aside` table: the lines of a session's tree other than its transcript.
+
+A line is a run of rows in order. Its first row names the message that it follows, which is in the transcript or in
+another line, and holds the archives that were undone when the line left the transcript.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, NamedTuple
+
+from tlstore.errors import InvalidInput
+from tlstore.model.control import ArchiveEvent
+from tlstore.model.header import Header
+from tlstore.model.message import Message, shared_body
+from tlstore.storage.engine.connection import Tx, decoded
+from tlstore.storage.tables import messages
+from tlstore.storage.tables.keys import MAX_POSITION, at_of, span, sql_position
+from tlstore.storage.tables.registry import Table, Values, register
+from tlstore.storage.tables.shapes import (
+    Content,
+    Id,
+    LastPosition,
+    MessageBody,
+    Position,
+    Row,
+    Time,
+    conform,
+    object_of,
+)
+
+# An archive event, and the ids of the messages before the line that it covered.
+Archives = list[tuple[dict[str, Any], list[str]]]
+_StoredArchives: Any = list[tuple[object_of(ArchiveEvent), list[str]]]  # type: ignore[misc]
+
+
+class SetAsideRow(Row, tag="set-aside"):
+    number: Position
+    line: Position  # the number of its line's first row
+    id: Id
+    created_at: Time
+    turn_id: Id | None
+    archived: LastPosition
+    summary: LastPosition
+    after: Id | None
+    archives: Annotated[Any, Content.OWN_JSON]
+    body: MessageBody
+
+
+class _SetAside(Table):
+    def validate(self, values: Values) -> Values:
+        row = super().validate(values)
+        conform(row["archives"], _StoredArchives, "the line's archives")
+        return row
+
+    def insert(self, tx: Tx, header: Header, values: Values) -> None:
+        if messages.position_of(tx, header, values["id"])[0] is not None:
+            raise InvalidInput(f"the message id {values['id']!r} is repeated")
+        super().insert(tx, header, values)
+        header.branched = 1
+
+    def problems(self, tx: Tx, header: Header, values: Values) -> Iterator[tuple[str, str]]:
+        after, found = values["after"], find(tx, header, values["id"])
+        if found is None or messages.position_of(tx, header, values["id"])[0] is not None:
+            yield "branch", f"{self.describe(values)} has lost its line, or is in the transcript too"
+        elif after is not None and not (find(tx, header, after) or messages.position_of(tx, header, after)[0]):
+            yield "branch", f"{self.describe(values)} follows a message that is missing"
+
+
+TABLE = register(
+    _SetAside(
+        "set_aside",
+        owner="at, sid",
+        fork=None,
+        row=SetAsideRow,
+        sequence="number",
+        label="set-aside message {id!r}",
+        rank=9,
+    )
+)
+
+
+class Line(NamedTuple):
+    """`number` is that of its first row, and `after` is None if it starts the session."""
+
+    number: int
+    first_id: str
+    created_at: float
+    after: str | None
+
+
+_FIRST = f"line = {sql_position()}"
+_LINES = f"SELECT line, id, created_at, after FROM set_aside WHERE {_FIRST} AND"
+_ROWS = "FROM set_aside WHERE sid = ?1 AND line = ?2 AND at > ?3"
+
+
+def lines(tx: Tx, header: Header) -> list[Line]:
+    return [Line._make(row) for row in tx.rows(f"{_LINES} sid = ? ORDER BY created_at, at", header.sid)]
+
+
+def lines_after(tx: Tx, header: Header, id: str | None) -> list[Line]:
+    return [Line._make(row) for row in tx.rows(f"{_LINES} sid = ? AND after IS ?", header.sid, id)]
+
+
+def find(tx: Tx, header: Header, id: str) -> tuple[Line, int] | None:
+    """The line that has a message, and the message's number."""
+    if not header.branched:
+        return None
+    row = tx.row(f"SELECT line, {sql_position()} FROM set_aside WHERE sid = ? AND id = ?", header.sid, id)
+    first = row and tx.row(f"{_LINES} at = ?", at_of(header.sid, row[0]))
+    return (Line._make(first), row[1]) if row and first else None
+
+
+def between(
+    tx: Tx,
+    header: Header,
+    line: Line,
+    after: int = 0,
+    before: int = MAX_POSITION,
+    limit: int = -1,
+    reverse: bool = False,
+) -> list[Message]:
+    """A line's messages between two numbers. Each has its number as its position."""
+    columns = f"{sql_position()}, CAST(body AS BLOB), summary, archived, 0, id, created_at, turn_id"
+    sql = f"SELECT {columns} {_ROWS} AND at < ?4 ORDER BY at {'DESC' if reverse else ''} LIMIT ?5"
+    rows = tx.rows(sql, header.sid, line.number, at_of(header.sid, after), at_of(header.sid, before), limit)
+    return messages.from_rows(header, rows)
+
+
+def message(tx: Tx, header: Header, id: str) -> Message | None:
+    if (found := find(tx, header, id)) is None:
+        return None
+    return between(tx, header, found[0], found[1] - 1, limit=1)[0]
+
+
+def length(tx: Tx, header: Header, line: Line) -> int:
+    return int(tx.value(f"SELECT count(*) {_ROWS}", header.sid, line.number, 0))
+
+
+def archives(tx: Tx, header: Header, line: Line) -> Archives:
+    raw = tx.value("SELECT archives FROM set_aside WHERE at = ?", at_of(header.sid, line.number))
+    found: Archives = decoded(raw, f"the line of message {line.first_id!r}")
+    return found
+
+
+def add(tx: Tx, header: Header, after: str | None, moved: Iterable[Message], undone: Archives) -> None:
+    """Store messages as a new line. The caller stores `header.branched`."""
+    low, high = span(header.sid)
+    first = (tx.value("SELECT max(at) FROM set_aside WHERE at BETWEEN ? AND ?", low, high) or low) - low + 1
+    for number, each in enumerate(moved, first):
+        archived, summary = messages.marks_of(each)
+        values = {
+            "number": number,
+            "line": first,
+            "id": each.id,
+            "created_at": each.created_at,
+            "turn_id": each.turn_id,
+        }
+        values |= {"archived": archived, "summary": summary, "after": after, "archives": undone}
+        Table.insert(TABLE, tx, header, TABLE.encode(values | {"body": shared_body(each)}))
+        after, undone = None, []
+
+
+def remove(tx: Tx, header: Header, line: Line, first: int = 0) -> list[tuple[str, str | None]]:
+    """Delete a line's rows from a number on, and return their ids and turns."""
+    return tx.rows(f"DELETE {_ROWS} RETURNING id, turn_id", header.sid, line.number, at_of(header.sid, first) - 1)
+
+
+def remove_descendants(tx: Tx, header: Header, ids: Iterable[str | None]) -> list[tuple[str, str | None]]:
+    """Delete every line that follows one of these messages, however remotely, and return its ids and turns."""
+    removed, waiting = [], list(ids)
+    while waiting:
+        for line in lines_after(tx, header, waiting.pop()):
+            removed += (rows := remove(tx, header, line))
+            waiting += [id for id, _ in rows]
+    return removed
+
+
+def reattach(tx: Tx, header: Header, old: str | None, new: str | None) -> None:
+    """Make the lines that follow one message follow another."""
+    tx.run(f"UPDATE set_aside SET after = ? WHERE sid = ? AND after IS ? AND {_FIRST}", new, header.sid, old)
