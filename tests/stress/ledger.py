@@ -16,6 +16,8 @@ PARTS = {
     "transfer": 2,
     "group": 2,
     "family": 2,
+    "regenerate": 4,
+    "stream": 1,
     "delete": 0,
 }
 PARTS |= {"openai": 2, "claude": 2, "adk": 2, "langgraph": 2}
@@ -79,7 +81,15 @@ def _stored_marks(repo, faults):
             waiting = [item.message.to_dict() for item in repo.inbox.pending(session.id)] if kind == "job" else []
             marks += _marks([bodies, session.metadata, waiting])
             faults += [f"{session.id}: {fault}" for fault in _disorder(kind, session, bodies)]
-    return marks
+    for summary in repo.list(prefix="tree ", limit=10**9):
+        chat, entries = repo.durable(summary.id), {}
+        for line in (None, *(branch.entry_id for branch in chat.branches())):
+            entries |= {entry.entry_id: entry for entry in chat.transcript(limit=10**9, line=line)}
+        marks += _marks([(entry.content, entry.notes) for entry in entries.values()])
+        faults += [
+            f"{chat.id}: a reply has lost its alternative" for e in entries.values() if e.notes and not e.alternatives
+        ]
+    return marks + _marks([repo.durable(one.id).drafts() for one in repo.list(prefix="draft ", limit=10**9)])
 
 
 def _disorder(kind, session, bodies):

@@ -20,6 +20,8 @@ _WEIGHTS = {
     "transfer": 2,
     "group": 1,
     "family": 1,
+    "regenerate": 2,
+    "stream": 1,
     "delete": 1,
 }
 # These have an id that makes a repeat harmless, so a dead worker's successor runs them again.
@@ -128,6 +130,22 @@ class Worker:
             await asyncio.gather(renames[0], chat.commit_turn(token, _exchange(texts)), renames[1])
 
         self.loop.run_until_complete(write())
+
+    def regenerate(self, token, target, texts):
+        """A reply, its alternative and a note, and then perhaps a switch to any other line."""
+        chat = self.repo.durable(f"tree {target}")
+        with self.repo.transaction():
+            old = chat.commit_turn(token, _exchange(texts[:2])).entry_ids[1]
+            self.repo.branch(chat.id, before=old)
+            chat.commit_turn(f"{token} again", [assistant(texts[2])])
+            chat.annotate(old, {"note": texts[3]})
+        self.repo.switch(chat.id, to=self.random.choice([old, *(line.entry_id for line in chat.branches())]))
+
+    def stream(self, token, target, texts):
+        """The mark is whole only once every chunk is stored, in order."""
+        with self.repo.durable(f"draft {target}").stream(token) as stream:
+            for start in range(0, len(texts[0]), 7):
+                stream.write(texts[0][start : start + 7])
 
     def family(self, token, target, texts):
         with self.repo.transaction():

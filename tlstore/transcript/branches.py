@@ -5,6 +5,7 @@ from itertools import groupby
 
 from tlstore.errors import Conflict
 from tlstore.model.control import ARCHIVES, ArchiveEvent
+from tlstore.model.limits import check_id
 from tlstore.model.message import Message, encode_message
 from tlstore.storage.tables import fields, messages, set_aside, turns
 from tlstore.storage.tables.set_aside import Archives
@@ -60,7 +61,7 @@ def switch(session: SessionTx, to: str) -> None:
             set_aside.remove(tx, header, line)
             restore(session, restored, archives, whole=True)
 
-    if path := [line for line, _ in lines.Path(session, to).segments if line is not None]:
+    if path := [line for line, _ in lines.Path(session, check_id(to, "message id")).segments if line is not None]:
         _as_rewind(session, change)
 
 
