@@ -73,6 +73,8 @@ NEEDS_THE_LEASE = {
     "append_draft": lambda who: who.durable("a").append_draft("t", "Mo"),
     "pop": lambda who: who.durable("a").pop(),
     "rewind": lambda who: who.rewind("a", before=who.load("a").messages[-1].id),
+    "branch": lambda who: who.branch("a", before=who.load("a").messages[-1].id),
+    "stream": lambda who: who.durable("a").stream("t").__enter__().__exit__(None, None, None),
     "records.put": lambda who: who.records.put("a", "x", {"new": b"1"}),
     "records.delete": lambda who: who.records.delete("a", "x", ["k"]),
     "finalize": saved("finalize", set_the_rest),
@@ -96,6 +98,7 @@ NOT_DURING_A_RUN = {
 ANYONE = {
     **saves(set_the_rest, *CONTROL_SAVES),
     "rename": lambda who: who.rename("a", "Trip"),
+    "annotate": lambda who: who.durable("a").annotate(who.load("a").messages[0].id, {"read": True}),
     "fork": lambda who: who.fork("a", "copy"),
     "create": lambda who: who.create("new", parent_id="a"),
     "load_or_create": lambda who: who.load_or_create("new", parent_id="a"),

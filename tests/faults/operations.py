@@ -134,6 +134,12 @@ def rewind(repo):
     return lambda repo: repo.rewind("chat", before=before), []
 
 
+@example
+def branch(repo):
+    before = repo.load("chat").messages[2].id
+    return lambda repo: repo.branch("chat", before=before), []
+
+
 def rewrite(method, stage):
     def staged_call(repo):
         base = repo.load("chat")

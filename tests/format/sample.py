@@ -40,6 +40,10 @@ def write_history(repo):
     repo.checkpoint_retrieval_window(session, staged)
     repo.fork("chat", "fork")
     repo.durable("deleted").delete()
+    tree = repo.durable("tree")
+    reply = tree.commit_turn("t1", [user("Hi"), assistant("set aside")]).entry_ids[1]
+    tree.annotate(reply, {"rating": -1})
+    repo.branch("tree", before=reply)
 
 
 def write_control_plane(repo):

@@ -109,6 +109,9 @@ def fill(repo):
     chat.pop()
     chat.finalize_turn("t3", [user("Again"), assistant("Failed")], outcome=TurnOutcome.ERROR)
     chat.abort_turn("t4", "gave up")
+    (other,) = chat.append([assistant("Set aside")]).entry_ids
+    chat.annotate(other, {"rating": -1})
+    repo.branch("main", before=other)
     base = repo.load("main")
     staged = base.copy()
     staged.archive(through=base.messages[2].id, summary="Earlier talk")

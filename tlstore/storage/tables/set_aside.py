@@ -58,11 +58,21 @@ class _SetAside(Table):
         header.branched = 1
 
     def problems(self, tx: Tx, header: Header, values: Values) -> Iterator[tuple[str, str]]:
-        after, found = values["after"], find(tx, header, values["id"])
-        if found is None or messages.position_of(tx, header, values["id"])[0] is not None:
+        found = find(tx, header, values["id"])
+        if found is None or found[0].number > found[1] or messages.position_of(tx, header, values["id"])[0]:
             yield "branch", f"{self.describe(values)} has lost its line, or is in the transcript too"
-        elif after is not None and not (find(tx, header, after) or messages.position_of(tx, header, after)[0]):
+        elif values["line"] == values["number"] and not _is_rooted(tx, header, found[0]):
             yield "branch", f"{self.describe(values)} follows a message that is missing"
+
+
+def _is_rooted(tx: Tx, header: Header, line: "Line") -> bool:
+    """Whether a line leads back to the transcript, or to the session's start."""
+    seen = {line}
+    while line.after is not None and messages.position_of(tx, header, line.after)[0] is None:
+        if (above := find(tx, header, line.after)) is None or above[0] in seen:
+            return False
+        seen.add(line := above[0])
+    return True
 
 
 TABLE = register(

@@ -6,12 +6,12 @@ from itertools import islice, takewhile, zip_longest
 from typing import Any, Literal, NamedTuple
 
 from tlstore._fastmerge import same
-from tlstore.errors import Conflict
+from tlstore.errors import Conflict, InvalidInput
 from tlstore.model.control import QUESTIONS, wait_in
 from tlstore.model.header import Header
 from tlstore.scheduling import queue
 from tlstore.storage.engine.connection import Tx, decoded
-from tlstore.storage.tables import fields, messages, registry, sessions, state
+from tlstore.storage.tables import fields, messages, registry, sessions, set_aside, state
 from tlstore.storage.tables.keys import MAX_POSITION
 from tlstore.transaction import staging
 from tlstore.transaction.access import Access
@@ -119,6 +119,10 @@ def _insert(staged: Staged, rows: Iterable[Row]) -> Generator[None, None, None]:
             yield
         tables[kind].insert(staged.tx, staged.header, values)
         size += registry.size_of(values) + _ROW_BYTES
+    # A line may follow one that comes later in the file.
+    for _, values in set_aside.TABLE.scan(staged.tx, staged.header.sid):
+        for _, problem in set_aside.TABLE.problems(staged.tx, staged.header, values):
+            raise InvalidInput(problem)
 
 
 def _settle(session: SessionTx) -> None:
