@@ -157,3 +157,15 @@ def test_ten_regenerates_of_a_long_chat_add_only_the_replies(path):
             repo.branch("s", before=last)
             (last,) = repo.durable("s").commit_turn(f"t{number}", [assistant(chance.randbytes(500).hex())]).entry_ids
     assert os.path.getsize(path) - before <= 10 * 1000 + 4 * 4096
+
+
+def test_scrub_drops_signed_reasoning_that_is_set_aside(repo, path, chat):
+    thought = {"type": "reasoning", "id": "rs", "encrypted_content": "e30=", "summary": [{"text": "zqsecret"}]}
+    answer = {"type": "message", "id": "msg", "role": "assistant", "content": "Done"}
+    ids = chat.commit_turn("t", [user("Hi"), thought, answer]).entry_ids
+    repo.branch("s", before=ids[1])
+    repo.scrub("zqsecret")
+    assert b"zqsecret" not in stored_bytes(path)
+    repo.switch("s", to=ids[2])
+    assert chat.read_messages() == [user("Hi"), {"type": "message", "role": "assistant", "content": "Done"}]
+    assert repo.check() == []

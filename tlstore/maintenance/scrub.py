@@ -3,7 +3,7 @@
 Each batch is searched without the write lock. Only rows that hold something are read again and rewritten under it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import takewhile
 
@@ -19,8 +19,8 @@ from tlstore.model.message import Body, Message, encode_message, shared_body
 from tlstore.model.redaction.masker import Left, Masker, without_item_id
 from tlstore.results import Progress, Scrubbed
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables import inbox, messages, records, registry, sessions, turns
-from tlstore.storage.tables.keys import position_at
+from tlstore.storage.tables import inbox, messages, records, registry, sessions, set_aside, turns
+from tlstore.storage.tables.keys import at_of, position_at
 from tlstore.storage.tables.registry import RowKey, Table, Values
 from tlstore.transaction import cached
 from tlstore.transaction.access import Access
@@ -124,7 +124,7 @@ class _Scrub:
     def _changes(self, rows: RowMasker, known: Header | None, values: Values, tx: Tx) -> Values:
         """The columns of a row that change. Notes what has to stay."""
         changes, reasons = rows.changes(values, partial(_records_in, tx, known))
-        if known is not None and changes.get("body", {}) is None and _is_needed(tx, known, values["position"]):
+        if known is not None and changes.get("body", {}) is None and _is_needed(_later(tx, known, values)):
             changes, reasons = {}, {Left.SIGNED}
         for reason in sorted(reasons, key=list(Left).index):
             self._leave(reason, self._place(rows.table, values) if known is None else self._name(known))
@@ -147,20 +147,28 @@ def _records_in(tx: Tx, known: Header | None, space: str) -> Iterator[bytes]:
         cursor = page[-1][0]
 
 
-def _response_after(tx: Tx, header: Header, position: int) -> list[Message]:
+def _later(tx: Tx, known: Header, values: Values) -> Iterable[Message]:
+    """The messages after a row's own, on its line."""
+    header = sessions.get_lifetime(tx, known)
+    if "position" in values:
+        return messages.scan(tx, header, values["position"], page=4)
+    found = set_aside.find(tx, header, values["id"])
+    return () if found is None else set_aside.between(tx, header, found[0], found[1])
+
+
+def _response(later: Iterable[Message]) -> list[Message]:
     """The items that a model gave after a reasoning item, up to its next."""
 
     def follows(message: Message) -> bool:
         body = shared_body(message)
         return dialects.role(body) == "assistant" and body.get("type") != "reasoning"
 
-    return list(takewhile(follows, messages.scan(tx, header, position, page=4)))
+    return list(takewhile(follows, later))
 
 
-def _is_needed(tx: Tx, known: Header, position: int) -> bool:
+def _is_needed(later: Iterable[Message]) -> bool:
     """Whether a reasoning item is followed by one that is valid neither without it nor without its own id."""
-    following = _response_after(tx, sessions.get_lifetime(tx, known), position)
-    return any("id" in without_item_id(shared_body(message)) for message in following)
+    return any("id" in without_item_id(shared_body(message)) for message in _response(later))
 
 
 def _write_rows(tx: Tx, header: Header | None, table: Table, changes: _Changes) -> None:
@@ -177,6 +185,8 @@ def _write_session(session: SessionTx, table: Table, changes: _Changes, *, first
         session.update(**changes[(header.sid,)])
     elif table is messages.TABLE:
         _write_messages(session, {position_at(at): columns["body"] for (at,), columns in changes.items()})
+    elif table is set_aside.TABLE:
+        _write_set_aside(tx, header, {key: columns["body"] for key, columns in changes.items()})
     elif table is inbox.TABLE:
         _write_rows(tx, header, table, {key: columns | {"digest": ERASED_DIGEST} for key, columns in changes.items()})
     else:
@@ -187,10 +197,10 @@ def _write_messages(session: SessionTx, bodies: dict[int, Body | None]) -> None:
     """Give the messages at these positions new bodies, or remove them for None."""
     tx, header = session.tx, session.header
     for removed in [position for position, body in bodies.items() if body is None]:
-        for message in _response_after(tx, header, removed):
+        for message in _response(messages.scan(tx, header, removed, page=4)):
             bodies[message.position] = without_item_id(bodies.get(message.position) or shared_body(message))
     stored = [found for position in bodies if (found := messages.at(tx, header, position)) is not None]
-    turns.erase_digests(tx, header, stored)
+    turns.erase_digests(tx, header, [(message.id, message.turn_id) for message in stored])
     if header.delivered:
         inbox.erase_digests(tx, header, [digest(shared_body(message)) for message in stored])
     with session.edit() as editor:
@@ -199,3 +209,17 @@ def _write_messages(session: SessionTx, bodies: dict[int, Body | None]) -> None:
                 editor.remove(message)
             else:
                 editor.replace(message, encode_message(Message(body, id=message.id), f"message {message.id!r}", None))
+
+
+def _write_set_aside(tx: Tx, header: Header, bodies: dict[RowKey, Body | None]) -> None:
+    """As `_write_messages`, but a removed message leaves an empty one, since other lines may follow it."""
+    table = set_aside.TABLE
+    for key in [key for key, body in bodies.items() if body is None]:
+        for message in _response(_later(tx, header, table.get(tx, header.sid, key) or {})):
+            following = (at_of(header.sid, message.position),)
+            bodies[following] = without_item_id(bodies.get(following) or shared_body(message))
+    stored = [values for key in bodies if (values := table.get(tx, header.sid, key)) is not None]
+    turns.erase_digests(tx, header, [(values["id"], values["turn_id"]) for values in stored])
+    if header.delivered:
+        inbox.erase_digests(tx, header, [digest(table.decode(values)["body"]) for values in stored])
+    _write_rows(tx, header, table, {key: {"body": body or set_aside.EMPTY_BODY} for key, body in bodies.items()})

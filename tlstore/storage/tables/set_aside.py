@@ -27,6 +27,8 @@ from tlstore.storage.tables.shapes import (
     object_of,
 )
 
+# What stands for a message that had to go, since other lines may follow it. Repair leaves it out.
+EMPTY_BODY = {"role": "assistant", "content": ""}
 # An archive event, and the ids of the messages before the line that it covered.
 Archives = list[tuple[dict[str, Any], list[str]]]
 _StoredArchives: Any = list[tuple[object_of(ArchiveEvent), list[str]]]  # type: ignore[misc]

@@ -64,6 +64,6 @@ def _without_body(table: Table, values: Values) -> tuple[str, Values] | None:
     """What stands in for a row whose message the policy drops."""
     if table is messages.TABLE:
         return messages.IDS.kind, {"id": values["id"]}
-    if table is set_aside.TABLE:  # Other lines may follow it. Repair leaves an empty message out.
-        return table.kind, table.encode(values | {"body": {"role": "assistant", "content": ""}})
+    if table is set_aside.TABLE:
+        return table.kind, table.encode(values | {"body": set_aside.EMPTY_BODY})
     return (table.kind, values | {"state": "cancelled", "body": None}) if table is inbox.TABLE else None
