@@ -160,12 +160,25 @@ def test_ten_regenerates_of_a_long_chat_add_only_the_replies(path):
 
 
 def test_scrub_drops_signed_reasoning_that_is_set_aside(repo, path, chat):
-    thought = {"type": "reasoning", "id": "rs", "encrypted_content": "e30=", "summary": [{"text": "zqsecret"}]}
+    thought = {
+        "type": "reasoning",
+        "id": "rs",
+        "encrypted_content": "e30=",
+        "summary": [{"type": "summary_text", "text": "zqsecret"}],
+    }
     answer = {"type": "message", "id": "msg", "role": "assistant", "content": "Done"}
     ids = chat.commit_turn("t", [user("Hi"), thought, answer]).entry_ids
     repo.branch("s", before=ids[1])
-    repo.scrub("zqsecret")
+    assert repo.scrub("zqsecret").residue is None
     assert b"zqsecret" not in stored_bytes(path)
     repo.switch("s", to=ids[2])
     assert chat.read_messages() == [user("Hi"), {"type": "message", "role": "assistant", "content": "Done"}]
     assert repo.check() == []
+
+
+@pytest.mark.parametrize("table", ["messages", "set_aside"])
+def test_changing_lines_never_makes_a_damaged_message_look_sound(repo, path, ids, table):
+    sql(path, f"UPDATE {table} SET body = CAST(replace(body, 'reply', 'replx') AS BLOB)")
+    with pytest.raises(tlstore.StorageError, match="is damaged"):
+        repo.switch("s", to=ids[1])
+    assert "checksum" in {problem.kind for problem in repo.check()}

@@ -78,8 +78,8 @@ class RowMasker:
             return self._structure(value, content)
         if content is Content.BODY and isinstance(value, dict):
             masked = self._masker.message(value)
-            # Only a transcript can do without a message.
-            return self._masker.keep(value, Left.SIGNED) if masked is None and "position" not in row else masked
+            # Only a transcript or a line can do without a message.
+            return self._masker.keep(value, Left.SIGNED) if masked is None and "turn_id" not in row else masked
         if content is Content.BYTES:
             return self._record(row, value, scan)
         return self._masker.keep(value) if content is Content.NAME else self._masker.value(value)

@@ -8,6 +8,7 @@ from tlstore.model.control import ARCHIVES, ArchiveEvent
 from tlstore.model.limits import check_id
 from tlstore.model.message import Message, encode_message
 from tlstore.storage.tables import fields, messages, set_aside, turns
+from tlstore.storage.tables.keys import at_of
 from tlstore.storage.tables.set_aside import Archives
 from tlstore.transaction import rewinding
 from tlstore.transaction.access import Access
@@ -57,6 +58,7 @@ def switch(session: SessionTx, to: str) -> None:
             position = 0 if line.after is None else lines.locate(session, line.after).through
             if (cut := messages.nth_position(tx, header, 1, after=position)) is not None:
                 _set_aside(session, cut)
+            set_aside.require_sound(tx, header, line)
             restored, archives = set_aside.between(tx, header, line), set_aside.archives(tx, header, line)
             set_aside.remove(tx, header, line)
             restore(session, restored, archives, whole=True)
@@ -79,6 +81,7 @@ def _as_rewind(session: SessionTx, change: Callable[[], None]) -> None:
 
 def _set_aside(session: SessionTx, cut: int) -> None:
     tx, header = session.tx, session.header
+    messages.TABLE.require_sound(tx, header, (at_of(header.sid, cut - 1),))
     moved, events = messages.between(tx, header, cut - 1), rewinding.archives_ending_from(tx, header, cut)
     undone = [(session.field(ARCHIVES, str(n)), messages.archived_under(tx, header, n, cut)) for n in events]
     for turn_id in turns.having(tx, header, [(message.id, message.turn_id) for message in moved]):

@@ -310,21 +310,18 @@ def _require_unused(tx: Tx, header: Header, id: str) -> None:
         raise InvalidInput(f"the message id {id!r} is repeated")
 
 
-def _checksum(sid: int, values: Values) -> int:
+def checksum_of(sid: int, values: Values, position: str = "position") -> int:
     columns = [values[name] for name in ("id", "created_at", "turn_id", "archived", "summary", "body")]
-    return of_message(at_of(sid, values["position"]), *columns)
+    return of_message(at_of(sid, values[position]), *columns)
 
 
 class _Messages(Table):
-    def matches_checksum(self, sid: int, values: Values) -> bool:
-        return bool(0 <= _checksum(sid, values) == values["checksum"])
-
     def insert(self, tx: Tx, header: Header, values: Values) -> None:
         """Counts the message in `header`, which the caller stores."""
         id, position, archived = values["id"], values["position"], values["archived"]
         _require_unused(tx, header, id)
         row = [at_of(header.sid, position), id, values["created_at"], values["turn_id"], header.head, archived]
-        row += [values["summary"], *blobs.columns(tx, values["body"]), _checksum(header.sid, values)]
+        row += [values["summary"], *blobs.columns(tx, values["body"]), checksum_of(header.sid, values)]
         tx.run(INSERT.format("archive" if archived else "messages"), *row)
         if position_in(id) != position:
             tx.run("INSERT INTO message_ids (sid, id, position) VALUES (?, ?, ?)", header.sid, id, position)
@@ -389,7 +386,8 @@ TABLE = register(
         sequence="position",
         computed={"body": BODY},
         size=blobs.SIZE,
-        local={"blob": None, "checksum": None},
+        local={"blob": None},
+        checksum=checksum_of,
         label="message {id!r}",
         rank=1,
     )

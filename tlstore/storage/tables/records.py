@@ -6,7 +6,7 @@ from typing import Annotated
 from tlstore.model.header import Header
 from tlstore.storage._checksum import of_record
 from tlstore.storage.engine.connection import DamageError, Tx
-from tlstore.storage.tables.registry import RowKey, Table, Values, register
+from tlstore.storage.tables.registry import Table, register
 from tlstore.storage.tables.shapes import Content, Key, Name, Opaque, Row
 
 _KEY = "WHERE sid = ? AND space = ? AND key = ?"
@@ -18,33 +18,14 @@ class RecordRow(Row, tag="record"):
     value: Opaque
 
 
-def _checksum(sid: int, values: Values) -> int:
-    return of_record(sid, values["space"], values["key"], values["value"])
-
-
-class _Records(Table):
-    def matches_checksum(self, sid: int, values: Values) -> bool:
-        return bool(0 <= _checksum(sid, values) == values["checksum"])
-
-    def insert(self, tx: Tx, header: Header, values: Values) -> None:
-        super().insert(tx, header, values | {"checksum": _checksum(header.sid, values)})
-
-    def rewrite(self, tx: Tx, header: Header | None, key: RowKey, changes: Values) -> None:
-        assert header is not None
-        if (stored := self.get(tx, header.sid, key)) is not None:
-            # A damaged record must not come out of a scrub looking sound.
-            checksum = _checksum(header.sid, stored | changes) if self.matches_checksum(header.sid, stored) else -1
-            super().rewrite(tx, header, key, changes | {"checksum": checksum})
-
-
 register(
-    _Records(
+    Table(
         "records",
         owner="sid",
         fork=None,
         row=RecordRow,
         key="space, key",
-        local={"checksum": None},
+        checksum=lambda sid, values: of_record(sid, values["space"], values["key"], values["value"]),
         label="record {key!r:.60}",
         rank=7,
     )

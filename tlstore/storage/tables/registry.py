@@ -61,10 +61,12 @@ class Table:
     source: str = ""  # what its rows are selected from, if not `name`
     computed: Mapping[str, str] = field(default_factory=dict)  # SQL for the fields that are not plain columns
     size: str = ""  # SQL for a row's bytes, if they are not those of its JSON and opaque columns
+    checksum: Callable[[int, Values], int] | None = None  # computes its `checksum` column from a sid and a row
     local: Mapping[str, Content | None] = field(default_factory=dict)  # columns that are read, but not exported
 
     def __post_init__(self) -> None:
         self.parts = self.parts or (self.name,)
+        self.local = self.local if self.checksum is None else {**self.local, "checksum": None}
         self.kind = self.name if self.row is None else str(self.row.__struct_config__.tag)
         self.columns = () if self.row is None else self.row.__struct_fields__
         self.by_at = self.owner.startswith("at")
@@ -116,7 +118,13 @@ class Table:
 
     def matches_checksum(self, sid: int, values: Values) -> bool:
         """Whether a stored row is as it was written, as far as the table can tell."""
-        return True
+        return self.checksum is None or 0 <= self.checksum(sid, values) == values["checksum"]
+
+    def require_sound(self, tx: Tx, header: Header, after: RowKey, where: str = "TRUE") -> None:
+        """Raise `StorageError` for a row that is about to get a new checksum and does not match its own."""
+        for _, values in self.scan(tx, header.sid, after, where):
+            if not self.matches_checksum(header.sid, values):
+                raise StorageError(f"{self.describe(values)} of session {header.id!r} is damaged; run `tlstore check`")
 
     def fault(self, sid: int, values: Values) -> tuple[str, str] | None:
         """The kind and the description of what is wrong with a stored row by itself."""
@@ -231,6 +239,8 @@ class Table:
     def insert(self, tx: Tx, header: Header, values: Values) -> None:
         """Store an exported row. Raises `InvalidInput` if it repeats another's key."""
         stored = values | self._own_columns(header)
+        if self.checksum is not None:
+            stored["checksum"] = self.checksum(header.sid, values)
         if self.sequence is not None:
             stored["at"] = at_of(header.sid, stored.pop(self.sequence))
         sql = f"INSERT INTO {self.name} ({', '.join(stored)}) VALUES ({', '.join('?' * len(stored))})"
@@ -246,6 +256,10 @@ class Table:
     def rewrite(self, tx: Tx, header: Header | None, key: RowKey, changes: Values) -> None:
         """Change columns in place. A key that masks to another row's stood for the same, and replaces it."""
         stored = changes if header is None else changes | self._own_columns(header)
+        if self.checksum is not None and header is not None and (old := self.get(tx, header.sid, key)) is not None:
+            # A damaged row must not come out of a scrub looking sound.
+            sound = self.matches_checksum(header.sid, old)
+            stored["checksum"] = self.checksum(header.sid, old | changes) if sound else -1
         first = 2 + len(key)
         assignments = ", ".join(f"{name} = ?{number}" for number, name in enumerate(stored, first))
         where = f"{self._scope} AND ({self.key}) = ({', '.join(f'?{number}' for number in range(2, first))})"

@@ -84,6 +84,7 @@ TABLE = register(
         fork=None,
         row=SetAsideRow,
         sequence="number",
+        checksum=lambda sid, values: messages.checksum_of(sid, values, "number"),
         label="set-aside message {id!r}",
         rank=9,
     )
@@ -189,3 +190,7 @@ def remove_descendants(tx: Tx, header: Header, ids: Iterable[str | None]) -> lis
 def reattach(tx: Tx, header: Header, old: str | None, new: str | None) -> None:
     """Make the lines that follow one message follow another."""
     tx.run(f"UPDATE set_aside SET after = ? WHERE sid = ? AND after IS ? AND {_FIRST}", new, header.sid, old)
+
+
+def require_sound(tx: Tx, header: Header, line: Line) -> None:
+    TABLE.require_sound(tx, header, (at_of(header.sid, line.number - 1),), f"line = {line.number}")
