@@ -5,7 +5,7 @@ import pytest
 import tlstore
 from tests.control.probes import hear, program, race, rows, woken
 from tests.messages import call, contents, result, user
-from tlstore.control import children
+from tests.sql import traced
 
 
 @pytest.mark.parametrize(
@@ -130,17 +130,21 @@ def test_a_cancelled_wait_wakes_nobody(store):
 
 @pytest.mark.parametrize("policy", ["all", "first_error"])
 @pytest.mark.parametrize("step", [1, -1])
-def test_finishing_many_children_looks_each_up_a_few_times(store, monkeypatch, policy, step):
-    ids, lookups, outcome = [f"child {n}" for n in range(200)], [], children._outcome
-    monkeypatch.setattr(children, "_outcome", lambda *arguments: lookups.append(1) or outcome(*arguments))
-    with store.transaction():
-        for id in ids:
-            store.create(id, parent_id="s")
-        store.children.wait("s", ids, policy)
-        for id in ids[::step]:
-            store.children.finish(id, "completed")
-    assert woken(store) == "s"
-    assert len(lookups) < 8 * len(ids)
+def test_finishing_children_costs_as_many_statements_each_however_many_there_are(store, policy, step):
+    def statements_each(count):
+        parent, ids = str(count), [f"child {n} of {count}" for n in range(count)]
+        with store.transaction():
+            store.create(parent)
+            for id in ids:
+                store.create(id, parent_id=parent)
+            store.children.wait(parent, ids, policy)
+            with traced() as sql:
+                for id in ids[::step]:
+                    store.children.finish(id, "completed")
+        assert woken(store) == parent
+        return len(sql.statements) / count
+
+    assert 0 < statements_each(200) < statements_each(20) + 2
 
 
 def test_a_wait_does_not_end_while_a_child_that_had_finished_has_new_work(store):

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import tlstore
 from tests.maintenance.files import KEY, churn, found, mark, sql, stored_bytes
 from tests.messages import assistant, call, result, user
+from tests.sql import traced
 from tlstore.search import index as indexing
-from tlstore.storage.engine.connection import Tx
 
 HOLD_THE_LOCK = """
     import sys, tlstore
@@ -246,18 +246,12 @@ def test_others_write_between_the_batches_of_a_catch_up(repo, path, monkeypatch)
     assert b"zqcanary" not in stored_bytes(path)
 
 
-def test_an_indexed_search_runs_the_same_statements_in_a_store_of_any_size(repo, monkeypatch):
+def test_an_indexed_search_runs_the_same_statements_in_a_store_of_any_size(repo):
     def statements():
         repo.search("walrus")
-        seen = []
-        with monkeypatch.context() as patch:
-            for name in ("run", "row", "rows", "value"):
-                real = getattr(Tx, name)
-                patch.setattr(
-                    Tx, name, lambda tx, text, *values, real=real: seen.append(text) or real(tx, text, *values)
-                )
+        with traced() as trace:
             assert found(repo, "walrus") == ["a"]
-        return seen
+        return trace.statements
 
     repo.durable("a").append([user("walrus")])
     small = statements()
