@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.model.histories import real_histories, seeded, trees
-from tlstore.model.redaction import MASK, redact, redact_text, split_stream
+from tlstore.model.redaction import MASK, redact, redact_text, split_stream, stream_context
 
 RANDOM = "Zq7x" * 10
 KEY = "sk-" + "proj-" + RANDOM
@@ -43,12 +43,12 @@ ORDINARY = [
 
 
 def streamed(chunks):
-    stored, tail = "", ""
+    stored = tail = context = ""
     for chunk in chunks:
-        safe, tail = split_stream(tail + chunk)
-        stored += safe
+        safe, tail = split_stream(tail + chunk, context)
+        stored, context = stored + safe, stream_context(context, safe)
         assert len(tail) < 5000
-    return stored + redact_text(tail)
+    return stored + redact_text(tail, context)
 
 
 @pytest.mark.parametrize(("before", "secret", "after"), CASES)

@@ -12,6 +12,7 @@ from tests.messages import user
 OTHER_VERSIONS = {
     "0.1.0": "DROP TABLE search_state; INSERT INTO search_marks VALUES (0, 0, 1000, 0, 0)",
     "0.1.0, after it dropped a newer index": "INSERT INTO search_marks VALUES (0, 0, 1000, 0, 0)",
+    "before today's secrets were masked": "UPDATE search_state SET version = 3",
     "later": "UPDATE search_state SET version = version + 1",
 }
 

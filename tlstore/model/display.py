@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
+from tlstore.model import ansi
 from tlstore.model.dialects import envelopes, views
 from tlstore.model.dialects.base import field, text_of
 from tlstore.model.dialects.parsing import Parsed, parse
@@ -16,8 +17,8 @@ _UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-
 
 
 def printable(text: str) -> str:
-    """Text with each control character, other than a newline or a tab, spelled out."""
-    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+    """Text without colour codes, and with each other control character but a newline or a tab spelled out."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], ansi.without_colours(text).replace("\r\n", "\n"))
 
 
 def one_line(text: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from tlstore._fastmerge import bodies, copy_tree
-from tlstore.model import dialects
+from tlstore.model import ansi, dialects
 from tlstore.model.dialects import ToolCall, views
 from tlstore.model.dialects.base import joined, text_of
 from tlstore.model.dialects.parsing import parse
@@ -50,7 +50,7 @@ def entry_for(message: Message) -> TranscriptEntry:
         message.turn_id,
         message.created_at,
         parsed.role,
-        redact_text(text),
+        ansi.without_colours(redact_text(text)),
         [ToolCall(call.id, call.name, copy_tree(redact(call.arguments))) for call in views.calls_in(parsed)],
         results[0].call_id if results else None,
         any(result.is_error for result in results),

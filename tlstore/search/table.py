@@ -11,8 +11,9 @@ from tlstore.storage.tables.keys import at_of, span, sql_position, sql_sid
 from tlstore.storage.tables.messages import BATCH_ROWS
 from tlstore.storage.tables.search_index import TABLES, exists
 
-# Raise this when the tables or the indexed text change. An index of another version is rebuilt.
-_VERSION = 3
+# Raise this when the tables or the indexed text change, as it does with any rule of masking.
+# An index of another version is rebuilt.
+_VERSION = 4
 _TOKENIZER = "unicode61", "remove_diacritics", "0", "categories", "L* N* M* Co So"
 # The table keeps its own copy of the text, because erasing a row's terms takes the text that they came from.
 CREATE_FTS = f'CREATE VIRTUAL TABLE search USING fts5(text, tokenize = "{" ".join(map(repr, _TOKENIZER))}")'

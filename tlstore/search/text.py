@@ -5,7 +5,7 @@ import unicodedata
 from bisect import bisect_left
 from typing import Any
 
-from tlstore.model import dialects
+from tlstore.model import ansi, dialects
 from tlstore.model.codec import decode
 from tlstore.model.redaction import redact, redact_text
 
@@ -21,13 +21,13 @@ _SNIPPET, _LEAD, _WINDOW = 160, 40, 512
 
 
 def visible_text(body: dict[str, Any]) -> str:
-    """What a message says, with credentials masked."""
+    """What a message says, with credentials masked and no terminal codes."""
     text = dialects.searchable(body)
     if text != body.get("content"):
         # A key such as `password` marks a credential, and the text has no keys.
         masked = redact(body)
         text = text if masked is body else dialects.searchable(masked)
-    return redact_text(text)
+    return redact_text(ansi.without_codes(text))
 
 
 def indexed_text(raw: bytes) -> str:
@@ -49,7 +49,7 @@ def fold(text: str) -> str:
 
 def phrases(query: str) -> list[str]:
     """One phrase for each word of a query."""
-    return list(dict.fromkeys(fold(word) for word in query.split()))
+    return list(dict.fromkeys(fold(word) for word in ansi.without_codes(query).split()))
 
 
 def snippet(text: str, wanted: list[str]) -> str:

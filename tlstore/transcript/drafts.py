@@ -3,11 +3,14 @@
 from tlstore.errors import TurnConflict
 from tlstore.model.header import Header
 from tlstore.model.limits import MESSAGE_BYTES, check_id, check_text
-from tlstore.model.redaction import redact_text, split_stream
+from tlstore.model.redaction import redact_text, split_stream, stream_context
 from tlstore.storage.tables import sessions, turns
 from tlstore.storage.tables.turns import ABORTED, REWOUND
 from tlstore.transaction.access import Access
 from tlstore.transaction.session import SessionTx
+
+# The tail of a draft that is not stored yet, and its masking context.
+_NOTHING_HELD = "", ""
 
 
 def turn_ended(header: Header, turn_id: str, outcome: str) -> TurnConflict:
@@ -42,17 +45,19 @@ def restart(session: SessionTx, turn_id: str) -> None:
 def add(session: SessionTx, turn_id: str, text: str, *, last: bool = False) -> None:
     """The end of a chunk may be the start of a credential, so a policy keeps it in memory until the next or `last`."""
     if session.access.redacts:
-        text = _take_tail(session, turn_id) + text
-        text, tail = (redact_text(text), "") if last else split_stream(text)
-        if tail:
-            session.access.database.draft_tails[session.header.born, turn_id] = tail
+        tail, context = _take_tail(session, turn_id)
+        if last:
+            text = redact_text(tail + text, context)
+        else:
+            text, tail = split_stream(tail + text, context)
+            session.access.database.draft_tails[session.header.born, turn_id] = tail, stream_context(context, text)
     if text or not last:
         _add_chunk(session, turn_id, text)
 
 
-def _take_tail(session: SessionTx, turn_id: str) -> str:
+def _take_tail(session: SessionTx, turn_id: str) -> tuple[str, str]:
     tails, key = session.access.database.draft_tails, (session.header.born, turn_id)
-    tail = tails.pop(key, "")
+    tail = tails.pop(key, _NOTHING_HELD)
     session.tx.on_rollback.append(lambda: tails.update({key: tail}))
     return tail
 
@@ -65,7 +70,7 @@ def _add_chunk(session: SessionTx, turn_id: str, text: str) -> None:
 def texts(access: Access, known: Header) -> dict[str, str]:
     stored = access.read_session(known, lambda session: turns.drafts(session.tx, session.header))
     tails = access.database.draft_tails
-    return {id: text + access.filtered_text(tails.get((known.born, id), "")) for id, text in stored.items()}
+    return {id: text + redact_text(*tails.get((known.born, id), _NOTHING_HELD)) for id, text in stored.items()}
 
 
 def end(session: SessionTx, turn_id: str, outcome: str) -> None:

@@ -1,7 +1,8 @@
 """Mask credentials, or a given string, in text, JSON trees and streams."""
 
-from tlstore.model.redaction.streams import split_stream
-from tlstore.model.redaction.text import MASK, credential_spans, redact_text
+from tlstore.model.redaction.rule import MASK
+from tlstore.model.redaction.streams import split_stream, stream_context
+from tlstore.model.redaction.text import credential_spans, redact_text
 from tlstore.model.redaction.trees import marks_credential, mask_key, redact
 
 __all__ = [
@@ -12,4 +13,5 @@ __all__ = [
     "redact",
     "redact_text",
     "split_stream",
+    "stream_context",
 ]

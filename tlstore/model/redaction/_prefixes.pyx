@@ -1,4 +1,4 @@
-"""One pass over a text for many short prefixes, so that redaction runs only the patterns that could match."""
+"""One pass over a text for many short prefixes, so that redaction tries a pattern only where it could match."""
 
 cimport cython
 
@@ -20,42 +20,48 @@ cdef inline unsigned int _lowered(unsigned int character) noexcept:
 
 @cython.final
 cdef class PrefixFinder:
-    """Finds groups of ASCII prefixes, each of three characters or more, in any case."""
+    """Finds ASCII prefixes, each of three characters or more, in any case."""
 
-    cdef list _prefixes
+    cdef dict _by_start
     cdef unsigned char _starts[1 << 15]  # a bit for each folded start of three characters
 
-    def __init__(self, groups):
+    def __init__(self, prefixes):
         cdef unsigned int key
-        self._prefixes = [(prefix.lower(), number) for number, group in enumerate(groups) for prefix in group]
-        for prefix, _ in self._prefixes:
+        self._by_start = {}
+        for number, prefix in enumerate(prefixes):
             key = _folded(ord(prefix[0])) << 12 | _folded(ord(prefix[1])) << 6 | _folded(ord(prefix[2]))
             self._starts[key >> 3] |= 1 << (key & 7)
+            self._by_start.setdefault(key, []).append((prefix.lower(), number))
 
-    def groups_in(self, str text not None):
-        """The numbers of the groups that have a prefix somewhere in the text, in order."""
-        cdef Py_ssize_t i, size = PyUnicode_GET_LENGTH(text)
+    def find(self, str text not None, size_t start):
+        """The first offset from `start` on that has a prefix, and the numbers of all those there; or None."""
+        cdef size_t i, size = PyUnicode_GET_LENGTH(text)
         cdef int kind = PyUnicode_KIND(text)
         cdef void* data = PyUnicode_DATA(text)
         cdef unsigned int key = 0
-        cdef list found = []
-        for i in range(size):
+        cdef list found
+        for i in range(start, size):
             key = (key << 6 | _folded(PyUnicode_READ(kind, data, i))) & 0x3FFFF
-            if i >= 2 and self._starts[key >> 3] >> (key & 7) & 1 and PyUnicode_READ(kind, data, i) < 128:
-                self._confirm(kind, data, i - 2, size, found)
-        found.sort()
-        return found
+            if self._starts[key >> 3] >> (key & 7) & 1 and i >= start + 2 and PyUnicode_READ(kind, data, i) < 128:
+                found = _confirmed(<list>self._by_start[key], kind, data, i - 2, size)
+                if found is not None:
+                    return i - 2, found
+        return None
 
-    cdef _confirm(self, int kind, void* data, Py_ssize_t start, Py_ssize_t size, list found):
-        cdef Py_ssize_t i
-        cdef str prefix
-        cdef tuple entry
-        for entry in self._prefixes:
-            prefix = <str>entry[0]
-            if start + len(prefix) <= size:
-                for i in range(len(prefix)):
-                    if _lowered(PyUnicode_READ(kind, data, start + i)) != <unsigned int>prefix[i]:
-                        break
-                else:
-                    if entry[1] not in found:
-                        found.append(entry[1])
+
+cdef list _confirmed(list entries, int kind, void* data, Py_ssize_t start, Py_ssize_t size):
+    cdef Py_ssize_t i
+    cdef str prefix
+    cdef tuple entry
+    cdef list found = None
+    for entry in entries:
+        prefix = <str>entry[0]
+        if start + len(prefix) <= size:
+            for i in range(len(prefix)):
+                if _lowered(PyUnicode_READ(kind, data, start + i)) != <unsigned int>prefix[i]:
+                    break
+            else:
+                if found is None:
+                    found = []
+                found.append(entry[1])
+    return found

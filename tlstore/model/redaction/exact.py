@@ -8,7 +8,7 @@ from hashlib import blake2b
 
 from tlstore.errors import InvalidInput
 from tlstore.model.limits import KEY_CHARACTERS
-from tlstore.model.redaction.text import MASK
+from tlstore.model.redaction.rule import MASK
 
 _JSON_SCALAR = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"|-?\d[\d.eE+-]*+'
 _DATA_URL = r"data:[\w/+.;=-]{0,100};base64,[\w+/=-]*+"

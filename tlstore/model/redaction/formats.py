@@ -1,55 +1,17 @@
-"""The credential formats that redaction knows.
+"""Credentials that their own form gives away: vendors' keys, JSON web tokens and private keys."""
 
-Every pattern is bounded or possessive, so that matching is linear. None takes a string's closing quote or
-half of an escape, so that JSON stays valid once the match is masked.
-"""
-
-import re
-from functools import cache
-from typing import NamedTuple
-
-# Names whose value is a credential, however it looks. A longer name may end in one.
-SECRET_NAMES = (
-    "api_key",
-    "api_token",
-    "access_token",
-    "auth_token",
-    "refresh_token",
-    "session_token",
-    "client_secret",
-    "secret_key",
-    "secret_access_key",
-    "private_key",
-    "password",
-    "pgpassword",
-    "passwd",
-    "passphrase",
-)
-
-
-class Format(NamedTuple):
-    """A credential that begins with one of `prefixes`."""
-
-    prefixes: tuple[str, ...]
-    rest: str  # what follows the prefix; if it has a group, only that is secret
-    growing: str  # covers all that may follow the prefix before `rest` can match
-    any_case: bool = False
-    slack: int = 0  # how far past a match's end more text could still extend it
-
-
-class Matcher(NamedTuple):
-    whole: re.Pattern[str]
-    unfinished: re.Pattern[str]
-
+from tlstore.model.redaction.rule import Rule
 
 _URL64 = "[A-Za-z0-9_-]"
 _ALNUM = "[A-Za-z0-9]"
 _BASE64 = "[A-Za-z0-9+/=]"
-_SHORT = _URL64 + "{0,100}+"
-_TOKEN = "[A-Za-z0-9._~+/=-]"
-_URL_USER = r"""[^\s:/?#"\\<>]{0,256}+"""
-_URL_PASSWORD = r"""[^\s/?#"\\<>{}]"""
-_SEPARATOR = r"""[\\"' :=]{0,16}+"""
+# JSON may escape a slash.
+_BASE64_OR_URL64 = r"(?:[A-Za-z0-9+/=_-]|\\{1,4}+/)"
+_DOTTED_PARTS = rf"(?:\.{_URL64}++)*+"
+# Sample keys in documentation: "your-key-here", or a row of x's.
+_NOT_A_SAMPLE = r"(?!(?:[a-z0-9]{1,12}[-_]){0,3}(?i:your[-_]|x{12}))"
+# Words joined by dashes or underscores have no capital and no digit this early.
+_NOT_WORDS = r"(?=[a-z_-]{0,60}+[A-Z0-9])"
 
 _KEY_LABEL = "[A-Z0-9 ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
 # Between the lines of a key: line numbers, diff marks, armour headers, escapes, or quotes in source code.
@@ -63,95 +25,70 @@ _PRIVATE_KEY = (
     rf"| ?(?:{_BASE64}|(?:[\r\n]|\\{{1,4}}+[nr])[ \t]{{0,40}}+){{4,300}}+ ?-----END {_KEY_LABEL})"
 )
 
-_NAMES = tuple(dict.fromkeys(name.replace("_", joint) for name in SECRET_NAMES for joint in ("_", "-", "")))
-_NAMED_VALUE = "|".join(
-    (
-        r'" {0,4}: {0,4}"((?:[^"\\\n]|\\.)++)',  # JSON
-        r'\\" {0,4}: {0,4}\\"((?:[^"\\\n]|\\[^"\\]|\\\\(?:[^"\\]|\\.))++)',  # JSON inside a JSON string
-        r"""' {0,4}: {0,4}'([^'"\\\n]++)""",  # a Python dict
-    )
-)
-_ASSIGNED_VALUE = "|".join(
-    (
-        # An environment variable, unless it is a placeholder such as $NAME or abc...
-        r"""(?-i:(?<=[A-Z]))=(?:'|\\?")?(?![\w-]{0,12}+\.\.\.(?![^\s"'\\]))"""
-        r"""([^\s"'\\$<{(\[,:\]}][^\s"'\\]{3,}+)""",
-        # Elsewhere the value must look random, or `password = password` in source code would be masked.
-        r""" {0,4}[=:] {0,4}(?:'|\\?")?(?=[A-Za-z_+/-]{0,40}+\d)([A-Za-z0-9_+/=-]{16,}+)""",
-    )
-)
+
+def _key(prefixes: str, body: str) -> Rule:
+    """A key that starts with one of some prefixes. Its body must be able to match within 130 characters."""
+    return Rule(tuple(prefixes.split()), _NOT_A_SAMPLE + body, r"[A-Za-z0-9+/=_.\\-]{0,130}+")
+
 
 FORMATS = (
-    # OpenAI, Anthropic, OpenRouter, DeepSeek and others
-    Format(
-        ("sk-",),
-        rf"(?:(?:ant|proj|svcacct|admin|live|test)-{_URL64}{{16}}|(?:[a-z0-9]{{1,12}}-){{0,3}}{_ALNUM}{{20}}){_URL64}*+",
-        _SHORT,
+    # OpenAI, Anthropic, OpenRouter, DeepSeek and Langfuse; the last two choices are for LiteLLM.
+    _key(
+        "sk-",
+        rf"(?=(?:ant|proj|svcacct|admin|live|test)-{_URL64}{{16}}|lf-[0-9a-f]{{8}}-|(?:[a-z0-9]{{1,12}}-){{0,3}}"
+        rf"{_ALNUM}{{20}}|(?={_URL64}{{22}})(?:[a-z0-9_-]{{0,21}}+[A-Z]|.{{21}}[gw](?!{_URL64}))){_URL64}++",
     ),
-    # GitHub, Hugging Face, Groq, npm, Replicate, xAI, Perplexity, Stripe
-    Format(("ghp_", "gho_", "ghu_", "ghs_", "ghr_", "hf_", "gsk_", "npm_", "r8_"), _ALNUM + "{30,}+", _SHORT),
-    Format(("xai-", "pplx-", "sk_live_", "sk_test_", "rk_live_", "whsec_"), _ALNUM + "{20,}+", _SHORT),
-    # GitHub, GitLab, Slack, PyPI, LangSmith, Google
-    Format(
-        (
-            "github_pat_",
-            "glpat-",
-            "xoxb-",
-            "xoxp-",
-            "xoxa-",
-            "xapp-",
-            "pypi-AgE",
-            "lsv2_",
-            "GOCSPX-",
-            "ya29.",
-        ),
-        _URL64 + "{20,}+",
-        _SHORT,
+    # GitHub, Hugging Face, Groq, npm, Replicate, Linear, Notion, Prefect, Doppler
+    _key("ghp_ gho_ ghu_ ghs_ ghr_ hf_ api_org_ gsk_ npm_ r8_ lin_api_ ntn_ pnu_ dp.pt.", _ALNUM + "{30,}+"),
+    # xAI, Perplexity, Stripe
+    _key("xai- pplx- sk_live_ sk_test_ sk_prod_ rk_live_ rk_test_ rk_prod_", _ALNUM + "{20,}+"),
+    # Databricks, DigitalOcean, Shopify, Pulumi, RubyGems, Sentry, Postman, Brevo
+    _key(
+        "dapi dop_v1_ doo_v1_ dor_v1_ shpat_ shpca_ shppa_ shpss_ pul- rubygems_ sntryu_ PMAK- xkeysib-",
+        f"[0-9a-f]{{24}}{_URL64}{{8,}}+",
     ),
-    Format(("AIza",), _URL64 + "{35,}+", _SHORT),
+    # GitHub, Slack, PyPI, LangSmith, Google, Tavily, NVIDIA, Heroku, Grafana, Fly.io, age
+    _key(
+        "github_pat_ xoxb- xoxp- xoxa- xoxr- xoxs- xoxo- xoxe- xoxe.xoxb- xoxe.xoxp- xapp- xwfp- pypi-AgE lsv2_ "
+        "GOCSPX- tvly- nvapi- HRKU- glsa_ fo1_ AGE-SECRET-KEY-1",
+        f"{_NOT_WORDS}{_URL64}{{20,}}+",
+    ),
+    # GitLab and PlanetScale
+    _key(
+        "glpat- gldt- glrt- glcbt- glptt- gloas- glagent- glsoat- glft- glffct- glimt- GR1348941 "
+        "pscale_tkn_ pscale_pw_ pscale_oauth_",
+        f"{_URL64}{{20,}}+{_DOTTED_PARTS}",
+    ),
+    # Google: API keys, Gemini keys and access tokens
+    _key("AIza", _URL64 + "{35,}+"),
+    _key("AQ.", f"{_NOT_WORDS}{_URL64}{{30,}}+{_DOTTED_PARTS}"),
+    _key("ya29.", rf"(?:[a-z]\.)?{_URL64}{{20,}}+{_DOTTED_PARTS}"),
+    # Vault and SendGrid
+    _key("hvs. hvb.", _URL64 + "{80,}+"),
+    _key("SG.", rf"{_URL64}{{22}}\.{_URL64}{{43,}}+"),
+    # Webhook signing secrets: Stripe's are letters and digits, and those of Standard Webhooks are base64.
+    _key("whsec_", f"{_NOT_WORDS.replace('A-Z', '+/A-Z')}{_BASE64_OR_URL64}{{20,}}+"),
+    # Grafana Cloud
+    _key("glc_", _BASE64 + "{32,}+"),
+    # Bedrock, Atlassian, Sentry, 1Password, Fly.io
+    _key("ABSK bedrock-api-key- ATATT3 sntrys_ ops_eyJ fm1a_ fm1r_ fm2_", _BASE64_OR_URL64 + "{80,}+"),
     # AWS access key ids
-    Format(("AKIA", "ASIA"), f"[A-Z0-9]{{16}}(?!{_ALNUM})", "[A-Z0-9]{0,16}+"),
+    _key("AKIA ASIA ABIA ACCA", f"[A-Z0-9]{{16}}(?!{_ALNUM})"),
+    # Slack and Discord webhooks: only the path is secret.
+    _key(
+        "hooks.slack.com/services/ hooks.slack.com/workflows/ hooks.slack.com/triggers/ "
+        "discord.com/api/webhooks/ discordapp.com/api/webhooks/",
+        f"((?:[A-Z0-9]{{6,24}}+/){{1,3}}+{_URL64}{{20,}}+)",
+    ),
+    # Telegram bots
+    Rule((":AA",), f"{_URL64}{{32,33}}+(?!{_URL64})", _URL64 + "{0,33}+", starts_word=False, digits_before=True),
     # JSON web tokens
-    Format(("eyJ",), rf"{_URL64}{{8,512}}+\.eyJ{_URL64}{{8,}}+(?:\.{_URL64}*+)?", "[A-Za-z0-9_.-]{0,530}+"),
-    Format(("-----BEGIN ",), _PRIVATE_KEY, r"(?:(?!-----END [^-]{0,40}-----)[\s\S]){0,600}+", slack=600),
-    Format(("://",), f"{_URL_USER}:({_URL_PASSWORD}{{1,4096}})@", f"{_URL_USER}(?::{_URL_PASSWORD}{{0,4096}}+)?"),
-    Format(
-        ("bearer ",),
-        rf" {{0,3}}+((?=[A-Za-z._~+/-]{{0,19}}+\d){_TOKEN}{{12,}}+|{_TOKEN}{{20,}}+)",
-        f" {{0,3}}+{_TOKEN}{{0,20}}+",
-        any_case=True,
-    ),
-    Format(
-        ("authorization",),
-        rf"(?:(?<!_authorization)(?:{_NAMED_VALUE})|: {{0,4}}(?:basic|bearer|token) ({_TOKEN}{{6,}}+))",
-        f"{_SEPARATOR}(?:[a-z]{{1,6}}+(?: {_TOKEN}{{0,6}}+)?)?",
-        any_case=True,
-    ),
-    Format(
-        _NAMES,
-        f"(?:{_NAMED_VALUE}|{_ASSIGNED_VALUE})",
-        rf"""(?:=['"\\]{{0,2}}\S{{0,16}}|{_SEPARATOR}| {{0,4}}[=:]{_SEPARATOR}[A-Za-z0-9_+/=-]{{0,41}}+)""",
-        any_case=True,
+    Rule(("eyJ",), rf"{_URL64}{{8,512}}+\.eyJ{_URL64}{{8,}}+(?:\.{_URL64}*+)?", "[A-Za-z0-9_.-]{0,530}+"),
+    Rule(
+        ("-----BEGIN ",),
+        _PRIVATE_KEY,
+        r"(?:(?!-----END [^-]{0,40}-----)[\s\S]){0,600}+",
+        starts_word=False,
+        slack=600,
     ),
 )
-
-# A credential starts a word, and an escape such as \n or %20 ends the word before it.
-_WORD_START = r"(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=%[0-9A-F]{2})|(?<=\\u[0-9a-fA-F]{4})"
-_CAMEL_HUMP = "(?-i:(?<=[a-z])(?=[A-Z]))"
-
-
-@cache
-def matcher(form: Format) -> Matcher:
-    """Patterns for a whole credential, and for a text's tail that could become one."""
-    start = f"(?:{_WORD_START}|{_CAMEL_HUMP})" if form.any_case else f"(?:{_WORD_START})"
-    if not form.prefixes[0][0].isalnum():
-        start = ""
-    initials = re.escape("".join(sorted({prefix[0] for prefix in form.prefixes})))
-    start = f"(?=[{initials}]){start}"
-    prefixes = "|".join(map(re.escape, form.prefixes))
-    stubs = "|".join(sorted({re.escape(prefix[:n]) for prefix in form.prefixes for n in range(1, len(prefix))}))
-    flags = re.ASCII | (re.IGNORECASE if form.any_case else re.NOFLAG)
-    return Matcher(
-        re.compile(f"{start}(?:{prefixes}){form.rest}", flags),
-        re.compile(rf"{start}(?:(?:{prefixes}){form.growing}|{stubs})\Z", flags),
-    )

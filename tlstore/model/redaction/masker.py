@@ -10,8 +10,9 @@ from tlstore.model.codec import encode
 from tlstore.model.limits import LARGEST_INTEGER
 from tlstore.model.redaction import mask_bytes, structure
 from tlstore.model.redaction.exact import ExactText, is_json
+from tlstore.model.redaction.rule import MASK
 from tlstore.model.redaction.structure import Node, Part
-from tlstore.model.redaction.text import MASK, credential_spans, redact_text
+from tlstore.model.redaction.text import credential_spans, redact_text
 from tlstore.model.redaction.trees import mask_key, redact
 
 

@@ -2,24 +2,28 @@
 
 import re
 from collections.abc import Callable
-from functools import cache
+from functools import lru_cache
 from typing import Any, TypeVar, cast
 
 from tlstore.model.codec import digest
 from tlstore.model.dialects import opaque_keys
-from tlstore.model.redaction.formats import SECRET_NAMES
-from tlstore.model.redaction.text import MASK, redact_text
+from tlstore.model.redaction.rule import MASK, Judge, compiled
+from tlstore.model.redaction.text import prefixes_in, redact_text
 
 _T = TypeVar("_T")
+
+# Only this much of the end of a key can name a secret.
+_NAME_END = 64
+_VALUE_FIELDS = ("value", "Value")
 
 
 def redact(value: _T) -> _T:
     """A JSON tree with credentials masked, in keys too; the same object if it has none.
 
-    A string under a key such as `api_key` or `password` is masked whole. Signatures, signed or encrypted
-    reasoning and base64 media are never touched.
+    A string under a key such as `api_key` or `password` is masked whole, unless it is a placeholder.
+    Signatures, signed or encrypted reasoning and base64 media are never touched.
     """
-    return cast(_T, _rewrite(value, _redact_unless_media, by_key=True))
+    return cast(_T, _redacted(value))
 
 
 def _redact_unless_media(text: str) -> str:
@@ -28,20 +32,48 @@ def _redact_unless_media(text: str) -> str:
     return redact_text(text)
 
 
-@cache
-def _secret_endings() -> tuple[str, ...]:
-    return tuple(name.replace("_", "") for name in SECRET_NAMES)
-
-
 def marks_credential(key: str) -> bool:
-    """Whether `redact` changes a dict that has an ordinary string under this key."""
-    sample = {key: "value"}
-    return redact(sample) is not sample
+    """Whether a string under this key may be masked because of the key."""
+    return bool(_judges(key[-_NAME_END:]))
 
 
-def _names_a_secret(key: str) -> bool:
-    name = key.lower().replace("_", "").replace("-", "")
-    return name.endswith(_secret_endings()) or name in ("authorization", "proxyauthorization")
+def is_credential(key: str, value: str) -> bool:
+    """Whether a string is masked whole because of its key."""
+    return any(judge(name, value) for name, judge in _judges(key[-_NAME_END:]))
+
+
+@lru_cache(1024)
+def _judges(key: str) -> tuple[tuple[str, Judge], ...]:
+    """Each name of a secret that a key ends in, and what decides on a value under it."""
+    from tlstore.model.redaction.contexts import NAME_SUFFIX, NAMES
+
+    return tuple(
+        (key[start:end], judge)
+        for rule, start, end in prefixes_in(key, 0)
+        for named, judge in NAMES
+        if rule is named and compiled(NAME_SUFFIX).fullmatch(key, end)
+        if not rule.not_after or rule.may_start(key, start)
+    )
+
+
+@lru_cache(4096)
+def _is_ordinary_key(key: str) -> bool:
+    """Whether a key neither holds a credential nor marks one. Messages repeat a few dozen such keys."""
+    return key not in _VALUE_FIELDS and not _judges(key) and redact_text(key) is key
+
+
+def _is_named_secret(node: dict[str, Any], key: str, value: str) -> bool:
+    if key in _VALUE_FIELDS:
+        # A name and its value in two fields, as in a list of headers or of environment variables.
+        names = (node.get(field) for field in ("name", "key", "Name", "Key"))
+        return any(isinstance(name, str) and is_credential(name, value) for name in names)
+    return is_credential(key, value)
+
+
+def _follows_secret_option(items: list[Any], index: int) -> bool:
+    option, value = items[index - 1], items[index]
+    is_option = index and isinstance(option, str) and option.startswith("--")
+    return bool(is_option) and is_credential(option, value)
 
 
 def mask_key(key: str, mask: Callable[[str], str] = redact_text) -> str:
@@ -56,26 +88,32 @@ def mask_key(key: str, mask: Callable[[str], str] = redact_text) -> str:
     return masked + suffix if redact_text(masked + suffix).endswith(suffix) else MASK + suffix
 
 
-def _rewrite(value: Any, edit: Callable[[str], str], *, by_key: bool) -> Any:
-    """Apply `edit` to each string and key, sharing all that is unchanged. `by_key` heeds what a key means."""
+def _redacted(value: Any) -> Any:
+    """The result shares all that is unchanged."""
     if isinstance(value, str):
-        return edit(value)
+        return _redact_unless_media(value)
     if isinstance(value, list):
-        items = [_rewrite(item, edit, by_key=by_key) for item in value]
+        items = [_redacted(item) for item in value]
+        if value and isinstance(value[-1], str):
+            items = [
+                MASK if isinstance(item, str) and _follows_secret_option(items, index) else item
+                for index, item in enumerate(items)
+            ]
         return value if all(new is old for new, old in zip(items, value, strict=True)) else items
     if not isinstance(value, dict):
         return value
-    opaque = opaque_keys(value) if by_key else ()
+    opaque = opaque_keys(value)
     edited: dict[str, Any] = {}
     changed = False
     for key, item in value.items():
-        if isinstance(item, str) and key in opaque:
+        is_ordinary = len(key) <= _NAME_END and _is_ordinary_key(key)
+        if not isinstance(item, str):
+            new = _redacted(item)
+        elif key in opaque:
             new = item
-        elif by_key and isinstance(item, str) and item not in ("", MASK) and _names_a_secret(key):
-            new = MASK
         else:
-            new = _rewrite(item, edit, by_key=by_key)
-        name = mask_key(key, edit)
+            new = MASK if not is_ordinary and _is_named_secret(value, key, item) else _redact_unless_media(item)
+        name = key if is_ordinary else mask_key(key)
         changed = changed or new is not item or name is not key
         edited[name] = new
     return edited if changed else value

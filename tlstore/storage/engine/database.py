@@ -27,8 +27,8 @@ class Database:
 
     def __init__(self, options: Options, cache_bytes: int) -> None:
         self.options, self.path, self.cache = options, options.path, Cache(cache_bytes)
-        # The unstored end of each redacted draft, by session and turn.
-        self.draft_tails: dict[tuple[int, str], str] = {}
+        # The unstored end of each redacted draft and its masking context, by session and turn.
+        self.draft_tails: dict[tuple[int, str], tuple[str, str]] = {}
         # What to call with the outcome when such a turn ends.
         self.draft_watchers: dict[tuple[int, str], Callable[[str], None]] = {}
         self._connections = Connections(options, self.cache)
