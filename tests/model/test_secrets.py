@@ -13,7 +13,7 @@ from tests.model.credentials import ENCODINGS, FORMATS, NAMED, QUOTED, TOKEN_ONL
 from tests.model.test_redaction import streamed
 from tests.transcript.disk import all_bytes
 from tlstore.model import display
-from tlstore.model.redaction import MASK, formats, mask_bytes, redact, redact_text, split_stream
+from tlstore.model.redaction import MASK, credential_spans, formats, mask_bytes, redact, redact_text, split_stream
 from tlstore.model.redaction.masker import Masker
 
 REDACTING = tlstore.PersistencePolicy(redact_secrets=True)
@@ -250,3 +250,9 @@ def test_the_calls_made_on_hostile_text_grow_in_step_with_it(unit):
 
     calls(100)
     assert calls(800) < 6 * calls(200)
+
+
+@pytest.mark.parametrize("unit", ["password=x7q2z", "sk-Zq7x-", "xoxb-1-"])
+def test_a_long_match_is_not_read_again_from_each_prefix_inside_it(unit):
+    text = unit * 2000
+    assert len(text) / 2 < sum(end - start for start, end in credential_spans(text)) < 2 * len(text)

@@ -1,7 +1,6 @@
 """Mask credentials in JSON trees."""
 
 import re
-from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypeVar, cast
 
@@ -76,12 +75,12 @@ def _follows_secret_option(items: list[Any], index: int) -> bool:
     return bool(is_option) and is_credential(option, value)
 
 
-def mask_key(key: str, mask: Callable[[str], str] = redact_text) -> str:
+def mask_key(key: str) -> str:
     """A key with its secrets masked; the same object if it has none.
 
     A masked key ends in a digest of the original, so keys that mask alike never share a value.
     """
-    if (masked := mask(key)) == key:
+    if (masked := redact_text(key)) == key:
         return key
     suffix = f"#{digest(key).hex()}"
     # After a label such as `password=`, the digest would itself be masked the next time.
