@@ -6,6 +6,7 @@ from libc.string cimport memcpy
 cdef extern from "Python.h":
     bint PyUnicode_IS_ASCII(object text)
     void* PyUnicode_DATA(object text)
+    Py_ssize_t PyUnicode_GET_LENGTH(object text)
 
 cdef uint64_t P1 = 0x9E3779B185EBCA87, P2 = 0xC2B2AE3D27D4EB4F, P3 = 0x165667B19E3779F9
 cdef uint64_t P4 = 0x85EBCA77C2B2AE63, P5 = 0x27D4EB2F165667C5
@@ -69,7 +70,7 @@ cdef inline uint64_t _of_bytes(bytes raw, uint64_t seed) noexcept:
 
 cdef uint64_t _of_text(text, uint64_t seed) except? 0:
     if PyUnicode_IS_ASCII(text):
-        return _xxh64(<const uint8_t*>PyUnicode_DATA(text), str.__len__(text), seed)
+        return _xxh64(<const uint8_t*>PyUnicode_DATA(text), PyUnicode_GET_LENGTH(text), seed)
     return _of_bytes(str.encode(text, "utf-8", "surrogatepass"), seed)
 
 
