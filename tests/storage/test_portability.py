@@ -62,10 +62,10 @@ def test_the_package_works_without_what_only_unix_has(path, spawn):
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and a C compiler")
-@pytest.mark.parametrize("module", ["_descriptors", "_line"])
+@pytest.mark.parametrize("module", ["_descriptors", "_writer_queue"])
 def test_the_native_locks_compile_as_standard_c_for_other_systems(module, tmp_path):
     pytest.importorskip("Cython")
-    source, output = Path(tlstore.__file__).parent / "storage" / f"{module}.pyx", tmp_path / "module.c"
+    source, output = Path(tlstore.__file__).parent / "storage" / "locks" / f"{module}.pyx", tmp_path / "module.c"
     if not source.exists():
         pytest.skip("the sources are not installed")
     subprocess.run([sys.executable, "-m", "cython", "-3", source, "-o", output], check=True)
