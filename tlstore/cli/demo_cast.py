@@ -21,7 +21,9 @@ def _exchange(question: str, tool: str, arguments: str, result: str, answer: str
 
 SEARCH = _exchange(
     "Find me a flight to Lisbon on Friday.",
-    *("find_flights", '{"to": "LIS", "day": "Friday"}', "08:05, 89 EUR\n17:40, 132 EUR"),
+    "find_flights",
+    '{"to": "LIS", "day": "Friday"}',
+    "08:05, 89 EUR\n17:40, 132 EUR",
     "The 08:05 is the cheapest, at 89 EUR.",
 )
 BOOKING = _exchange(
