@@ -3,19 +3,22 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
 from functools import partial
+from types import CoroutineType, GeneratorType
 from typing import Any, Generic, TypeVar
 
 from tlstore._fastmerge import copy_tree
+from tlstore.adapters.interface.checks import EncodedValues, Scope, check_values
 from tlstore.adapters.interface.session import StoredSession
 from tlstore.adapters.interface.sharing import Store, resolve
 from tlstore.aio.dispatch import Dispatcher, dispatcher_for
+from tlstore.errors import InvalidInput
 from tlstore.model.codec import digest
-from tlstore.model.limits import ID_BYTES, LARGEST_INTEGER, check_id, check_key
+from tlstore.model.limits import ID_BYTES, LARGEST_INTEGER, check_id, check_key, check_moment
 from tlstore.model.message import Body, Encoded, Message, encode_message, encode_messages
 from tlstore.results import Deletion
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import records, sessions, state
-from tlstore.transaction.access import Access
+from tlstore.transaction.session import SessionTx
 from tlstore.transcript.reading import try_read_messages_nowait
 
 T = TypeVar("T")
@@ -24,35 +27,39 @@ T = TypeVar("T")
 class StoreTx:
     """The store inside one transaction. Find a session in each anew, so that one deleted meanwhile is just absent."""
 
-    __slots__ = ("_access", "_tx")
+    __slots__ = ("_scope",)
 
-    def __init__(self, access: Access, tx: Tx) -> None:
-        self._access, self._tx = access, tx
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
 
     def find(self, id: str) -> StoredSession | None:
-        return StoredSession.find(self._access, self._tx, check_id(id))
+        header = sessions.find(self._scope.reading(), check_id(id))
+        return None if header is None else StoredSession(self._scope, header)
 
     def open(self, id: str, *, created_at: float | None = None) -> StoredSession:
         """The session, created if it is absent."""
-        columns: dict[str, Any] = {} if created_at is None else {"created_at": created_at}
-        return StoredSession.open(self._access, self._tx, check_id(id), **columns)
+        columns: dict[str, Any] = {} if created_at is None else {"created_at": check_moment(created_at, "created_at")}
+        scope, id = self._scope, check_id(id)
+        return StoredSession(scope, SessionTx.open(scope.access, scope.writing(id), id, **columns).header)
 
     def roots(self, prefix: str) -> list[StoredSession]:
         """The sessions whose ids have a prefix and that have no parent, the least recently updated first."""
-        headers = sessions.listing(self._tx, prefix, None, None, "updated", (), LARGEST_INTEGER)
-        return [StoredSession(self._access, self._tx, header) for header in reversed(headers)]
+        headers = sessions.listing(self._scope.reading(), prefix, None, None, "updated", (), LARGEST_INTEGER)
+        return [StoredSession(self._scope, header) for header in reversed(headers)]
 
     def ids_with_records(self, space: str) -> list[str]:
-        return records.holders(self._tx, space)
+        return records.holders(self._scope.reading(), space)
 
     def state(self, namespace: str) -> dict[str, Any]:
         """A fresh copy of a namespace of `repo.state`."""
-        return state.items(self._tx, check_id(namespace, "namespace"))
+        return state.items(self._scope.reading(), check_id(namespace, "namespace"))
 
     def set_state(self, namespace: str, values: Mapping[str, bytes]) -> None:
         """Store the result of `encode_values` in a namespace of `repo.state`."""
+        tx, namespace = self._scope.writing(), check_id(namespace, "namespace")
+        check_values(values)
         for key, raw in values.items():
-            state.put(self._tx, check_id(namespace, "namespace"), key, raw)
+            state.put(tx, namespace, key, raw)
 
 
 class Uncancellable(Generic[T]):
@@ -108,15 +115,29 @@ class Backend:
 
     def encode_values(self, values: Mapping[str, Any]) -> dict[str, bytes]:
         """Check, filter and encode values for `set_metadata` or `set_state`."""
-        return self._access.encode_values({check_key(key): value for key, value in values.items()}, "state")
+        if not isinstance(values, Mapping):
+            raise InvalidInput(f"values must be a dict, not {type(values).__name__}")
+        checked = {check_key(key): value for key, value in values.items()}
+        return EncodedValues(self._access.encode_values(checked, "state"))
 
     def read(self, body: Callable[[StoreTx], T]) -> T:
         """Call `body` on one consistent view of the store."""
-        return self._access.read(lambda tx: body(StoreTx(self._access, tx)))
+        return self._access.read(partial(self._call, body, False))
 
     def write(self, body: Callable[[StoreTx], T]) -> T:
         """Call `body` under the write lock. Its changes commit together, or if it raises, not at all."""
-        return self._access.write(lambda tx: body(StoreTx(self._access, tx)))
+        return self._access.write(partial(self._call, body, True))
+
+    def _call(self, body: Callable[[StoreTx], T], writes: bool, tx: Tx) -> T:
+        scope = Scope(self._access, tx, writes)
+        try:
+            result = body(StoreTx(scope))
+        finally:
+            scope.tx = None
+        if isinstance(result, (CoroutineType, GeneratorType)):
+            result.close()
+            raise InvalidInput("a body must finish inside its transaction: it cannot be async, or give a generator")
+        return result
 
     def bodies(self, id: str, limit: int | None = None) -> list[Body]:
         """Fresh copies of a session's last active bodies, exactly as stored; none if it is absent."""

@@ -1,18 +1,21 @@
 """A session as a framework sees it: an exact log of messages, with metadata and records."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property
 from itertools import takewhile
 from operator import attrgetter
 from typing import Generic, Self, TypeVar, cast
 
+from tlstore.adapters.interface.checks import Scope, check_entries, check_values
+from tlstore.errors import InvalidInput, NotFound
 from tlstore.model.header import Header
-from tlstore.model.limits import check_id
+from tlstore.model.limits import check_count, check_id
 from tlstore.model.message import Body, Encoded, Message, shared_body
+from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import messages, sessions, set_aside
 from tlstore.transaction import cached, rewinding
 from tlstore.transaction.records import SessionRecords
-from tlstore.transaction.session import SessionTx
+from tlstore.transaction.session import Edit, SessionTx
 from tlstore.transcript import rewrites
 
 T = TypeVar("T")
@@ -29,7 +32,7 @@ class _Column(Generic[T]):
 
 
 class StoredSession(SessionTx):
-    """One session inside one transaction, from `StoreTx`. Never keep it past the transaction.
+    """One session inside one transaction, from `StoreTx`. It raises `InvalidInput` once that has ended.
 
     A change to its messages or records raises `SessionBusy` while another run holds its lease.
     """
@@ -41,6 +44,37 @@ class StoredSession(SessionTx):
     revision = _Column[int]()
     head = _Column[int]()
     context_epoch = _Column[int]()
+
+    def __init__(self, scope: Scope, header: Header) -> None:
+        self._scope = scope
+        self._unseen: set[str] = set()  # ids that `unseen` has looked up, so that an append need not
+        super().__init__(scope.access, scope.reading(), header)
+
+    @property
+    def tx(self) -> Tx:
+        return self._scope.reading(self.header.id)
+
+    @tx.setter
+    def tx(self, tx: Tx) -> None:
+        """The scope holds it."""
+
+    def check_lease(self, *, only_if_held: bool = False) -> None:
+        # Every change to messages or records starts here.
+        self._scope.writing(self.header.id)
+        super().check_lease(only_if_held=only_if_held)
+
+    def edit(self) -> "_CheckedEdit":
+        self.check_lease()
+        return _CheckedEdit(self, self._unseen)
+
+    def rename(self, title: str | None, *, generated: bool) -> bool:
+        self._scope.writing(self.id)
+        return super().rename(title, generated=generated)
+
+    def set_metadata(self, values: Mapping[str, bytes]) -> None:
+        self._scope.writing(self.id)
+        check_values(values, self.id)
+        super().set_metadata(values)
 
     @property
     def length(self) -> int:
@@ -61,40 +95,45 @@ class StoredSession(SessionTx):
         if self.tx.writing:
             self.tx.on_rollback.append(hook)
 
-    def child(self, id: str) -> Self:
+    def child(self, id: str) -> "StoredSession":
         """A child, created if it is absent. A lease on this session covers it, unless it has a run of its own."""
-        child = self.open(self.access, self.tx, check_id(id), self.header)
+        found = SessionTx.open(self.access, self._scope.writing(self.id), check_id(id), self.header)
+        child = StoredSession(self._scope, found.header)
         covered = self.lease and child.header.parent_id == self.id and child.header.run_id is None
         return child.without_lease() if covered else child
 
-    def children(self) -> list[Self]:
+    def children(self) -> list["StoredSession"]:
         """Its children, oldest first."""
-        return [self.get(self.access, self.tx, id) for id in sessions.children(self.tx, self.id)]
+        return [StoredSession(self._scope, sessions.get(self.tx, id)) for id in sessions.children(self.tx, self.id)]
 
     def bodies(self, limit: int | None = None) -> list[Body]:
         """The last `limit` active bodies. They belong to the cache: use `copy_tree` on any that leave."""
+        limit = None if limit is None else check_count(limit, "limit")
         return cached.active_bodies(self.access.database.cache, self.tx, self.header, limit)
 
     def tail(self, limit: int) -> list[Message]:
         """The last active messages, oldest first."""
-        return messages.between(self.tx, self.header, limit=min(limit, self.length), reverse=True, active=True)[::-1]
+        limit = min(check_count(limit, "limit"), self.length)
+        return messages.between(self.tx, self.header, limit=limit, reverse=True, active=True)[::-1]
 
     def messages(self) -> list[Message]:
         """Every message, archived ones too."""
         return messages.between(self.tx, self.header)
 
     def message(self, id: str) -> Message | None:
-        return messages.find(self.tx, self.header, id)
+        return messages.find(self.tx, self.header, check_id(id, "message id"))
 
-    def unseen(self, entries: Iterable[Encoded]) -> list[Encoded]:
+    def unseen(self, entries: list[Encoded]) -> list[Encoded]:
         """The entries that have no id, or one that this session has never held."""
-        fresh, seen = [], set()
+        check_entries(entries, self.id)
+        tx, fresh, seen = self.tx, [], set()
         for entry in entries:
             if (message := entry.message) is not None:
-                if message.id in seen or messages.position_of(self.tx, self.header, message.id) != (None, 0):
+                if message.id in seen or messages.position_of(tx, self.header, message.id) != (None, 0):
                     continue
                 seen.add(message.id)
             fresh.append(entry)
+        self._unseen |= seen
         return fresh
 
     def only_appended(self, head: int, ids: Collection[str] | None = None) -> bool:
@@ -131,9 +170,69 @@ class StoredSession(SessionTx):
 
     def supersede(self, suffix: list[Message], entries: list[Encoded]) -> None:
         """Archive the last active messages and append their replacement, whose last entry is their summary."""
+        self.check_lease()
+        check_entries(entries, self.id)
+        if self.tail(len(suffix)) != suffix:
+            raise InvalidInput(f"session {self.id!r}: only its last active messages can be superseded; use `tail`")
         kept = [entry._replace(message=None) for entry in entries if entry.body is not None]
         summary = kept[-1]._replace(message=Message(kept[-1].body or {})) if kept else None
         self.update(context_epoch=self.context_epoch + 1)
         with self.edit() as edit:
             edit.append(kept[:-1])
             rewrites.record_archive(edit, suffix, self.header.last_position + 1, summary)
+
+
+class _CheckedEdit(Edit):
+    """An `Edit` that checks its arguments, and works only inside its `with` block, whose end writes the header."""
+
+    __slots__ = ("_entered", "_unseen")
+
+    def __init__(self, session: StoredSession, unseen: set[str]) -> None:
+        Edit.__init__(self, session)
+        self._entered, self._unseen = False, unseen
+
+    def __enter__(self) -> Self:
+        self.tx, self._entered = self._session.tx, True
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._entered = False
+        Edit.__exit__(self, kind, error, traceback)
+
+    def append(self, entries: list[Encoded], turn_id: str | None = None) -> list[str]:
+        self._check_new(entries)
+        return Edit.append(self, entries, turn_id)
+
+    def insert(self, before: int, entries: list[Encoded], after: int = 0) -> None:
+        self._check_new(entries)
+        Edit.insert(self, check_count(before, "position"), entries, after)
+
+    def remove(self, stored: Message) -> None:
+        self._check_entered()
+        if not isinstance(stored, Message):
+            raise InvalidInput(
+                f"session {self.header.id!r}: remove takes a Message, as from `tail`, not a {type(stored).__name__}"
+            )
+        # The caller's copy may have a position that is out of date, or another session's.
+        if (current := messages.find(self.tx, self.header, stored.id)) is None:
+            raise NotFound(f"session {self.header.id!r} has no message {stored.id!r}")
+        Edit.remove(self, current)
+
+    def _check_entered(self) -> None:
+        if not self._entered:
+            raise InvalidInput(f"session {self.header.id!r}: edit only inside `with session.edit() as edit`")
+
+    def _check_new(self, entries: list[Encoded]) -> None:
+        self._check_entered()
+        check_entries(entries, self.header.id)
+        ids = set()
+        for message, _, _ in entries:
+            if message is None:
+                continue
+            if message.id in self._unseen:
+                self._unseen.remove(message.id)
+            elif message.id in ids or messages.position_of(self.tx, self.header, message.id)[0] is not None:
+                raise InvalidInput(
+                    f"session {self.header.id!r} would hold message {message.id!r} twice; filter with `unseen`"
+                )
+            ids.add(message.id)
