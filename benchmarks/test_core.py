@@ -178,3 +178,16 @@ def test_import_and_open(race, record, repo):
 
     times = race(timed(f"import tlstore; r = tlstore.open({repo.path!r})"), timed("import apsw, msgspec"), rounds=25)
     record("18 import and open / import apsw, msgspec", *times, must=2, goal=1.3, ceiling=True)
+
+
+@pytest.mark.parametrize("dialect", [None, "chat"])
+def test_token_budget_at_ten_times_the_size(race, record, block, corpus, repo, dialect):
+    def contender(id, count):
+        # Both sessions end alike, so both reads return the same.
+        chat = corpus.fill(repo.durable(id), count - 1000)
+        chat.append(corpus.messages(1000))
+        return block(lambda: chat.read_messages(max_tokens=8000, dialect=dialect), 10)
+
+    times = race(contender("large", 200_000), contender("small", 20_000), rounds=15)
+    name = f"20 max_tokens=8,000{' as chat' if dialect else ''}, 200,000 messages / 20,000"
+    record(name, *times, must=2, goal=1.2, ceiling=True)

@@ -96,10 +96,10 @@ cdef int _inspect(value, int depth, Py_ssize_t* budget) except -1:
 
 
 cdef object _dump(model):
+    from tlstore.model.dialects.sdk_objects import dump  # the model package imports this module
+
     try:
-        return model.model_dump(
-            mode="json", by_alias=True, exclude_unset=True, exclude=getattr(model, "__api_exclude__", None)
-        )
+        return dump(model)
     except Exception as error:
         raise _Refusal(f"{type(model).__name__}.model_dump failed: {error}") from error
 

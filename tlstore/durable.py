@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from tlstore.model.context import Request, Target, TokenCounter
 from tlstore.model.header import Header
 from tlstore.model.history import TranscriptEntry
 from tlstore.model.message import Body, Message, MessageLike
@@ -134,13 +135,28 @@ class DurableSession(Handle):
         """The text so far of each turn that has been neither finalized nor aborted, oldest first."""
         return drafts.texts(self._access, self._header)
 
-    def read_messages(self, limit: int | None = None, *, repair: bool = True) -> list[Body]:
+    def read_messages(
+        self,
+        limit: int | None = None,
+        *,
+        repair: bool = True,
+        max_tokens: int | None = None,
+        count_tokens: TokenCounter | None = None,
+        dialect: Target | None = None,
+    ) -> list[Body]:
         """The active messages as fresh dicts, with every tool call beside its result.
 
         `limit` widens back to a user's message and keeps the leading instructions and summary. With
         `repair=False` the result is exactly the last `limit` messages as stored.
+
+        `max_tokens` bounds the sum of `count_tokens(body)` over the result, which by default is an estimate. It keeps
+        the leading instructions and summary, then the newest whole exchanges that fit. Raises `InvalidInput`, with
+        `needed`, if the last exchange cannot be cut down to fit.
+
+        `dialect="chat"` converts to OpenAI chat messages. Raises `Unsupported` for what has no such form.
         """
-        return reading.read_messages(self._access, self._header, limit, repair)
+        request = Request(limit, repair, max_tokens, count_tokens, dialect)
+        return reading.read_messages(self._access, self._header, request)
 
     def transcript(
         self,
@@ -154,6 +170,7 @@ class DurableSession(Handle):
     ) -> list[TranscriptEntry]:
         """A page of the person's view after an entry id, archived messages included, masked unless `reveal`.
 
+        `limit` counts messages. Each tool result is an entry, so a page may be longer, but it never splits a message.
         `reverse` pages backwards, newest first. `around` centres the page on an entry, and `line` pages the line
         through one without switching to it; either may be set aside. Raises `NotFound` for an unknown id.
         """

@@ -8,6 +8,9 @@ class Error(Exception):
 class InvalidInput(Error, ValueError):
     """An argument is malformed or past a limit. Nothing was written."""
 
+    # If `max_tokens` was too small, the least that would do.
+    needed: int | None = None
+
 
 class NotFound(Error, LookupError):
     """The session, message, question or file does not exist."""

@@ -56,6 +56,9 @@ MEDIA = {
     "Anthropic": [ANTHROPIC_IMAGE],
     "Gemini": [{"inlineData": {"mimeType": "image/png", "data": BASE64}}],
     "GeminiSnake": [{"file_data": {"mime_type": "image/png", "file_uri": "gs://bucket/man.png"}}],
+    "Bedrock": [{"image": {"format": "png", "source": {"bytes": BASE64}}}],
+    "LangChain": [{"type": "image", "base64": BASE64, "mime_type": "image/png"}],
+    "Interactions": [{"type": "image", "data": BASE64, "mime_type": "image/png"}],
 }
 CLAUDE_FOLDER = "/home/bob"
 CLAUDE_KEY = {"project_key": claude.project_key_for_directory(CLAUDE_FOLDER), "session_id": str(uuid.UUID(int=10))}
@@ -106,7 +109,7 @@ def rich_graph(saver):
 def histories():
     for dialect in DIALECTS:
         name = type(dialect).__name__
-        media = {"role": "user", "parts" if "Gemini" in name else "content": MEDIA[name]}
+        media = {**dialect.user(""), "parts" if "Gemini" in name else "content": MEDIA[name]}
         history = [media, dialect.user(TEXT), *dialect.calls("call_a1"), *dialect.results("call_a1", text=TEXT)]
         thought = {"Responses": [REASONING_ITEM], "Anthropic": [{"role": "assistant", "content": [THINKING]}]}
         yield name, [*history, *thought.get(name, []), dialect.say(TEXT)]

@@ -72,7 +72,52 @@ class GeminiSnake(Gemini):
     call_key, result_key = "function_call", "function_response"
 
 
-DIALECTS = [Chat(), Responses(), Anthropic(), Gemini(), GeminiSnake()]
+class Bedrock:
+    def user(self, text):
+        return {"role": "user", "content": [{"text": text}]}
+
+    def say(self, text):
+        return {"role": "assistant", "content": [{"text": text}]}
+
+    def calls(self, *ids):
+        blocks = [{"toolUse": {"toolUseId": id, "name": "weather", "input": {"city": "Oslo"}}} for id in ids]
+        return [{"role": "assistant", "content": blocks}]
+
+    def results(self, *ids, text="rain"):
+        blocks = [{"toolResult": {"toolUseId": id, "content": [{"text": text}]}} for id in ids]
+        return [{"role": "user", "content": blocks}]
+
+
+class LangChain:
+    def user(self, text):
+        return {"type": "human", "content": text, "additional_kwargs": {}}
+
+    def say(self, text):
+        return {"type": "ai", "content": text}
+
+    def calls(self, *ids):
+        calls = [{"type": "tool_call", "id": id, "name": "weather", "args": {"city": "Oslo"}} for id in ids]
+        return [{"type": "ai", "content": "", "tool_calls": calls}]
+
+    def results(self, *ids, text="rain"):
+        return [{"type": "tool", "tool_call_id": id, "content": text} for id in ids]
+
+
+class Interactions:
+    def user(self, text):
+        return {"type": "user_input", "content": [{"type": "text", "text": text}]}
+
+    def say(self, text):
+        return {"type": "model_output", "content": [{"type": "text", "text": text}] if text else []}
+
+    def calls(self, *ids):
+        return [{"type": "function_call", "id": id, "name": "weather", "arguments": {"city": "Oslo"}} for id in ids]
+
+    def results(self, *ids, text="rain"):
+        return [{"type": "function_result", "call_id": id, "result": text} for id in ids]
+
+
+DIALECTS = [Chat(), Responses(), Anthropic(), Gemini(), GeminiSnake(), Bedrock(), LangChain(), Interactions()]
 each_dialect = pytest.mark.parametrize("d", DIALECTS, ids=lambda d: type(d).__name__)
 
 REASONING_ITEM = {
@@ -101,10 +146,11 @@ def real_histories():
 _KEYS = """role type content parts tool_calls function_call function id call_id tool_call_id tool_use_id name
     text functionCall functionResponse function_response response output arguments input message
     author thought signature data status reasoning summary additional_kwargs artifact
-    execution password""".split()  # noqa: SIM905
+    execution password toolUse toolResult toolUseId source caller async result invalid_tool_calls images""".split()  # noqa: SIM905
 _WORDS = """user assistant tool model function system ai human tool_use tool_result text thinking reasoning
     message function_call function_call_output shell_call shell_call_output computer_call_output mcp_call
-    web_search_tool_result progress error a b""".split()  # noqa: SIM905
+    web_search_tool_result progress error a b
+    server_tool_use program program_output compaction item_reference running""".split()  # noqa: SIM905
 _scalars = st.sampled_from([*_WORDS, None, True, 0, 5, float("nan"), "", "\ud800", "{", '{"a": 1}'])
 trees = st.recursive(
     _scalars | st.text(max_size=5),

@@ -36,7 +36,8 @@ def test_summary_is_in_the_dialect_of_its_neighbours(d):
 
 @each_dialect
 def test_without_content_hides_only_the_content(d):
-    assert dialects.without_content({**d.user("x"), "name": "n"}) == {"role": "user", "name": "n"}
+    labels = {key: value for key, value in d.user("x").items() if key in ("role", "type", "additional_kwargs")}
+    assert dialects.without_content({**d.user("x"), "name": "n"}) == {**labels, "name": "n"}
 
 
 def test_each_kind_of_body_reports_its_role():

@@ -16,6 +16,7 @@ from tests.model.histories import (
 )
 from tlstore.errors import InvalidInput
 from tlstore.model import dialects
+from tlstore.model.dialects.parsing import parse
 from tlstore.model.policy import OMITTED_OUTPUT, PersistencePolicy, filter_message, tighten
 from tlstore.model.repair import repair
 
@@ -111,6 +112,80 @@ def test_real_histories_stay_well_formed_under_the_strictest_policy():
 @given(odd_bodies, st.builds(PersistencePolicy, st.booleans(), st.booleans(), st.booleans()))
 def test_filtering_is_idempotent_and_changes_no_input(body, policy):
     before = repr(body)
-    kept = filter_message(body, policy)
-    assert kept is None or filter_message(kept, policy) is kept
+    try:
+        kept = filter_message(body, policy)
+    except InvalidInput:
+        assert parse(body).of("unknown")
+    else:
+        assert kept is None or filter_message(kept, policy) is kept
     assert repr(body) == before
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"role": "model", "parts": [{"toolResponse": {"id": "1", "response": {"page": "rain"}}}]},
+        {"type": "video_read_call_output", "call_id": "v", "execution": "server", "output": "rain"},
+        {"type": "multi_agent_call_output", "call_id": "v", "output": [{"type": "output_text", "text": "rain"}]},
+        {"type": "mcp_call", "error": {"type": "mcp_tool_execution_error", "content": "rain"}},
+        {"type": "url_context_result", "call_id": "1", "result": [{"url": "rain"}], "signature": "rain"},
+        {"type": "ai", "content": [{"type": "mcp_call", "output": "rain"}]},
+    ],
+)
+def test_output_of_newer_hosted_tools_is_dropped(body):
+    assert "rain" not in json.dumps(filter_message(body, NO_OUTPUT))
+
+
+def test_a_failed_anthropic_result_has_one_flag_after_an_edit():
+    block = {"type": "tool_result", "tool_use_id": "a", "content": "rain", "status": "failed"}
+    (kept,) = filter_message({"role": "user", "content": [block]}, NO_OUTPUT)["content"]
+    assert kept == {**block, "content": OMITTED_OUTPUT}
+
+
+SECRET = "postgres://app:hunter2secret@db/main"
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        {"type": "compaction", "content": SECRET, "signature": "SEALED"},
+        {"reasoningContent": {"reasoningText": {"text": SECRET, "signature": "SEALED"}}},
+    ],
+)
+def test_redaction_edits_no_signed_block(block):
+    body = {"role": "assistant", "content": [block]}
+    assert filter_message(body, PersistencePolicy(redact_secrets=True)) is body
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"role": "toolResult", "content": "rain"},
+        {"role": "assistant", "content": [{"type": "novel", "output": "rain"}]},
+        {"type": "novel_call_output", "output": "rain"},
+        {"type": "assistant", "uuid": "u", "message": {"role": "assistant", "content": [{"type": "novel"}]}},
+    ],
+)
+@pytest.mark.parametrize("policy", [NO_OUTPUT, NO_REASONING])
+def test_a_policy_refuses_a_body_that_it_cannot_filter(repo, body, policy):
+    chat = repo.durable("s")
+    with pytest.raises(InvalidInput, match=r"messages\[1\]: the policy.*does not understand") as refusal:
+        chat.commit_turn("t", [{"role": "user", "content": "hi"}, body], policy=policy)
+    assert "rain" not in str(refusal.value)
+    assert chat.read_messages() == []
+    chat.commit_turn("t", [body], policy=PersistencePolicy(redact_secrets=True))
+    assert chat.read_messages() == [body]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"type": "summary", "summary": "Trip", "leafUuid": "u"},
+        {"type": "system", "subtype": "compact_boundary", "content": "Compacted", "uuid": "u"},
+        {"type": "some-future-entry", "sessionId": "s"},
+        {"author": "agent", "invocation_id": "e-1", "actions": {"state_delta": {"step": 1}}},
+        {"type": "remove", "id": "m1", "content": ""},
+    ],
+)
+def test_a_frameworks_bookkeeping_passes_the_strictest_policy(body):
+    assert filter_message(body, STRICT) is body

@@ -7,8 +7,11 @@ from hypothesis import strategies as st
 from tests.model.histories import (
     DIALECTS,
     REASONING_ITEM,
+    THINKING,
     Anthropic,
     Chat,
+    Gemini,
+    LangChain,
     Responses,
     each_dialect,
     odd_bodies,
@@ -139,9 +142,6 @@ def test_repair_leaves_hosted_calls_and_unknown_bodies_alone():
         {"role": "assistant", "text": "another format"},
         {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "no_id"}}]},
         {"role": "tool", "content": "no id"},
-        {"type": "assistant", "message": Anthropic().calls("a")[0]},
-        {"type": "ai", "content": "", "tool_calls": [{"id": "a", "name": "f", "args": {}}]},
-        {"type": "tool", "content": "", "tool_call_id": "b"},
         {},
     ]
     assert repair(history) == history
@@ -223,3 +223,101 @@ def test_skipping_plain_messages_changes_no_answer(history, held, cut):
     quick = repair(history, held), safe_cut(history, cut, held)
     with mock.patch("tlstore.model.repair._SCANNER", Scanner([])):
         assert (repair(history, held), safe_cut(history, cut, held)) == quick
+
+
+def user(*content):
+    return {"role": "user", "content": list(content)}
+
+
+def assistant(*content):
+    return {"role": "assistant", "content": list(content)}
+
+
+def gemini_result(output, **fields):
+    return {
+        "role": "user",
+        "parts": [{"functionResponse": {"id": "a", "name": "weather", "response": output, **fields}}],
+    }
+
+
+ASK, SAY = Chat().user("well?"), Chat().say("wait")
+WORDS, BLANK = {"type": "text", "text": "wet"}, {"type": "text", "text": " "}
+USE, RESULT = Anthropic().calls("a")[0]["content"][0], Anthropic().results("a")[0]["content"][0]
+SEARCH = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}}
+FOUND = {"type": "web_search_tool_result", "tool_use_id": "s", "content": []}
+PROGRAM = {"type": "program", "id": "p", "call_id": "p1", "code": "x", "fingerprint": "f"}
+SHELL = {"type": "shell_call", "call_id": "a", "status": "in_progress", "caller": {"caller_id": "p1"}}
+ASYNC = {**Responses().calls("a")[0], "async": True}
+LONG_RUNNING = {"author": "agent", "long_running_tool_ids": ["a"], "content": Gemini().calls("a")[0]}
+ADK_RESULTS = [{"author": "agent", "content": gemini_result({"step": step})} for step in (1, 2)]
+OLLAMA = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "weather", "arguments": {}}}]}
+
+VALID = {
+    "running, then completed": [assistant(USE), user({**RESULT, "status": "running"}), SAY, ASK, user(RESULT)],
+    "willContinue": [*Gemini().calls("a"), gemini_result({}, willContinue=True), Gemini().say("x"), gemini_result({})],
+    "long-running in ADK": [LONG_RUNNING, ADK_RESULTS[0], ASK, ADK_RESULTS[1]],
+    "async and pending": [ASYNC, SAY, ASK],
+    "async and late": [ASYNC, SAY, ASK, *Responses().calls("b"), *Responses().results("b"), *Responses().results("a")],
+    "a program's running shell": [PROGRAM, SHELL],
+    "a paused server tool": [ASK, assistant(SEARCH)],
+    "a server tool around a client's": [assistant(SEARCH, USE), user(RESULT), assistant(FOUND, WORDS), ASK],
+    "named by tool": [*Chat().calls("a"), {"role": "tool", "tool_name": "weather", "content": "rain"}],
+    "no ids": [OLLAMA, {"role": "tool", "tool_name": "weather", "content": "rain"}],
+    "no ids or names": [OLLAMA, {"role": "tool", "content": "rain"}],
+    "a referenced call": [REASONING_ITEM, {"type": "item_reference", "id": "fc_1"}, *Responses().results("a", "b")],
+    "a call in another dialect": [*LangChain().calls("a"), *Chat().results("a")],
+    "a call that is not understood": [assistant({"type": "tool-call", "toolCallId": "a"}), *Chat().results("a")],
+    "a result that is not understood": [*Chat().calls("a"), {"role": "toolResult", "toolCallId": "a"}],
+}
+
+
+@pytest.mark.parametrize("name", VALID)
+def test_an_unusual_but_valid_history_is_left_alone(name):
+    assert repair(VALID[name]) == VALID[name]
+
+
+UNAVAILABLE = {**FOUND, "content": {"type": "web_search_tool_result_error", "error_code": "unavailable"}}
+REFUSED = {
+    "blank text": ([assistant(BLANK, USE), user(RESULT, BLANK)], [assistant(USE), user(RESULT)]),
+    "blank text in a result": (
+        [assistant(USE), user({**RESULT, "content": [BLANK, WORDS]})],
+        [assistant(USE), user({**RESULT, "content": [WORDS]})],
+    ),
+    "blank text in Bedrock": ([user({"text": ""}, {"text": "hi"})], [user({"text": "hi"})]),
+    "a lone reasoning item": ([ASK, REASONING_ITEM, ASK, REASONING_ITEM], [ASK, ASK]),
+    "thinking at the end": ([assistant(WORDS, THINKING), ASK], [assistant(WORDS), ASK]),
+    "a server call left behind": ([assistant(SEARCH), ASK], [assistant(SEARCH, UNAVAILABLE), ASK]),
+    "a server call parted": (
+        [assistant(SEARCH), ASK, assistant(FOUND, WORDS)],
+        [assistant(SEARCH, FOUND), ASK, assistant(WORDS)],
+    ),
+    "a server result alone": ([ASK, assistant(FOUND, WORDS)], [ASK, assistant(WORDS)]),
+    "a program with no output": ([ASK, REASONING_ITEM, PROGRAM, ASK], [ASK, ASK]),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_a_provider_refuses_is_mended(name):
+    stored, expected = REFUSED[name]
+    assert repair(stored) == expected
+
+
+@each_dialect
+def test_a_call_stored_twice_comes_back_once_with_its_real_result(d):
+    assert repair([*d.calls("a"), *d.calls("a"), *d.results("a")]) == [*d.calls("a"), *d.results("a")]
+
+
+def test_arguments_that_were_cut_off_are_emptied_only_if_the_call_has_no_result():
+    call = {**Responses().calls("a")[0], "arguments": '{"city": "Os'}
+    assert repair([call])[0] == {**call, "arguments": "{}"}
+    assert repair([call, *Responses().results("a")])[0] is call
+    chat = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": "{"}}]}
+    assert tool_calls(repair([chat])[0])[0].arguments == "{}"
+    free_text = {"type": "custom_tool_call", "call_id": "a", "name": "f", "input": "{"}
+    assert repair([free_text])[0] == free_text
+
+
+@pytest.mark.parametrize("name", ["running, then completed", "async and late", "a server tool around a client's"])
+def test_cut_never_parts_a_call_from_a_later_result(name):
+    history = VALID[name]
+    assert {safe_cut(history, cut) for cut in range(len(history) - (history[-1] is ASK))} == {0}

@@ -12,6 +12,7 @@ from tlstore.aio.dispatch import Dispatcher
 from tlstore.aio.wrapper import AsyncWrapper, awaited
 from tlstore.errors import InvalidInput, NotFound
 from tlstore.model import copies
+from tlstore.model.context import Target, TokenCounter
 from tlstore.model.message import Body
 from tlstore.model.session import Session
 from tlstore.operations import Operations as _Sync
@@ -71,15 +72,28 @@ class DurableSession(AsyncWrapper[_Durable]):
         """The database file."""
         return self._sync.file_path
 
-    async def read_messages(self, limit: int | None = None, *, repair: bool = True) -> list[Body]:
+    async def read_messages(
+        self,
+        limit: int | None = None,
+        *,
+        repair: bool = True,
+        max_tokens: int | None = None,
+        count_tokens: TokenCounter | None = None,
+        dialect: Target | None = None,
+    ) -> list[Body]:
         """The active messages as fresh dicts, as `tlstore.DurableSession.read_messages` gives them."""
         chat = self._sync
 
         def try_nowait() -> list[Body] | None:
+            if (max_tokens, count_tokens, dialect) != (None, None, None):
+                return None  # counting and converting would hold up the event loop
             bodies = try_read_messages_nowait(chat._access, chat._header, limit, repair)
             return bodies and copies.remember(chat.uuid, bodies)
 
-        return await self._dispatcher.read_soon(try_nowait, partial(chat.read_messages, limit, repair=repair))
+        read = partial(
+            chat.read_messages, limit, repair=repair, max_tokens=max_tokens, count_tokens=count_tokens, dialect=dialect
+        )
+        return await self._dispatcher.read_soon(try_nowait, read)
 
     def stream(self, turn_id: str) -> Stream:
         """An `async with` block whose `write` adds to a turn's draft without waiting for the disk."""

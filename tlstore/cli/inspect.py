@@ -93,8 +93,8 @@ def show(db: str, id: str, follow: bool, last: int | None, full: bool, ids: bool
         tail, printer = Tail(repo, id, last), Printer(full=full, reveal=reveal, ids=ids)
         if as_json and not follow:
             print("[", end="")
-            for number, message in enumerate(tail.unread()):
-                print(f"{',' if number else ''}\n{json_of(message, reveal)}", end="")
+            for number, entry in enumerate(entry for message in tail.unread() for entry in json_of(message, reveal)):
+                print(f"{',' if number else ''}\n{entry}", end="")
             print("\n]")
             return
         if not as_json:
@@ -108,7 +108,7 @@ def show(db: str, id: str, follow: bool, last: int | None, full: bool, ids: bool
                 printer.rule(f"renamed: {label(tail.header.title or 'no title')}")
             for message in () if first is None else chain([first], unread):
                 if as_json:
-                    print(json_of(message, reveal))
+                    print(*json_of(message, reveal), sep="\n")
                 else:
                     printer.message(message)
             printer.end_archive()

@@ -6,7 +6,7 @@ from functools import partial
 
 import tlstore
 from tlstore.cli.terminal import counted, label, plain, styled, wrapped
-from tlstore.model import dialects, history
+from tlstore.model import history
 from tlstore.model.display import Part, parts_of, when
 from tlstore.model.header import Header
 from tlstore.model.message import Message, shared_body
@@ -46,11 +46,8 @@ class Tail:
             yield from page
 
 
-def json_of(message: Message, reveal: bool) -> str:
-    entry = history.entry_for(message)
-    if reveal:
-        entry = entry._replace(content=message.text, tool_calls=dialects.tool_calls(shared_body(message)))
-    return json.dumps(plain(entry))
+def json_of(message: Message, reveal: bool) -> list[str]:
+    return [json.dumps(plain(entry)) for entry in history.entries_for(message, reveal=reveal)]
 
 
 class Printer:

@@ -65,8 +65,8 @@ def _parts(parsed: Parsed, mask: bool) -> Iterator[Part]:
         yield Part("error" if result.is_error else "result", result.text, result.call_id)
     if (text := text_of(parsed.blocks)).strip():
         yield Part("text", text.strip("\n"))
-    for block in parsed.of("media"):
-        yield Part("note", f"[{block.value}]")
+    for media in views.media_in(parsed):
+        yield Part("note", f"[{media.kind}]")
     for call in views.calls_in(parsed):
         yield Part("call", _arguments(call.arguments, mask), call.id, call.name)
 

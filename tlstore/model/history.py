@@ -1,17 +1,15 @@
-"""The two views of a transcript: the model's, and a person's."""
+"""A transcript as a person sees it."""
 
 import enum
-from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
-from tlstore._fastmerge import bodies, copy_tree
-from tlstore.model import ansi, dialects
-from tlstore.model.dialects import ToolCall, views
-from tlstore.model.dialects.base import joined, text_of
+from tlstore._fastmerge import copy_tree
+from tlstore.model import ansi
+from tlstore.model.dialects import ToolCall
+from tlstore.model.dialects.base import text_of
 from tlstore.model.dialects.parsing import parse
-from tlstore.model.message import Body, Message
+from tlstore.model.message import Message
 from tlstore.model.redaction import redact, redact_text
-from tlstore.model.repair import repair
 
 _PREVIEW, _PREVIEW_SOURCE = 160, 4096
 
@@ -25,7 +23,7 @@ class TurnOutcome(enum.StrEnum):
 
 
 class TranscriptEntry(NamedTuple):
-    """One message as a person sees it, with credentials masked and no provider payload."""
+    """One message, or one of its results, as a person sees it: credentials masked, and no provider payload."""
 
     entry_id: str
     turn_id: str | None
@@ -41,25 +39,27 @@ class TranscriptEntry(NamedTuple):
     alternatives: list[str] = []  # noqa: RUF012
 
 
-def entry_for(message: Message) -> TranscriptEntry:
-    parsed = parse(message._body)
-    results = views.results_in(parsed)
-    text = joined(result.text for result in results) if parsed.role == "tool" else text_of(parsed.blocks)
-    return TranscriptEntry(
-        message.id,
-        message.turn_id,
-        message.created_at,
-        parsed.role,
-        ansi.without_colours(redact_text(text)),
-        [ToolCall(call.id, call.name, copy_tree(redact(call.arguments))) for call in views.calls_in(parsed)],
-        results[0].call_id if results else None,
-        any(result.is_error for result in results),
-        message.archived,
-    )
+def _masked(text: str) -> str:
+    return ansi.without_colours(redact_text(text))
 
 
 def entries_for(message: Message, *, reveal: bool = False) -> list[TranscriptEntry]:
-    return [entry_for(message)]
+    """An entry for each of a message's results, then one for the rest of it. They share its id."""
+    parsed, mask = parse(message._body), str if reveal else _masked
+    source, archived = (message.id, message.turn_id, message.created_at), message._archived != 0
+    entries, calls = [], []
+    for block in parsed.blocks:
+        if block.kind == "result":
+            call_id, text, failed = parsed.dialect.result(block)
+            entries.append(TranscriptEntry(*source, "tool", mask(text), [], call_id, failed, archived))
+        elif block.kind == "call":
+            arguments = copy_tree(block.value if reveal else redact(block.value))
+            calls.append(ToolCall(block.id or "", block.name, arguments))
+    if len(entries) < len(parsed.blocks) or not entries:
+        entries.append(
+            TranscriptEntry(*source, parsed.role, mask(text_of(parsed.blocks)), calls, None, False, archived)
+        )
+    return entries
 
 
 def preview_of(message: Message) -> str | None:
@@ -68,35 +68,5 @@ def preview_of(message: Message) -> str | None:
     if parsed.role not in ("user", "assistant"):
         return None
     # Masked before it is cut, since half a credential is no longer recognised.
-    words = " ".join(redact_text(text_of(parsed.blocks)[:_PREVIEW_SOURCE]).split())
+    words = " ".join(_masked(text_of(parsed.blocks)[:_PREVIEW_SOURCE]).split())
     return words[: _PREVIEW - 1] + "…" if len(words) > _PREVIEW else words or None
-
-
-def _without_surrogates(value: Any) -> Any:
-    if isinstance(value, str):
-        return value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
-    if isinstance(value, dict):
-        return {_without_surrogates(key): _without_surrogates(item) for key, item in value.items()}
-    return [_without_surrogates(item) for item in value] if isinstance(value, list) else value
-
-
-def repaired(messages: list[Message], held: Collection[str]) -> list[Body]:
-    """The active messages as a provider accepts them. The bodies are private: copy them for a caller."""
-    return repair(bodies(messages, _without_surrogates), held)
-
-
-def window(newest_first: Iterable[Message], oldest_first: Iterable[Message], limit: int) -> list[Message]:
-    """The last `limit` messages, widened back to a real user message, after the leading instructions."""
-    tail: list[Message] = []
-    for message in newest_first if limit else ():
-        tail.append(message)
-        if len(tail) >= limit and dialects.is_user_turn(message._body):
-            break
-    leading = []
-    for message in oldest_first:
-        if tail and message.position >= tail[-1].position:
-            break
-        if not (message._summary or dialects.is_instruction(message._body)):
-            break
-        leading.append(message)
-    return leading + tail[::-1]

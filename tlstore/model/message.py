@@ -133,7 +133,7 @@ def encode_message(item: object, path: str, policy: PersistencePolicy | None) ->
     else:
         message, (body, needs_stdlib_json) = None, _checked_body(item, path)
     if policy is not None:
-        filtered = filter_message(body, policy)
+        filtered = filter_message(body, policy, path)
         if filtered is not body:
             return Encoded(message, filtered, b"" if filtered is None else encode(filtered, path, MESSAGE_BYTES))
     return Encoded(message, body, encode_checked(body, needs_stdlib_json, path, MESSAGE_BYTES))

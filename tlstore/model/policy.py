@@ -3,7 +3,8 @@
 from typing import Any, NamedTuple
 
 from tlstore.errors import InvalidInput
-from tlstore.model import dialects
+from tlstore.model.dialects import edits
+from tlstore.model.dialects.parsing import UNKNOWN, Parsed, parse
 from tlstore.model.redaction import redact
 
 OMITTED_OUTPUT = "[tool output not stored]"
@@ -14,7 +15,7 @@ class PersistencePolicy(NamedTuple):
 
     `redact_secrets` masks credentials, though never inside signed or encrypted reasoning. Without
     `keep_reasoning`, reasoning is left out. Without `keep_tool_output`, each result becomes a short
-    placeholder, so that calls stay paired.
+    placeholder, so that calls stay paired. Either of those two refuses a message that tlstore does not understand.
     """
 
     redact_secrets: bool = False
@@ -52,15 +53,36 @@ def _checked(policy: object) -> PersistencePolicy:
     return policy
 
 
-def filter_message(body: dict[str, Any], policy: PersistencePolicy | None) -> dict[str, Any] | None:
-    """What `policy` lets through: the same object if that is everything, None if it is nothing."""
+def filter_message(
+    body: dict[str, Any], policy: PersistencePolicy | None, path: str = "message", *, may_be_data: bool = False
+) -> dict[str, Any] | None:
+    """What `policy` lets through: the same object if that is everything, None if it is nothing.
+
+    Raises `InvalidInput`, naming `path`, if the policy cannot tell what to leave out. With `may_be_data`, a body in no
+    dialect is taken not to be a message.
+    """
     if policy is None:
         return body
-    if not policy.keep_reasoning:
-        kept = dialects.without_reasoning(body)
-        if kept is None:
-            return None
-        body = kept
-    if not policy.keep_tool_output:
-        body = dialects.without_tool_output(body, OMITTED_OUTPUT)
+    if not (policy.keep_reasoning and policy.keep_tool_output):
+        parsed = parse(body)
+        if not (may_be_data and parsed.dialect is UNKNOWN):
+            _require_understood(parsed, policy, path)
+        if not policy.keep_reasoning and parsed.role != "tool":
+            for drop in (edits.drop_reasoning, edits.drop_reasoning_ids):
+                if (kept := drop(parsed)) is None:
+                    return None
+                parsed = parsed if kept is parsed.body else parse(kept)
+        body = parsed.body if policy.keep_tool_output else edits.drop_tool_output(parsed, OMITTED_OUTPUT)
     return redact(body) if policy.redact_secrets else body
+
+
+def _require_understood(parsed: Parsed, policy: PersistencePolicy, path: str) -> None:
+    if policy.keep_tool_output and parsed.role in ("user", "system", "developer", "tool"):
+        return  # only a model reasons
+    for block in parsed.blocks:
+        if block.kind == "unknown":
+            setting = "keep_reasoning" if policy.keep_tool_output else "keep_tool_output"
+            raise InvalidInput(
+                f"{path}: the policy's {setting}=False cannot be applied to {parsed.describe(block)}, which tlstore "
+                "does not understand; convert it to a known dialect, or store it without that setting"
+            )

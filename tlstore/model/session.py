@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from tlstore._fastmerge import bodies, copy_tree, diff, merge, patch, same, swap, tail_after, unwrapped
 from tlstore.errors import InvalidInput
-from tlstore.model import control, copies, history, readonly, serial, staging
+from tlstore.model import context, control, copies, readonly, serial, staging
 from tlstore.model.codec import freeze
+from tlstore.model.context import Request, Target, TokenCounter
 from tlstore.model.control import CONSUMED, GUARDED, METADATA
 from tlstore.model.dialects import ToolCall
 from tlstore.model.header import STATUSES, Header, Status
@@ -204,10 +205,21 @@ class Session:
             raise InvalidInput(f"metadata must be a dict, not {type(metadata).__name__}")
         self._metadata = metadata if type(metadata) is dict else dict(metadata)
 
-    def read_messages(self, *, repair: bool = True) -> list[Body]:
-        """This snapshot's active messages as fresh dicts, ready for the provider but not for `messages`."""
-        messages = self._capture().messages()
-        active = history.repaired(messages, self._held_calls()) if repair else bodies(messages)
+    def read_messages(
+        self,
+        limit: int | None = None,
+        *,
+        repair: bool = True,
+        max_tokens: int | None = None,
+        count_tokens: TokenCounter | None = None,
+        dialect: Target | None = None,
+    ) -> list[Body]:
+        """This snapshot's active messages as fresh dicts, ready for the provider but not for `messages`.
+
+        The arguments are those of `DurableSession.read_messages`.
+        """
+        request = Request(limit, repair, max_tokens, count_tokens, dialect)
+        active = context.of_snapshot(self._capture().messages(), request, self._held_calls(), self.id)
         return copies.remember(self.uuid, copy_tree(active))
 
     def open_calls(self) -> list[ToolCall]:

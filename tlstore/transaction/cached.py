@@ -1,10 +1,11 @@
 """A session's transcript and fields through the cache, which is checked against the stored revision each time."""
 
+from collections.abc import Iterator
 from itertools import count
 from typing import NamedTuple
 
 from tlstore._fastmerge import bodies, footprint
-from tlstore.model import history
+from tlstore.model import context
 from tlstore.model.control import Fields
 from tlstore.model.header import Header
 from tlstore.model.message import Body, Encoded, Message
@@ -111,16 +112,23 @@ def active_bodies(
 
 
 def _view(found: list[Message], held: frozenset[str] | None) -> list[Body]:
-    return bodies(found) if held is None else history.repaired(found, held)
+    return bodies(found) if held is None else context.repaired(found, held)
 
 
 def _tail(cache: Cache, tx: Tx, header: Header, limit: int, widen: bool) -> list[Message]:
+    if widen:
+        newest_first, oldest_first = from_both_ends(cache, tx, header, page=limit + 4)
+        return context.window(newest_first, oldest_first, limit)
     if (header.born, header.uuid, BODY_ONLY) in cache:
         log, length = _entry(cache, tx, header, BODY_ONLY).transcript[:2]
-        if not widen:
-            return log[length - limit : length]
-        return history.window((log[i] for i in range(length - 1, -1, -1)), (log[i] for i in range(length)), limit)
-    if not widen:
-        return messages.between(tx, header, limit=limit, reverse=True, body_only=True)[::-1]
-    newest_first = messages.scan(tx, header, page=limit + 4, reverse=True, body_only=True)
-    return history.window(newest_first, messages.scan(tx, header, page=2, body_only=True), limit)
+        return log[length - limit : length]
+    return messages.between(tx, header, limit=limit, reverse=True, body_only=True)[::-1]
+
+
+def from_both_ends(cache: Cache, tx: Tx, header: Header, page: int) -> tuple[Iterator[Message], Iterator[Message]]:
+    """The active messages newest first, and oldest first. They are fetched only as they are asked for."""
+    if (header.born, header.uuid, BODY_ONLY) in cache:
+        log, length = _entry(cache, tx, header, BODY_ONLY).transcript[:2]
+        return (log[i] for i in range(length - 1, -1, -1)), (log[i] for i in range(length))
+    newest_first = messages.scan(tx, header, page=page, reverse=True, body_only=True)
+    return newest_first, messages.scan(tx, header, page=2, body_only=True)

@@ -5,7 +5,7 @@ from functools import partial
 
 from tlstore._fastmerge import copy_tree
 from tlstore.errors import NotFound
-from tlstore.model import copies
+from tlstore.model import context, copies
 from tlstore.model.control import held_calls
 from tlstore.model.header import Header
 from tlstore.model.limits import check_count, check_id
@@ -18,8 +18,8 @@ from tlstore.transaction.access import Access
 from tlstore.transaction.session import SessionTx
 
 
-def read_messages(access: Access, known: Header, limit: int | None, repair: bool) -> list[Body]:
-    return copies.remember(known.uuid, copy_tree(access.read_session(known, partial(_context, limit, repair))))
+def read_messages(access: Access, known: Header, request: context.Request) -> list[Body]:
+    return copies.remember(known.uuid, copy_tree(access.read_session(known, partial(_context, request))))
 
 
 def try_read_messages_nowait(
@@ -31,15 +31,20 @@ def try_read_messages_nowait(
         header = sessions.find(tx, target) if isinstance(target, str) else sessions.get_lifetime(tx, target)
         if header is None or (repair and header.holds) or not cached.has_active_bodies(access.database.cache, header):
             return None
-        return _context(limit, repair, SessionTx(access, tx, header))
+        return _context(context.Request(limit, repair), SessionTx(access, tx, header))
 
     return copy_tree(access.try_read_nowait(body))
 
 
-def _context(limit: int | None, repair: bool, session: SessionTx) -> list[Body]:
-    held = held_calls(session.holds(), time.time()) if repair else None
-    limit = None if limit is None else check_count(limit, "limit")
-    return cached.active_bodies(session.access.database.cache, session.tx, session.header, limit, held)
+def _context(request: context.Request, session: SessionTx) -> list[Body]:
+    request.check()
+    cache, tx, header = session.access.database.cache, session.tx, session.header
+    held = held_calls(session.holds(), time.time()) if request.repair else None
+    if request.max_tokens is not None:
+        newest_first, oldest_first = cached.from_both_ends(cache, tx, header, page=16)
+        return context.within_budget(newest_first, oldest_first, request, held or (), header.id)
+    history = cached.active_bodies(cache, tx, header, request.limit, held)
+    return context.converted(history, request, held or (), header.id)
 
 
 def position_of(session: SessionTx, id: object) -> int:

@@ -111,6 +111,6 @@ def _walk(value: Any, policy: PersistencePolicy) -> Any:
         return _Filtered(value)
     if not is_message(value) and class_of(value) is dict:
         return value
-    kept = filter_message(value, policy._replace(redact_secrets=False))
+    kept = filter_message(value, policy._replace(redact_secrets=False), may_be_data=True)
     # A graph counts on its messages, so one that was nothing but reasoning stays, empty.
     return kept or {**{k: v for k, v in value.items() if k in ("type", "role", "id")}, "content": ""}

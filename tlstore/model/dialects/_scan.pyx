@@ -78,10 +78,10 @@ cdef class Pattern:
                 if not (<Pattern>self.children[0]).matches((<list>value)[index], ids):
                     return False
             return size and (<Pattern>self.children[len(self.children) - 1]).matches((<list>value)[size - 1], ids)
+        if self.test == EQUALS:
+            return type(value) is str and <str>value == self.literal
         if type(value) is not str or not <str>value:
             return False
-        if self.test == EQUALS:
-            return <str>value == self.literal
         if self.test == IS_TEXT:
             return not (<str>value)[0].isspace() or not value.isspace()
         if count == MOST_CALLS:

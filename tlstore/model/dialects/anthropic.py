@@ -3,34 +3,39 @@
 from typing import Any
 
 from tlstore.model.dialects._scan import ID, MORE_CALLS, PROMPT, RESULTS, SPEECH, TEXT
-from tlstore.model.dialects.base import Block, Dialect, Node, pick, sequence, string
+from tlstore.model.dialects.base import Block, Dialect, Media, Node, field, omit, pick, replaced, sequence, string
 
 _SEALED = ("signature", "encrypted_content", "encrypted_index", "encrypted_stdout")
 _TEXT = {"type": "text", "text": TEXT}
 _SAID = (_TEXT, {"type": "thinking"}, {"type": "redacted_thinking"})
 _USE = {"type": "tool_use", "id": ID}
+_OUTPUT = (None, "", TEXT, [(_TEXT, {"type": "image"})])
+_RESULT = {"type": "tool_result", "tool_use_id": ID, "status": None, "content": _OUTPUT}
+_CHAT_FIELDS = (
+    "tool_calls", "function_call", "refusal", "audio", "images", "provider_specific_fields",
+    "reasoning_content", "reasoning", "thinking", "thinking_blocks", "reasoning_details",
+)  # fmt: skip
 _NO_CHAT_CALLS = {"tool_calls": None, "function_call": None}
 
 
 class Anthropic(Dialect):
     results_field = "content"
-    spans_messages = results_lead = True
+    spans_messages = results_lead = refuses_lone_reasoning = True
     opaque_fields = (*_SEALED, "data")
     shapes = (
-        (RESULTS, {"role": "user", "content": [{"type": "tool_result", "tool_use_id": ID}]}),
+        (RESULTS, {"role": "user", "content": [_RESULT]}),
         (PROMPT, {"role": "user", "content": [(_TEXT, {"type": "image"}, {"type": "document"})]}),
         (MORE_CALLS, {"role": "assistant", "content": [(_USE, *_SAID), _USE], **_NO_CHAT_CALLS}),
         (SPEECH, {"role": "assistant", "content": [_SAID, _TEXT], **_NO_CHAT_CALLS}),
     )
 
     def claims(self, message: Node) -> bool:
-        return (
-            isinstance(message.get("content"), list)
-            and message.get("role") in ("user", "assistant")
-            and not pick(message, "reasoning_content", "reasoning", "thinking_blocks", "reasoning_details")
-            and not (message.get("tool_calls") or message.get("function_call"))
-            and any(string(node, "type") != "text" and self.block(node) for node in sequence(message, "content"))
-        )
+        content = message.get("content")
+        if not isinstance(content, list) or message.get("role") not in ("user", "assistant"):
+            return False
+        # Text blocks alone are valid in chat too, and the stricter provider's rules apply.
+        others = [node for node in content if string(node, "type") != "text"]
+        return any(map(self.block, others or content)) and not any(map(message.get, _CHAT_FIELDS))
 
     def blocks(self, message: Node) -> list[Block]:
         return self.content_blocks(message["content"])
@@ -42,24 +47,53 @@ class Anthropic(Dialect):
             case "tool_use":
                 return Block("call", node, node.get("input"), string(node, "id"), string(node, "name") or "")
             case "tool_result":
-                return Block("result", node, node.get("content"), string(node, "tool_use_id"))
+                id, running = string(node, "tool_use_id"), node.get("status") == "running"
+                return Block("result", node, node.get("content"), id, open_ended=running)
             case "thinking" | "redacted_thinking":
                 return Block("reasoning", node, string(node, "thinking"))
             case "image" | "document" as kind:
-                return Block("media", node, kind)
+                source = node.get("source")
+                data = string(source, "data") if field(source, "type") == "base64" else None
+                media = Media(kind, string(source, "media_type"), string(node, "title"), data, string(source, "url"))
+                return Block("media", node, media)
+            case "container_upload":
+                return Block("media", node, Media("file", name=string(node, "file_id")))
             case "server_tool_use" | "mcp_tool_use":
                 return Block("hosted_call", node, node.get("input"), string(node, "id"), string(node, "name") or "")
             case str(label) if label.endswith("_tool_result"):
                 return Block("hosted_result", node, node.get("content"), string(node, "tool_use_id"))
-            case "search_result" | "compaction":
+            case "compaction" if node.get("content") or node.get("encrypted_content"):
+                return Block("compaction", node, string(node, "content"))
+            case "search_result":
                 return Block("other", node, pick(node, "title", "source", "content"))
+            case "compaction" | "fallback" | "mcp_tool_listing" | "tool_addition" | "tool_removal" | "tool_reference":
+                return Block("other", node)
         return None
 
     def result_for(self, call: Block) -> Node:
         return {"type": "tool_result", "tool_use_id": call.id}
 
+    def is_blank(self, text: str) -> bool:
+        return not text.strip()
+
+    def without_blank_output(self, node: Node) -> Node:
+        blocks = self.content_blocks(sequence(node, "content"))
+        blank = {id(block.node): None for block in blocks if block.kind == "text" and self.is_blank(block.value)}
+        return replaced(node, blank) if blank.keys() - {id(None)} else node
+
+    def with_empty_arguments(self, node: Node) -> Node:
+        return {**node, "input": {}}
+
     def with_output(self, node: Node, text: str, failed: bool) -> Node:
+        if failed and node.get("status"):  # the two flags cannot be sent together
+            return {**omit(node, "is_error"), "content": text, "status": "failed"}
         return {**node, "content": text, "is_error": True} if failed else {**node, "content": text}
+
+    def hosted_result_for(self, call: Block, text: str) -> Node | None:
+        if call.node["type"] == "mcp_tool_use":
+            return self.with_output({"type": "mcp_tool_result", "tool_use_id": call.id}, text, True)
+        tool = "tool_search" if call.name.startswith("tool_search") else call.name
+        return self.without_hosted_output({"type": f"{tool}_tool_result", "tool_use_id": call.id}, text)
 
     def without_hosted_output(self, node: Node, placeholder: str) -> Node:
         if node["type"] == "mcp_tool_result":
@@ -70,4 +104,6 @@ class Anthropic(Dialect):
     def opaque_keys(self, node: Node) -> tuple[str, ...]:
         if node.get("type") in ("base64", "redacted_thinking"):
             return (*_SEALED, "data")
-        return (*_SEALED, "thinking") if node.get("type") == "thinking" and node.get("signature") else _SEALED
+        if node.get("type") in ("thinking", "compaction") and (node.get("signature") or node.get("encrypted_content")):
+            return (*_SEALED, "thinking", "content")
+        return _SEALED

@@ -6,8 +6,19 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 Node = dict[str, Any]
 Shapes = tuple[tuple[int, Node], ...]
-# A hosted tool is one that the provider runs itself. "other" is known to hold no reasoning and no tool output.
-Kind = Literal["text", "reasoning", "call", "result", "hosted_call", "hosted_result", "media", "other", "unknown"]
+Kind = Literal[
+    "text",
+    "reasoning",
+    "call",
+    "result",
+    "hosted_call",  # to a tool that the provider runs itself
+    "hosted_result",
+    "media",
+    "compaction",  # the provider's own summary of what came before; it has no value if it is encrypted
+    "reference",  # to an item that the provider keeps, which may be a call
+    "other",  # known to hold no reasoning and no tool output
+    "unknown",
+]
 
 # Chat and most Responses results have no error flag, so their text says it.
 ERROR_PREFIX = "Error: "
@@ -26,15 +37,32 @@ class ToolResult(NamedTuple):
     is_error: bool
 
 
+class Media(NamedTuple):
+    kind: str  # image, document, file, audio or video
+    media_type: str | None = None
+    name: str | None = None
+    data: str | None = None  # base64
+    url: str | None = None
+
+    @classmethod
+    def at(cls, kind: str, url: str | None, name: str | None = None) -> "Media":
+        """The media behind a URL, which may be a data URL."""
+        head, found, data = (url or "").partition(";base64,")
+        if found and head.startswith("data:"):
+            return cls(kind, head.removeprefix("data:"), name, data)
+        return cls(kind, None, name, None, url)
+
+
 class Block(NamedTuple):
     """One piece of a message. `node` is its JSON: the message itself, a field of it, or an item of such a field."""
 
     kind: Kind
     node: Any
-    value: Any = None  # text, reasoning, arguments or output as stored; the kind of media; else whatever is readable
+    value: Any = None  # text, reasoning, arguments or output as stored; a `Media`; else whatever is readable
     id: str | None = None  # pairs a call with its result; None if nothing does
     name: str = ""
     by_name: bool = False  # the id is only the tool's name
+    open_ended: bool = False  # a call whose results may come at any time, or a result that more may follow
 
 
 def field(node: object, key: str) -> Any:
@@ -66,6 +94,14 @@ def as_json(value: object) -> str:
         return json.dumps(value, ensure_ascii=False)
     except ValueError:  # an integer with more digits than Python prints
         return ""
+
+
+def is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def text_under(value: object, *keys: str) -> str:
@@ -101,6 +137,10 @@ class Dialect:
     results_lead: ClassVar[bool] = False
     # Whether the results of one message's calls must share one message.
     results_together: ClassVar[bool] = False
+    # Whether a response may not end in reasoning.
+    refuses_lone_reasoning: ClassVar[bool] = False
+    # Whether the provider's compaction keeps the user's messages, and puts its summary after them.
+    compacts_after_prompts: ClassVar[bool] = False
     # `opaque_keys` is asked only about objects that have one of these keys.
     opaque_fields: ClassVar[tuple[str, ...]] = ()
     # The commonest valid messages, which repair skips without parsing them. `_scan.pyx` gives the notation.
@@ -131,14 +171,41 @@ class Dialect:
     def result(self, block: Block) -> ToolResult:
         """The text and the error flag of a result."""
         output = block.value
-        text = as_json(output) if isinstance(output, dict) else self.output_text(output)
+        text = (
+            as_json(output)
+            if isinstance(output, dict)
+            else output
+            if isinstance(output, str)
+            else text_of(self.output_blocks(block))
+        )
         failed = block.node.get("is_error") is True or block.node.get("status") in FAILED_STATES
         if self.results_field is None and "status" not in block.node:
             failed = failed or text.startswith(ERROR_PREFIX)
         return ToolResult(block.id or "", text, failed)
 
-    def output_text(self, output: object) -> str:
-        return output if isinstance(output, str) else text_of(self.content_blocks(output))
+    def output_blocks(self, result: Block) -> list[Block]:
+        """The text and media that a result holds."""
+        return self.content_blocks(result.value) if isinstance(result.value, list) else []
+
+    def is_blank(self, text: str) -> bool:
+        """Whether the provider refuses a block with this text."""
+        return False
+
+    def without_blank_output(self, node: Node) -> Node:
+        """A result node without the blank text that the provider refuses in it; the same object if it has none."""
+        return node
+
+    def with_empty_arguments(self, node: Node) -> Node:
+        """A call node with valid, empty arguments in place of a string, unless its tool takes free text."""
+        return node
+
+    def hosted_result_for(self, call: Block, text: str) -> Node | None:
+        """A failure that ends a hosted call, if the provider takes one from a client."""
+        return None
+
+    def caller(self, node: Node) -> str | None:
+        """The id of the hosted call that made this call."""
+        return None
 
     def result_for(self, call: Block) -> Node:
         """A result node that answers a call, for `with_output` to fill."""
@@ -154,7 +221,13 @@ class Dialect:
 
     def without_reasoning(self, message: Node, blocks: list[Block]) -> Node | None:
         """A copy of a message without these reasoning blocks of it; None if it is one of them."""
+        if blocks[0].node is message:
+            return None
         return replaced(message, {id(block.node): None for block in blocks if block.node is not None})
+
+    def without_reasoning_ids(self, message: Node) -> Node:
+        """A message without the ids that tie it to its reasoning; the same object if it has none."""
+        return message
 
     def user_message(self, text: str) -> Node | None:
         """A person's message, unless this format takes the one that chat does."""
@@ -174,4 +247,6 @@ def _unknown(node: object) -> Block:
 
 
 def text_of(blocks: list[Block]) -> str:
-    return "\n".join([block.value for block in blocks if block.value and block.kind in ("text", "unknown")])
+    return "\n".join(
+        [block.value for block in blocks if block.value and block.kind in ("text", "compaction", "unknown")]
+    )

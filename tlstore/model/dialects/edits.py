@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from tlstore.model.dialects import envelopes
 from tlstore.model.dialects.base import Node, omit, replaced
-from tlstore.model.dialects.parsing import DIALECTS, parse
+from tlstore.model.dialects.parsing import DIALECTS, UNKNOWN, Parsed, parse
 
 
 def with_error_result(body: Node, call_id: str, reason: str) -> Node:
@@ -17,12 +17,15 @@ def with_error_result(body: Node, call_id: str, reason: str) -> Node:
 
 def summary_message(text: str, like: Iterable[Node]) -> Node:
     """A user message in the dialect of the bodies in `like`."""
+    message, envelope = {"role": "user", "content": text}, {}
     for parsed in map(parse, like):
-        if parsed.message is parsed.body and (message := parsed.dialect.user_message(text)):
-            return message
-        if parsed.role == "user":
-            break
-    return {"role": "user", "content": text}
+        if parsed.dialect is not UNKNOWN:
+            envelope = parsed.body
+            if own := parsed.dialect.user_message(text):
+                return envelopes.wrapped_like(envelope, own)
+            if parsed.role == "user":
+                break
+    return envelopes.wrapped_like(envelope, message)
 
 
 def without_content(body: Node) -> Node:
@@ -32,16 +35,23 @@ def without_content(body: Node) -> Node:
 
 def without_tool_output(body: Node, placeholder: str) -> Node:
     """The body with `placeholder` for all that tools returned; the same object if that changes nothing."""
-    parsed = parse(body)
-    dialect, edits = parsed.dialect, {}
+    return drop_tool_output(parse(body), placeholder)
+
+
+def drop_tool_output(parsed: Parsed, placeholder: str) -> Node:
+    body, dialect, edits = parsed.body, parsed.dialect, {}
+    if dialect is UNKNOWN:
+        body = envelopes.with_repeated_entries(body, lambda entry: without_tool_output(entry, placeholder))
     for block in parsed.blocks:
         if block.kind == "result":
             edits[id(block.node)] = dialect.with_output(block.node, placeholder, dialect.result(block).is_error)
         elif block.kind == "hosted_result":
             edits[id(block.node)] = dialect.without_hosted_output(block.node, placeholder)
-    edited = envelopes.without_output_copy(parsed.with_message(replaced(parsed.message, edits)) if edits else body)
-    edited = envelopes.with_repeated_entries(edited, lambda entry: without_tool_output(entry, placeholder))
-    return body if edited is body or edited == body else edited
+    if edits:
+        body = edits.get(id(body)) or parsed.with_message(replaced(parsed.message, edits))
+    if parsed.message is not parsed.body:
+        body = envelopes.without_output_copy(body)
+    return parsed.body if body is parsed.body or body == parsed.body else body
 
 
 def without_reasoning(body: Node) -> Node | None:
@@ -50,10 +60,21 @@ def without_reasoning(body: Node) -> Node | None:
     An envelope always stays, because its framework links to it. So does the signature on a Gemini call or
     answer, which the provider demands back.
     """
-    parsed = parse(body)
+    return drop_reasoning(parse(body))
+
+
+def drop_reasoning(parsed: Parsed) -> Node | None:
+    if parsed.dialect is UNKNOWN:
+        return envelopes.with_repeated_entries(parsed.body, without_reasoning)
     if not (thoughts := parsed.of("reasoning")):
-        return envelopes.with_repeated_entries(body, without_reasoning)
+        return parsed.body
     edited = parsed.dialect.without_reasoning(parsed.message, thoughts)
-    if parsed.message is not body:
+    if parsed.message is not parsed.body:
         return parsed.with_message(edited or {})
-    return None if edited is None or (parse(edited).is_empty() and "role" in edited) else edited
+    return None if edited is None or ("role" in edited and parse(edited).is_empty()) else edited
+
+
+def drop_reasoning_ids(parsed: Parsed) -> Node:
+    """The body without the ids by which its provider would ask for reasoning that is gone."""
+    edited = parsed.dialect.without_reasoning_ids(parsed.message)
+    return parsed.body if edited is parsed.message else parsed.with_message(edited)

@@ -3,22 +3,30 @@
 from typing import Any
 
 from tlstore.model.dialects._scan import ALL_RESULTS, CALLS, ID, PROMPT, SPEECH, TEXT
-from tlstore.model.dialects.base import Block, Dialect, Kind, Node, ToolResult, field, omit, sequence, string
+from tlstore.model.dialects.base import Block, Dialect, Kind, Media, Node, ToolResult, field, omit, sequence, string
 
 # The key that holds a part's payload. An SDK dump has a null under each of the others.
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys(("functionCall", "function_call"), "call"),
     **dict.fromkeys(("functionResponse", "function_response"), "result"),
-    **dict.fromkeys(("executableCode", "executable_code"), "hosted_call"),
-    **dict.fromkeys(("codeExecutionResult", "code_execution_result"), "hosted_result"),
+    **dict.fromkeys(("executableCode", "executable_code", "toolCall", "tool_call"), "hosted_call"),
+    **dict.fromkeys(("codeExecutionResult", "code_execution_result", "toolResponse", "tool_response"), "hosted_result"),
     **dict.fromkeys(("inlineData", "inline_data", "fileData", "file_data"), "media"),
 }
 _SIGNATURES = ("thoughtSignature", "thought_signature")
+_DESCRIBED = ("video", "part", "speech", "document", "spreadsheet", "audio", "image")
+# What may stand beside a payload, or alone.
+_DETAILS = (
+    *_SIGNATURES, "thought", "mediaResolution", "media_resolution", "mediaProcessing", "media_processing",
+    "audioTranscription", "audio_transcription",
+    *(f"{subject}{ending}" for subject in _DESCRIBED for ending in ("Metadata", "_metadata")),
+)  # fmt: skip
 _TEXT = {"text": TEXT, "thought": None}
 _THOUGHT = {"text": TEXT}
 _KEYED = ({"id": ID}, {"id": None, "name": ID})
 _CALL = ({"functionCall": _KEYED}, {"function_call": _KEYED})
-_RESULT = ({"functionResponse": _KEYED}, {"function_response": _KEYED})
+_FINAL = tuple({**keyed, "willContinue": None, "will_continue": None} for keyed in _KEYED)
+_RESULT = ({"functionResponse": _FINAL}, {"function_response": _FINAL})
 
 
 def _payload_key(part: Node) -> str:
@@ -63,16 +71,23 @@ class Gemini(Dialect):
         kind, inner = _KINDS.get(key), node.get(key, {})
         if kind in ("call", "result"):
             id, name = string(inner, "id"), string(inner, "name")
-            return Block(
-                kind, node, inner.get("args" if kind == "call" else "response"), id or name, name or "", not id
-            )
-        if node.get("thought") is True:
+            value = inner.get("args" if kind == "call" else "response")
+            continues = kind == "result" and bool(inner.get("willContinue") or inner.get("will_continue"))
+            return Block(kind, node, value, id or name, name or "", not id, continues)
+        if node.get("thought") is True and kind != "hosted_result":
             return Block("reasoning", node, string(node, "text"))
+        if kind == "media":
+            media_type = string(inner, "mimeType") or string(inner, "mime_type")
+            family = (media_type or "").partition("/")[0]
+            name = string(inner, "displayName") or string(inner, "display_name")
+            url = string(inner, "fileUri") or string(inner, "file_uri")
+            family = family if family in ("image", "audio", "video") else "document"
+            return Block(kind, node, Media(family, media_type, name, string(inner, "data"), url))
         if kind is not None:
-            return Block(kind, node, "file" if kind == "media" else inner)
+            return Block(kind, node, inner, None, "code_execution" if "code" in key.lower() else "")
         if text := string(node, "text"):
             return Block("text", node, text)
-        if any(omit(node, *_SIGNATURES).values()):
+        if any(omit(node, *_DETAILS).values()):
             return None
         return Block("other", node) if any(node.values()) else Block("text", node, "")
 
@@ -81,6 +96,14 @@ class Gemini(Dialect):
         if isinstance(output, dict) and len(output) == 1:
             output = string(output, "output") or string(output, "result") or string(output, "error") or output
         return super().result(block._replace(value=output))._replace(is_error=bool(field(block.value, "error")))
+
+    def output_blocks(self, result: Block) -> list[Block]:
+        return super().output_blocks(result) + self.content_blocks(
+            sequence(result.node[_payload_key(result.node)], "parts")
+        )
+
+    def is_blank(self, text: str) -> bool:
+        return not text
 
     def result_for(self, call: Block) -> Node:
         key = _payload_key(call.node)
@@ -93,6 +116,8 @@ class Gemini(Dialect):
 
     def without_hosted_output(self, node: Node, placeholder: str) -> Node:
         key = _payload_key(node)
+        if key.startswith("tool"):
+            return {**node, key: {**node[key], "response": {"output": placeholder}}}
         return {**node, key: {**node[key], "output": placeholder}}
 
     def user_message(self, text: str) -> Node | None:

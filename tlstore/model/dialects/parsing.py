@@ -2,14 +2,16 @@
 
 from typing import NamedTuple
 
-from tlstore.model.dialects import anthropic, chat, envelopes, gemini, langchain, responses
-from tlstore.model.dialects.base import Block, Dialect, Kind, Node
+from tlstore.model.dialects import anthropic, bedrock, chat, envelopes, gemini, interactions, langchain, responses
+from tlstore.model.dialects.base import Block, Dialect, Kind, Node, string
 
 # The first that claims a message has it. Chat is last, since the others share its roles.
 DIALECTS = (
     langchain.LangChain(),
     gemini.Gemini(),
+    interactions.Interactions(),
     anthropic.Anthropic(),
+    bedrock.Bedrock(),
     responses.Responses(),
     CHAT := chat.Chat(),
 )
@@ -28,31 +30,56 @@ class Parsed(NamedTuple):
     def of(self, kind: Kind) -> list[Block]:
         return [block for block in self.blocks if block.kind == kind]
 
+    def is_bookkeeping(self) -> bool:
+        """Whether this is a framework's own record, which no model reads."""
+        return self.dialect is UNKNOWN and not self.of("unknown")
+
     def is_empty(self) -> bool:
         """Whether this is an assistant message with no content and no calls."""
-        return self.role == "assistant" and all(
-            not block.value if block.kind == "text" else block.kind == "reasoning" and block.node is None
+        if self.role != "assistant":
+            return False
+        return all(
+            not (block.value if block.node else block.value.strip())
+            if block.kind == "text"
+            else block.kind == "reasoning" and block.node is None
             for block in self.blocks
         )
 
     def with_message(self, message: Node) -> Node:
         """The body with another message in it."""
-        key = envelopes.message_field(self.body)
-        return message if key is None else {**self.body, key: message}
+        return envelopes.with_message(self.body, envelopes.path_to_message(self.body), message)
+
+    def describe(self, block: Block) -> str:
+        """A block in an error message, which must not quote its content."""
+        label = string(block.node, "type") or string(block.node, "role")
+        what = "message" if block.node is self.message else "content block"
+        return f"a {what} of type {label!r:.60}" if label else f"a {what} of no known type"
+
+
+# Parsing is on the path of every view, and this is several times quicker than calling a named tuple's class.
+_new = tuple.__new__
 
 
 def parse(body: Node) -> Parsed:
-    message = body
-    if isinstance(body.get("content"), str) and "type" not in body and CHAT.claims(body):
-        dialect: Dialect = CHAT  # most messages, and no other dialect would claim them
-    else:
-        if key := envelopes.message_field(body):
-            message = body[key]
+    message, content, role = body, body.get("content"), body.get("role")
+    dialect: Dialect = CHAT
+    if type(content) is str and len(body) == 2 and role in ("user", "assistant", "system"):
+        text = _new(Block, ("text", None, content, None, "", False, False))
+        return _new(Parsed, (body, body, dialect, role, [text]))
+    # No other dialect claims these, which are most of the rest.
+    if not ((role == "tool" and "tool_call_id" in body) or (role == "assistant" and body.get("tool_calls"))):
+        for key in envelopes.path_to_message(body):
+            message = message[key]
         for dialect in DIALECTS:
             if dialect.claims(message):
                 break
         else:
             dialect = UNKNOWN
+            if message is body and envelopes.is_bookkeeping(body):
+                texts = [block.value for block in dialect.content_blocks(content)]
+                return Parsed(body, body, dialect, None, [Block("text", None, text) for text in texts if text])
     blocks = dialect.blocks(message)
-    answers = blocks and blocks[0].kind == "result" and all(block.kind == "result" for block in blocks)
-    return Parsed(body, message, dialect, "tool" if answers else dialect.role(message), blocks)
+    if message is not body and (ids := envelopes.open_ended_calls(body)):
+        blocks = [block._replace(open_ended=block.id in ids) for block in blocks]
+    answers = blocks and blocks[0].kind == "result" == blocks[-1].kind and all(b.kind == "result" for b in blocks)
+    return _new(Parsed, (body, message, dialect, "tool" if answers else dialect.role(message), blocks))

@@ -6,7 +6,18 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from tlstore.model.dialects.base import Node, ToolCall, ToolResult, as_json, joined, pick, string, text_of, text_under
+from tlstore.model.dialects.base import (
+    Media,
+    Node,
+    ToolCall,
+    ToolResult,
+    as_json,
+    joined,
+    pick,
+    string,
+    text_of,
+    text_under,
+)
 from tlstore.model.dialects.parsing import DIALECTS, UNKNOWN, Parsed, parse
 
 _OPAQUE_FIELDS = frozenset(key for dialect in DIALECTS for key in dialect.opaque_fields)
@@ -62,10 +73,19 @@ def results_in(parsed: Parsed) -> list[ToolResult]:
 
 def is_user_turn(body: Node) -> bool:
     """Whether this is a real user message, with no tool result in it."""
-    parsed = parse(body)
-    # Where a dialect lets the role be left out, it is the user's.
-    implied = parsed.role is None and parsed.dialect is not UNKNOWN and len(parsed.blocks) > len(parsed.of("other"))
-    return (parsed.role == "user" or implied) and not parsed.of("result")
+    return is_prompt(parse(body))
+
+
+def is_prompt(parsed: Parsed) -> bool:
+    if parsed.role is None and parsed.dialect is not UNKNOWN:  # a role that may be left out is the user's
+        return bool(parsed.of("text") or parsed.of("media")) and not parsed.of("result")
+    return parsed.role == "user" and not parsed.of("result")
+
+
+def media_in(parsed: Parsed) -> list[Media]:
+    """Each image, document and sound, those in results included."""
+    nested = (parsed.dialect.output_blocks(block) if block.kind == "result" else [block] for block in parsed.blocks)
+    return [block.value for blocks in nested for block in blocks if block.kind == "media"]
 
 
 def is_instruction(body: Node) -> bool:
@@ -110,13 +130,23 @@ def searchable(body: Node) -> str:
     parsed = parse(body)
     pieces = [reasoning_in(parsed), text_of(parsed.blocks)]
     for block in parsed.blocks:
-        if block.kind in ("call", "hosted_call"):
+        if block.kind == "call" or (block.kind == "hosted_call" and string(block.node, "name")):
             pieces.append(block.name)
         if block.kind == "media":
             _gather(pick(block.node, "title", "source"), pieces)
-        elif block.kind not in ("text", "unknown", "reasoning"):
+        elif block.kind not in ("text", "compaction", "unknown", "reasoning"):
             _gather(block.value, pieces)
-    words = joined(pieces)
+    return _without_blobs(joined(pieces))
+
+
+def readable(value: object) -> str:
+    """The values in a tree that a person could read."""
+    pieces: list[str] = []
+    _gather(value, pieces)
+    return _without_blobs(joined(pieces))
+
+
+def _without_blobs(words: str) -> str:
     return (_blobs().sub(" ", words) if _may_hold_blob(words) else words).strip()
 
 
