@@ -40,7 +40,8 @@ class StoreTx:
         """The session, created if it is absent."""
         columns: dict[str, Any] = {} if created_at is None else {"created_at": check_moment(created_at, "created_at")}
         scope, id = self._scope, check_id(id)
-        return StoredSession(scope, SessionTx.open(scope.access, scope.writing(id), id, **columns).header)
+        tx = scope.writing(id)
+        return StoredSession(scope, sessions.find(tx, id) or SessionTx.create(scope.access, tx, id, **columns).header)
 
     def roots(self, prefix: str) -> list[StoredSession]:
         """The sessions whose ids have a prefix and that have no parent, the least recently updated first."""
