@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import EllipsisType
 from typing import Any, Literal
 
@@ -18,7 +18,9 @@ from tlstore.control.state import SharedState
 from tlstore.control.tasks import Tasks
 from tlstore.control.usage import Usage
 from tlstore.durable import DurableSession
+from tlstore.model.header import Status
 from tlstore.model.session import Session
+from tlstore.model.where import Where
 from tlstore.port import StorePersistence
 from tlstore.results import Change, Deletion, SaveResult, SearchHit, SessionSummary
 from tlstore.scheduling import leases
@@ -163,16 +165,41 @@ class Operations(Handle):
         prefix: str | None = None,
         parent_id: str | EllipsisType | None = ...,
         pinned: bool | None = None,
-        order: Literal["change", "updated"] = "change",
+        where: Where | None = None,
+        status: Status | None = None,
+        title: str | None = None,
+        order: Literal["change", "updated", "message"] = "change",
+        metadata_keys: Iterable[str] | None = None,
         cursor: int | SessionSummary | None = None,
         limit: int = 50,
     ) -> builtins.list[SessionSummary]:
-        """Summaries, newest first, without reading any message. `parent_id=None` lists only roots.
+        """Summaries of the sessions that pass every filter, newest first. Pass the last as `cursor` for the next page.
 
-        `order="change"` goes by revision, which maintenance advances too, and `"updated"` by `updated_at`. For the
-        next page, pass the last summary as `cursor`.
+        `parent_id=None` lists only roots. Each metadata key in `where` must equal its value or be a list that holds
+        it, and None matches a key that is absent or null. `title` is a part of the title, in any case or accent.
+        `order="change"` goes by revision, which maintenance advances too, `"updated"` by `updated_at`, and
+        `"message"` by `last_message_at`. Raises `InvalidInput`.
         """
-        return listing.summaries(self._access, prefix, parent_id, pinned, order, cursor, limit)
+        chosen = listing.selection_of(
+            self._access, prefix=prefix, parent_id=parent_id, pinned=pinned, status=status, title=title, where=where
+        )
+        return listing.summaries(self._access, chosen, order, cursor, limit, metadata_keys)
+
+    def count(
+        self,
+        *,
+        prefix: str | None = None,
+        parent_id: str | EllipsisType | None = ...,
+        pinned: bool | None = None,
+        where: Where | None = None,
+        status: Status | None = None,
+        title: str | None = None,
+    ) -> int:
+        """How many sessions `list` would give for these filters."""
+        chosen = listing.selection_of(
+            self._access, prefix=prefix, parent_id=parent_id, pinned=pinned, status=status, title=title, where=where
+        )
+        return listing.count(self._access, chosen)
 
     def watch(
         self, after: int | None = None, *, id: str | None = None, timeout: float | None = None

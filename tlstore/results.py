@@ -49,7 +49,11 @@ class SaveResult(NamedTuple):
 
 
 class SessionSummary(NamedTuple):
-    """A session without its messages or metadata. `message_count` includes the archived ones."""
+    """A session without its messages. `message_count` includes the archived ones.
+
+    `preview` is the masked start of the last text that a person or the assistant wrote. `metadata` has those of
+    `list`'s `metadata_keys` that the session has.
+    """
 
     id: str
     uuid: str
@@ -66,6 +70,12 @@ class SessionSummary(NamedTuple):
     revision: int
     head: int
     run_id: str | None
+    last_message_at: float = 0.0
+    preview: str | None = None
+    metadata: dict[str, Any] = {}  # noqa: RUF012
+
+    def __hash__(self) -> int:
+        return hash((self.uuid, self.revision))
 
     @property
     def cursor(self) -> int:

@@ -203,6 +203,7 @@ class Operations(AsyncWrapper[S]):
     checkpoint_manual_archive_consumption = awaited(_Sync.checkpoint_manual_archive_consumption, "encode_then_write")
     interrupt = awaited(_Sync.interrupt)
     list = awaited(_Sync.list, "read")
+    count = awaited(_Sync.count, "read")
     rewind = awaited(_Sync.rewind, "long")
     branch = awaited(_Sync.branch)
     switch = awaited(_Sync.switch)

@@ -1,14 +1,17 @@
 """The commands that only read."""
 
+import json
 import re
 import sys
 from collections.abc import Iterator
+from datetime import datetime
 from itertools import chain
-from typing import Literal
+from typing import Any, Literal
 
 import click
 
 import tlstore
+from tlstore.cli import options
 from tlstore.cli.terminal import (
     as_json,
     database,
@@ -23,7 +26,9 @@ from tlstore.cli.terminal import (
 )
 from tlstore.cli.transcript import Printer, Tail, json_of
 from tlstore.model.display import one_line, when
-from tlstore.model.redaction import redact_text
+from tlstore.model.header import STATUSES, Status
+from tlstore.model.redaction import redact, redact_text
+from tlstore.storage.tables.selection import ORDERS
 
 _PAGE = 500
 _COUNT = click.IntRange(0)
@@ -33,10 +38,15 @@ _USAGE_COLUMNS = 4
 
 @click.command()
 @database
-@click.option("--prefix", help="Only ids that start with this.")
+@options.prefix
 @click.option("--parent", metavar="ID", help="Only the children of this session.")
 @click.option("--roots", is_flag=True, help="Only sessions that have no parent.")
 @click.option("--pinned", is_flag=True, help="Only pinned sessions.")
+@options.where
+@click.option("--status", type=click.Choice(STATUSES), help="Only sessions with this status.")
+@click.option("--title", metavar="TEXT", help="Only titles that contain this, in any case or accent.")
+@click.option("--order", type=click.Choice(list(ORDERS)), default="updated", show_default=True, help="What to sort by.")
+@click.option("--metadata", "keys", multiple=True, metavar="KEY", help="Also print this metadata key.")
 @click.option("-n", "--limit", type=_COUNT, metavar="N", help="At most this many.  [default: 50 in a terminal]")
 @click.option("-a", "--all", "everything", is_flag=True, help="Every session, in a terminal too.")
 @as_json
@@ -46,6 +56,11 @@ def ls(
     parent: str | None,
     roots: bool,
     pinned: bool,
+    where: dict[str, Any],
+    status: Status | None,
+    title: str | None,
+    order: Literal["change", "updated", "message"],
+    keys: tuple[str, ...],
     limit: int | None,
     everything: bool,
     as_json: bool,
@@ -56,26 +71,43 @@ def ls(
     if limit is None:
         limit = 50 if sys.stdout.isatty() and not everything and not as_json else sys.maxsize
     with open_store(db) as repo:
-        if parent is not None:
-            repo.durable(parent, create=False)
-        parent_id = None if roots else parent or ...
-        count = min(limit + 1, sys.maxsize)
-        found = repo.list(prefix=prefix, parent_id=parent_id, pinned=pinned or None, order="updated", limit=count)
-    shown = [one._replace(title=one.title and redact_text(one.title)) for one in found[:limit]]
+        found = repo.list(
+            prefix=prefix,
+            parent_id=None if roots else ... if parent is None else options.full_id(repo, parent),
+            pinned=pinned or None,
+            where=where,
+            status=status,
+            title=title,
+            order=order,
+            metadata_keys=keys,
+            limit=min(limit + 1, sys.maxsize),
+        )
+    shown = [
+        one._replace(title=one.title and redact_text(one.title), metadata=redact(one.metadata)) for one in found[:limit]
+    ]
     if as_json:
         print_json(shown)
     elif not found:
         print("No sessions.", file=sys.stderr)
     else:
-        rows = [(one.id, when(one.updated_at), one.message_count, _described(one)) for one in shown]
-        print_table(("ID", "UPDATED", "MSGS", "TITLE"), rows, ("cyan", "dim"))
+        heading, column = ("LAST MESSAGE", "last_message_at") if order == "message" else ("UPDATED", "updated_at")
+        rows = [
+            (one.id, when(getattr(one, column)), one.message_count, *_values(one, keys), _described(one))
+            for one in shown
+        ]
+        print_table(("ID", heading, "MSGS", *keys, "TITLE"), rows, ("cyan", "dim"))
         if len(found) > limit and sys.stdout.isatty():
             print(styled("… and more (--all shows them)", "dim italic"))
 
 
 def _described(summary: tlstore.SessionSummary) -> str:
     marks = ["pinned"] * summary.pinned + [summary.status] * (summary.status != "idle")
-    return "".join(f"({mark}) " for mark in marks) + (summary.title or "")
+    return "".join(f"({mark}) " for mark in marks) + " · ".join(filter(None, (summary.title, summary.preview)))
+
+
+def _values(summary: tlstore.SessionSummary, keys: tuple[str, ...]) -> list[str]:
+    values = (summary.metadata.get(key, "") for key in keys)
+    return [value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for value in values]
 
 
 @click.command()
@@ -90,7 +122,7 @@ def _described(summary: tlstore.SessionSummary) -> str:
 def show(db: str, id: str, follow: bool, last: int | None, full: bool, ids: bool, reveal: bool, as_json: bool) -> None:
     """Print a conversation."""
     with open_store(db) as repo:
-        tail, printer = Tail(repo, id, last), Printer(full=full, reveal=reveal, ids=ids)
+        tail, printer = Tail(repo, options.full_id(repo, id), last), Printer(full=full, reveal=reveal, ids=ids)
         if as_json and not follow:
             print("[", end="")
             for number, entry in enumerate(entry for message in tail.unread() for entry in json_of(message, reveal)):
@@ -132,7 +164,7 @@ def search(db: str, words: tuple[str, ...], session: str | None, limit: int, as_
     """Find the messages that have all of the words."""
     query = " ".join(words)
     with open_to_index(db) as repo, progress_bar("Searching"):
-        hits = repo.search(query, id=session, limit=limit)
+        hits = repo.search(query, id=None if session is None else options.full_id(repo, session), limit=limit)
     if as_json:
         print_json(hits)
         return
@@ -153,12 +185,24 @@ def search(db: str, words: tuple[str, ...], session: str | None, limit: int, as_
 @click.command()
 @database
 @click.argument("id", required=False)
-@click.option("--by", type=click.Choice(["model", "session"]), help="A total for each model or each session.")
+@click.option("--by", type=click.Choice(["model", "session", "day"]), help="A total for each. Days are in UTC.")
+@options.prefix
+@options.since
+@options.until
 @as_json
-def usage(db: str, id: str | None, by: Literal["model", "session"] | None, as_json: bool) -> None:
+def usage(
+    db: str,
+    id: str | None,
+    by: Literal["model", "session", "day"] | None,
+    prefix: str | None,
+    since: datetime | None,
+    until: datetime | None,
+    as_json: bool,
+) -> None:
     """Add up token usage and cost."""
     with open_store(db) as repo:
-        totals = repo.usage.totals(id, by=by)
+        id = None if id is None else options.full_id(repo, id)
+        totals = repo.usage.totals(id, by=by, prefix=prefix, since=since, until=until)
     if as_json:
         print_json(totals)
     elif not totals:

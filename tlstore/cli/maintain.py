@@ -1,6 +1,5 @@
 """The commands that check a store, and that remove things from it."""
 
-import json
 import re
 import sys
 import time
@@ -11,6 +10,7 @@ from typing import Any
 import click
 
 import tlstore
+from tlstore.cli.options import where
 from tlstore.cli.terminal import (
     Exit,
     as_json,
@@ -116,29 +116,10 @@ def rm(db: str, ids: tuple[str, ...], yes: bool, dry_run: bool, as_json: bool) -
         return _delete(_together([plans[id] for id in tops]), act, yes, dry_run, as_json)
 
 
-def _conditions(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> dict[str, Any]:
-    where: dict[str, Any] = {}
-    for text in texts:
-        key, equals, value = text.partition("=")
-        if not equals or (name := key.removesuffix(":")) in where:
-            raise click.BadParameter(f"{text!r} is not KEY=TEXT or KEY:=JSON, or repeats a key")
-        try:
-            where[name] = value if name == key else json.loads(value)
-        except ValueError:
-            raise click.BadParameter(f"{value!r} is not JSON; for text, write {name}={value}") from None
-    return where
-
-
 @click.command()
 @database
 @click.argument("owner", required=False)
-@click.option(
-    "--where",
-    multiple=True,
-    metavar="KEY=TEXT",
-    callback=_conditions,
-    help="Match metadata. KEY:=JSON for other types.",
-)
+@where
 @_yes
 @_dry_run
 @as_json

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 import click
 
 import tlstore
+from tlstore.cli.options import full_id
 from tlstore.cli.terminal import Exit, as_json, counted, database, label, open_store, print_json, progress_bar, warn
 
 if TYPE_CHECKING:
@@ -129,7 +130,9 @@ def export(db: str, ids: tuple[str, ...], output: str | None, format: Literal["j
     # At the head of a pipe, the terminal belongs to whatever reads it.
     to_file = isinstance(target, str) or (target.seekable() and not target.isatty())
     with open_store(db) as repo, progress_bar("Exporting", shown=to_file) as progress:
-        result = transfer.export(repo, target, ids or None, format=format, progress=progress)
+        result = transfer.export(
+            repo, target, [full_id(repo, id) for id in ids] or None, format=format, progress=progress
+        )
     for reason in result.damaged:
         warn(f"left out of {reason}")
     if isinstance(target, str):

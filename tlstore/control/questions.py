@@ -6,12 +6,12 @@ from typing import Any
 
 from tlstore.errors import Conflict, InvalidInput, NotFound
 from tlstore.model.codec import freeze
-from tlstore.model.control import CLOSED_QUESTIONS, QUESTIONS, REUSED_QUESTIONS, Question, is_overdue, questions_in
+from tlstore.model.control import CLOSED_QUESTIONS, QUESTIONS, REUSED_QUESTIONS, Question, is_overdue, question_of
 from tlstore.model.limits import check_id, check_moment
 from tlstore.scheduling import holds, queue
 from tlstore.storage.tables import fields
 from tlstore.transaction.access import Handle
-from tlstore.transaction.session import SessionTx
+from tlstore.transaction.session import SessionTx, finished
 
 
 def _is_taken(session: SessionTx, question_id: str) -> bool:
@@ -74,7 +74,9 @@ def _repeats_a_closed_one(session: SessionTx, question: Question, fingerprints: 
 
 
 def _store(session: SessionTx, question: Question, **columns: Any) -> None:
-    session.set_field(QUESTIONS, question.id, question._asdict(), **columns)
+    stored = question._asdict()
+    del stored["session_id"]
+    session.set_field(QUESTIONS, question.id, stored, **columns)
     queue.reschedule(session.tx, session.header)
 
 
@@ -134,9 +136,14 @@ class Questions(Handle):
 
         return self._access.write_session(id, body)
 
-    def pending(self, id: str) -> list[Question]:
-        """The questions that have not been cleared, oldest first. Each has a `state`."""
-        return questions_in(self._access.read_session(id, SessionTx.holds))
+    def pending(self, id: str | None = None) -> list[Question]:
+        """One session's questions that have not been cleared, or every session's, oldest first. Each has a `state`."""
+        if id is None:
+            return self._access.read(
+                lambda tx: [question_of(finished(header).id, stored) for header, stored in fields.all_questions(tx)]
+            )
+        held = self._access.read_session(id, SessionTx.holds)
+        return [question_of(id, stored) for stored in held.get(QUESTIONS, {}).values()]
 
     def answer(self, id: str, question_id: str, answer: Any, *, by: str | None = None) -> bool:
         """Answer a question and wake the session. Returns whether this answer won: only the first does.

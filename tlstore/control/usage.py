@@ -3,12 +3,13 @@
 import contextlib
 import math
 from collections.abc import Iterator, Mapping
+from datetime import datetime
 from functools import partial
 from typing import Any, Literal
 
 from tlstore.errors import InvalidInput
 from tlstore.model import codec
-from tlstore.model.limits import METADATA_BYTES, check_id, check_text, shown
+from tlstore.model.limits import KEY_CHARACTERS, METADATA_BYTES, check_id, check_moment, check_text, shown
 from tlstore.model.message import SDKObject
 from tlstore.storage.engine.connection import Tx, decoded
 from tlstore.storage.tables import sessions, usage
@@ -16,6 +17,8 @@ from tlstore.transaction.access import Handle
 from tlstore.transaction.session import SessionTx
 
 _PAGE = 500
+# The field of a stored record that each value of `by` groups on.
+_GROUPS = {"session": "session_id", "model": "model", "day": "day"}
 
 
 def parse_record(record: object) -> dict[str, Any]:
@@ -62,38 +65,56 @@ class Usage(Handle):
 
         def body(session: SessionTx) -> bool:
             tx, header = session.tx, session.header
-            added = usage.add(tx, header, key, model if isinstance(model, str) else header.model, raw)
+            added = usage.add(tx, header, key, model if isinstance(model, str) else header.model, raw, tx.now)
             if added:
                 session.touch()
             return added
 
         return self._access.write_session(id, body)
 
-    def _scan(self, id: str | None) -> Iterator[tuple[str, str | None, dict[str, Any]]]:
-        def page(after: int, tx: Tx) -> list[tuple[Any, ...]]:
-            return usage.page(tx, None if id is None else sessions.get(tx, check_id(id)), after, _PAGE)
+    def _scan(self, scope: usage.Scope) -> Iterator[tuple[usage.Record, dict[str, Any]]]:
+        def page(after: usage.Record | None, tx: Tx) -> list[usage.Record]:
+            if scope.id is not None:
+                sessions.get(tx, scope.id)
+            return usage.page(tx, scope, after, _PAGE)
 
-        after = 0
-        while rows := self._access.read(partial(page, after)):
-            for _, session_id, model, raw in rows:
-                yield session_id, model, decoded(raw, f"a usage record of session {session_id!r}")
-            after = rows[-1][0]
+        after = None
+        while True:
+            rows = self._access.read(partial(page, after))
+            for row in rows:
+                yield row, decoded(row.raw, f"a usage record of session {row.session_id!r}")
+            if len(rows) < _PAGE:
+                return
+            after = rows[-1]
 
     def records(self, id: str) -> list[dict[str, Any]]:
         """A session's records, oldest first."""
-        return [record for _, _, record in self._scan(check_id(id))]
+        return [record for _, record in self._scan(usage.Scope(check_id(id)))]
 
-    def totals(self, id: str | None = None, *, by: Literal["session", "model"] | None = None) -> dict[Any, Any]:
+    def totals(
+        self,
+        id: str | None = None,
+        *,
+        by: Literal["session", "model", "day"] | None = None,
+        prefix: str | None = None,
+        since: float | datetime | None = None,
+        until: float | datetime | None = None,
+    ) -> dict[Any, Any]:
         """The sum of each numeric field, for one session or the whole store. Nested fields get dotted names.
 
-        With `by`, a dict of such sums for each session id or model. NaN and infinities are left out.
+        It counts the sessions whose ids have `prefix`, and the records from `since` up to but not including `until`.
+        With `by`, a dict of such sums for each session id, model or UTC day, as in "2027-01-31". NaN and infinities
+        are left out.
         """
-        if by not in (None, "session", "model"):
-            raise InvalidInput(f"by must be 'session', 'model' or None, not {shown(by)}")
+        if by not in (None, *_GROUPS):
+            raise InvalidInput(f"by must be 'session', 'model', 'day' or None, not {shown(by)}")
+        scope = usage.Scope(
+            None if id is None else check_id(id),
+            "" if prefix is None else check_text(prefix, "prefix", KEY_CHARACTERS),
+            check_moment(since, "since"),
+            check_moment(until, "until"),
+        )
         totals: dict[Any, Any] = {}
-        for session_id, model, record in self._scan(id):
-            _add_numbers(
-                totals if by is None else totals.setdefault(session_id if by == "session" else model, {}),
-                record,
-            )
-        return totals
+        for row, record in self._scan(scope):
+            _add_numbers(totals if by is None else totals.setdefault(getattr(row, _GROUPS[by]), {}), record)
+        return dict(sorted(totals.items(), key=lambda item: item[0] or "")) if by == "day" else totals

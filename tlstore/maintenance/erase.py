@@ -11,7 +11,7 @@ from tlstore.maintenance.walk import each_session
 from tlstore.model.control import METADATA
 from tlstore.model.header import Header
 from tlstore.model.limits import check_id
-from tlstore.model.where import Where, check_where, matches
+from tlstore.model.where import Where, matches
 from tlstore.results import Deletion
 from tlstore.storage import inventory
 from tlstore.storage.engine.connection import Tx
@@ -21,7 +21,7 @@ from tlstore.transaction.access import Access
 
 
 def erase(access: Access, owner: str | None, where: Where | None, dry_run: bool) -> Deletion:
-    conditions = {access.filtered_key(key): value for key, value in check_where(where).items()}
+    conditions = access.conditions(where)
     owner = None if owner in (None, "") else check_id(owner, "owner")
     if bool(owner) == bool(conditions):
         raise InvalidInput("erase needs either an owner or a non-empty where, and not both; nothing was erased")

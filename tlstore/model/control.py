@@ -56,6 +56,7 @@ class Question(NamedTuple):
     answer: Any = None
     answered_by: str | None = None
     answered_at: float | None = None
+    session_id: str = ""  # set when it is read for a caller, and never stored
 
     def is_live(self, now: float) -> bool:
         """Whether its answer can still be claimed."""
@@ -93,6 +94,10 @@ class ArchiveEvent(NamedTuple):
 
 def is_overdue(deadline: float | None, now: float) -> bool:
     return deadline is not None and deadline <= now
+
+
+def question_of(session_id: str, stored: dict[str, Any]) -> Question:
+    return Question(**stored)._replace(session_id=session_id)
 
 
 def questions_in(fields: Fields) -> list[Question]:

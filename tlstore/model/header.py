@@ -17,6 +17,8 @@ class Header:
     root_id: str = ""
     created_at: float = 0.0
     updated_at: float = 0.0
+    last_message_at: float = 0.0  # when the transcript's last message was made, or else the session
+    recent: int = 0  # the revision since which it is kept out of `sessions_by_message`, or 0
     born: int = 0  # the revision that created this lifetime
     revision: int = 0
     head: int = 0

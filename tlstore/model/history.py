@@ -65,8 +65,12 @@ def entries_for(message: Message, *, reveal: bool = False) -> list[TranscriptEnt
 def preview_of(message: Message) -> str | None:
     """The start of what a person or the assistant wrote, masked and on one line; None for any other message."""
     parsed = parse(message._body)
-    if parsed.role not in ("user", "assistant"):
+    if message._summary or not (parsed.role in ("user", "assistant") or dialects.is_user_turn(message._body)):
         return None
     # Masked before it is cut, since half a credential is no longer recognised.
-    words = " ".join(_masked(text_of(parsed.blocks)[:_PREVIEW_SOURCE]).split())
+    text = text_of(parsed.blocks)
+    words = " ".join(_masked(text[:_PREVIEW_SOURCE]).split())
+    if len(text) > _PREVIEW_SOURCE and len(words) < _PREVIEW_SOURCE // 4:
+        # Blanks or masks have brought the end of the source, where a credential may be cut, close to the start.
+        words = " ".join(_masked(text).split())
     return words[: _PREVIEW - 1] + "…" if len(words) > _PREVIEW else words or None

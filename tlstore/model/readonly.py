@@ -46,7 +46,8 @@ def guarded(key: str, kind: Callable[..., Any] | None = None, default: Any = Non
 
 
 def questions(state: State) -> list[control.Question]:
-    return [control.Question(**copy_tree(stored)) for stored in state.fields.get(control.QUESTIONS, {}).values()]
+    stored = state.fields.get(control.QUESTIONS, {})
+    return [control.question_of(state.header.id, copy_tree(each)) for each in stored.values()]
 
 
 def archives(state: State) -> list[control.ArchiveEvent]:

@@ -11,6 +11,8 @@ from tlstore.model.limits import shown
 Scalar = str | int | float | bool | None
 Where = Mapping[str, Scalar]
 
+_MOST_KEYS = 100
+
 
 def check_where(where: object) -> dict[str, Scalar]:
     """A private copy of a caller's conditions. None stands for no condition."""
@@ -18,6 +20,8 @@ def check_where(where: object) -> dict[str, Scalar]:
         return {}
     if not isinstance(where, Mapping):
         raise InvalidInput(f"where must be a dict of metadata keys and values, not {shown(where)}")
+    if len(where) > _MOST_KEYS:
+        raise InvalidInput(f"where has {len(where):,} keys, and the limit is {_MOST_KEYS}")
     checked: dict[str, Any] = freeze(dict(where), "where")
     for key, value in checked.items():
         if not isinstance(value, Scalar):

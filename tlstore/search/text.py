@@ -1,16 +1,14 @@
 """Text as search sees it: masked, folded, and with a space around each character of an unspaced script."""
 
 import re
-import unicodedata
 from bisect import bisect_left
 from typing import Any
 
 from tlstore.model import ansi, dialects
 from tlstore.model.codec import decode
+from tlstore.model.folding import without_case_or_accents
 from tlstore.model.redaction import redact, redact_text
 
-# Accents, Hebrew and Arabic vowel points, and variation selectors.
-_MARKS = re.compile("[\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u064b-\u065f\u1dc0-\u1dff\ufe00-\ufe0f]")
 _UNSTORABLE = re.compile("[\0\ud800-\udfff\ufffd-\uffff]")
 # Thai, Lao, Myanmar, Khmer, symbols, CJK, Hangul and emoji.
 _UNSPACED = re.compile(
@@ -43,8 +41,7 @@ def fold(text: str) -> str:
     """The form of both documents and queries."""
     if text.isascii():
         return text.lower().replace("\0", " ")
-    plain = _MARKS.sub("", unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text).casefold()))
-    return " ".join(_UNSPACED.split(_UNSTORABLE.sub(" ", unicodedata.normalize("NFC", plain))))
+    return " ".join(_UNSPACED.split(_UNSTORABLE.sub(" ", without_case_or_accents(text))))
 
 
 def phrases(query: str) -> list[str]:

@@ -31,7 +31,8 @@ _HEADERS = "SELECT sid FROM sessions s WHERE"
 _PLACED = f"FROM history JOIN sessions s ON s.sid = {_SID} WHERE"
 # Those that the shape of an exported session does not cover, or that other rules compute with.
 _COUNTERS = (
-    "born revision head control rewound last_position message_count archived_count holds delivered drafting interrupted"
+    "born revision head control rewound last_position message_count archived_count holds delivered drafting "
+    "interrupted recent"
 )
 _SIZES = f"(SELECT count(*) FROM messages WHERE {_SPAN}) AS a, (SELECT count(*) FROM archive WHERE {_SPAN}) AS b"
 
@@ -167,6 +168,18 @@ RULES = (
         "it counts {} questions and waits, but has {}",
         "SELECT sid, holds, (SELECT count(*) FROM fields f WHERE f.sid = s.sid AND "
         "(space = 'questions' OR (space = 'guarded' AND key = 'child_wait'))) n FROM sessions s WHERE holds IS NOT n",
+    ),
+    Rule(
+        "listing",
+        "the time of its last message is recorded wrongly",
+        f"{_HEADERS} last_message_at IS NOT coalesce((SELECT created_at FROM (SELECT created_at, at FROM history "
+        f"WHERE {_SPAN} ORDER BY at DESC LIMIT 1)), created_at)",
+    ),
+    Rule(
+        "listing",
+        "the metadata key {!r} is indexed, but not stored",
+        "SELECT DISTINCT sid, key FROM metadata_index i JOIN sessions USING (sid) WHERE NOT EXISTS "
+        "(SELECT 1 FROM fields WHERE sid = i.sid AND space = 'metadata' AND key = i.key)",
     ),
     Rule(
         "inbox",

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from tlstore.errors import Unsupported
-from tlstore.storage import checksums
+from tlstore.storage import checksums, terms
 from tlstore.storage.engine._cursor import Cursor
 
 APPLICATION_ID = 0x544C5354  # "TLST"
@@ -97,13 +97,25 @@ CREATE INDEX set_aside_by_line ON set_aside (sid, line);
 CREATE INDEX set_aside_by_fork ON set_aside (sid, after) WHERE line = (at & 4294967295);
 CREATE TABLE notes (sid INTEGER, id TEXT, value BLOB NOT NULL, UNIQUE (sid, id));
 CREATE INDEX turns_sealed ON turns (sid) WHERE digest NOT NULL;
+
+ALTER TABLE sessions ADD COLUMN last_message_at REAL;
+ALTER TABLE sessions ADD COLUMN recent INTEGER NOT NULL DEFAULT 0;
+UPDATE sessions SET last_message_at = coalesce((SELECT created_at FROM history WHERE at = max(
+    coalesce((SELECT max(at) FROM messages WHERE at BETWEEN sid << 32 AND (sid << 32) + 4294967295), 0),
+    coalesce((SELECT max(at) FROM archive WHERE at BETWEEN sid << 32 AND (sid << 32) + 4294967295), 0)
+)), created_at);
+CREATE INDEX sessions_by_message ON sessions (last_message_at, id) WHERE recent = 0;
+CREATE INDEX sessions_recent ON sessions (recent) WHERE recent > 0;
+CREATE INDEX sessions_holding ON sessions (holds) WHERE holds > 0;
+CREATE TABLE metadata_index (sid INTEGER, key TEXT, term INTEGER, PRIMARY KEY (sid, key, term)) WITHOUT ROWID;
+CREATE INDEX metadata_by_term ON metadata_index (term);
 """
 
 # SQL scripts and functions, which run in order inside one transaction. A function fills in what SQL cannot compute.
 Step = tuple[str | Callable[[Cursor], object], ...]
 
 # Step n turns format n into format n + 1. A released step never changes.
-LADDER: tuple[Step, ...] = ((_FORMAT_1,), (_FORMAT_2, checksums.add_to_format_1))
+LADDER: tuple[Step, ...] = ((_FORMAT_1,), (_FORMAT_2, checksums.add_to_format_1, terms.add_to_format_1))
 
 
 def version_of(cursor: Cursor, path: str) -> int:

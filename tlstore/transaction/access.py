@@ -12,6 +12,7 @@ from tlstore.model.header import Header
 from tlstore.model.limits import check_id
 from tlstore.model.policy import PersistencePolicy
 from tlstore.model.redaction import mask_key, redact, redact_text
+from tlstore.model.where import Where, check_where
 from tlstore.scheduling.leases import Lease
 from tlstore.storage.engine.blame import call_user
 from tlstore.storage.engine.connection import Tx
@@ -77,6 +78,10 @@ class Access:
 
     def filtered_key(self, key: str) -> str:
         return mask_key(key) if self.redacts else key
+
+    def conditions(self, where: object) -> Where:
+        """A caller's `where`, checked, under the keys that the policy stores."""
+        return {self.filtered_key(key): value for key, value in check_where(where).items()}
 
     def storable(self, value: object, path: str) -> Any:
         """A private, checked and filtered copy of a caller's value."""

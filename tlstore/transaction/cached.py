@@ -5,7 +5,8 @@ from itertools import count
 from typing import NamedTuple
 
 from tlstore._fastmerge import bodies, footprint
-from tlstore.model import context
+from tlstore.errors import StorageError
+from tlstore.model import context, history
 from tlstore.model.control import Fields
 from tlstore.model.header import Header
 from tlstore.model.message import Body, Encoded, Message
@@ -15,8 +16,8 @@ from tlstore.storage.engine.connection import Tx
 from tlstore.storage.engine.restores import FIRST_SKIPPED_TO
 from tlstore.storage.tables import fields, messages
 
-# The cache's views of a session: every message, the bodies of the active ones, and its fields.
-WHOLE, BODY_ONLY, FIELDS = "whole", "body_only", "fields"
+# The cache's views of a session: every message, the bodies of the active ones, its fields and its preview.
+WHOLE, BODY_ONLY, FIELDS, PREVIEW = "whole", "body_only", "fields", "preview"
 
 
 class _Entry(NamedTuple):
@@ -69,8 +70,28 @@ def current_fields(cache: Cache | None, tx: Tx, header: Header) -> Fields:
     return current
 
 
+def preview(cache: Cache, tx: Tx, header: Header) -> str | None:
+    """It is never stored, so no removal can leave its text behind, and a commit does no work for it."""
+    if not header.message_count:
+        return None
+    key = header.born, header.uuid, PREVIEW
+    head, after, text = cache.get(key) or (0, 0, None)
+    if head == header.head:
+        return text
+    if not 0 < head < header.head or _is_undone(tx, head, header.head) or messages.edited_positions(tx, header, head):
+        after, text = 0, None
+    try:
+        newest_first = messages.scan(tx, header, after, page=1, reverse=True)
+        text = next(filter(None, map(history.preview_of, newest_first)), text)
+    except StorageError:
+        return None  # A damaged message must not hide every session. Reading this one reports it.
+    if tx.is_committed(header.head):
+        cache.put(key, (header.head, header.last_position, text), footprint(text))
+    return text
+
+
 def evict(cache: Cache, header: Header) -> None:
-    for view in (WHOLE, BODY_ONLY, FIELDS):
+    for view in (WHOLE, BODY_ONLY, FIELDS, PREVIEW):
         cache.discard((header.born, header.uuid, view))
 
 

@@ -1,59 +1,105 @@
 """Listings and the change feed."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from operator import attrgetter
 from types import EllipsisType
 
 from tlstore.errors import InvalidInput
-from tlstore.model.header import Header
-from tlstore.model.limits import check_count, check_id, check_key, check_seconds, shown
+from tlstore.model.control import METADATA
+from tlstore.model.header import STATUSES, Header, Status
+from tlstore.model.limits import (
+    KEY_CHARACTERS,
+    check_count,
+    check_id,
+    check_list,
+    check_moment,
+    check_seconds,
+    check_text,
+    shown,
+)
+from tlstore.model.where import Where
 from tlstore.results import Change, SessionSummary
 from tlstore.scheduling.leases import POLL_SECONDS
-from tlstore.storage.tables import sessions
+from tlstore.storage.engine.connection import Tx
+from tlstore.storage.tables import fields, selection, sessions
+from tlstore.storage.tables.selection import ORDERS, Selection
+from tlstore.transaction import cached
 from tlstore.transaction.access import Access
 from tlstore.transaction.session import finished
 
 _CHANGES_PAGE = 200
+# All of a summary but its preview and metadata is in the header.
+_COLUMNS, _PINNED = attrgetter(*SessionSummary._fields[:-2]), SessionSummary._fields.index("pinned")
 
 
-def summary_of(header: Header) -> SessionSummary:
-    values = header.__dict__ | {"pinned": bool(header.pinned)}
-    return SessionSummary._make(map(values.__getitem__, SessionSummary._fields))
+def selection_of(
+    access: Access,
+    *,
+    prefix: str | None = None,
+    parent_id: str | EllipsisType | None = ...,
+    pinned: bool | None = None,
+    status: Status | None = None,
+    title: str | None = None,
+    where: Where | None = None,
+) -> Selection:
+    """A caller's filters, checked."""
+    if pinned not in (None, True, False):
+        raise InvalidInput(f"pinned must be True, False or None, not {shown(pinned)}")
+    if status is not None and status not in STATUSES:
+        raise InvalidInput(f"status must be one of {', '.join(map(repr, STATUSES))}, not {shown(status)}")
+    return Selection(
+        prefix=None if prefix is None else check_text(prefix, "prefix", KEY_CHARACTERS),
+        parent_id=parent_id if parent_id is None or parent_id is ... else check_id(parent_id, "parent id"),
+        pinned=pinned,
+        status=status,
+        # An empty search box filters nothing, so it keeps the sessions that have no title.
+        title=None if title is None else check_text(title, "title") or None,
+        where=access.conditions(where),
+    )
 
 
 def _sort_key(order: str, cursor: int | SessionSummary | None) -> tuple[object, ...]:
-    if not isinstance(order, str) or order not in sessions.ORDERS:
-        raise InvalidInput(f"order must be one of {', '.join(map(repr, sessions.ORDERS))}, not {shown(order)}")
+    if not isinstance(order, str) or order not in ORDERS:
+        raise InvalidInput(f"order must be one of {', '.join(map(repr, ORDERS))}, not {shown(order)}")
     if cursor is None:
         return ()
-    if isinstance(cursor, SessionSummary):
-        return tuple(getattr(cursor, column) for column in sessions.ORDERS[order])
-    if order != "change":
+    if order == "change":
+        revision = cursor.cursor if isinstance(cursor, SessionSummary) else cursor
+        return (check_count(revision, "cursor, from a summary's .cursor,"),)
+    column = ORDERS[order][0]
+    if not isinstance(cursor, SessionSummary) or getattr(cursor, column) is None:
         raise InvalidInput(f"with order={order!r}, cursor must be the last summary itself, not {shown(cursor)}")
-    return (check_count(cursor, "cursor, from a summary's .cursor,"),)
+    return check_moment(getattr(cursor, column), f"the cursor's {column}"), check_id(cursor.id)
 
 
 def summaries(
     access: Access,
-    prefix: str | None,
-    parent_id: str | EllipsisType | None,
-    pinned: bool | None,
+    chosen: Selection,
     order: str,
     cursor: int | SessionSummary | None,
     limit: int,
+    metadata_keys: Iterable[str] | None,
 ) -> list[SessionSummary]:
-    if prefix is not None:
-        check_key(prefix)
-    if parent_id is not None and parent_id is not ...:
-        check_id(parent_id, "parent id")
-    if pinned not in (None, True, False):
-        raise InvalidInput(f"pinned must be True, False or None, not {shown(pinned)}")
-    before = _sort_key(order, cursor)
+    before, cache = _sort_key(order, cursor), access.database.cache
     check_count(limit, "limit")
-    headers = access.read(
-        lambda tx: [*map(finished, sessions.listing(tx, prefix, parent_id, pinned, order, before, limit))]
+    asked = [] if metadata_keys is None else check_list(metadata_keys, "metadata_keys")
+    keys = {check_text(key, "each of metadata_keys", KEY_CHARACTERS): access.filtered_key(key) for key in asked}
+
+    def summary(tx: Tx, header: Header) -> SessionSummary:
+        found = ((key, fields.get(tx, header, METADATA, stored, ...)) for key, stored in keys.items())
+        values = list(_COLUMNS(header))
+        values[_PINNED] = bool(header.pinned)
+        values += cached.preview(cache, tx, header), {key: value for key, value in found if value is not ...}
+        return SessionSummary._make(values)
+
+    return access.read(
+        lambda tx: [summary(tx, finished(header)) for header in selection.page(tx, chosen, order, before, limit)]
     )
-    return [summary_of(header) for header in headers]
+
+
+def count(access: Access, chosen: Selection) -> int:
+    return access.read(lambda tx: selection.count(tx, chosen))
 
 
 class Feed:

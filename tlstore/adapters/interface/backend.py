@@ -17,7 +17,7 @@ from tlstore.model.limits import ID_BYTES, LARGEST_INTEGER, check_id, check_key,
 from tlstore.model.message import Body, Encoded, Message, encode_message, encode_messages
 from tlstore.results import Deletion
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables import records, sessions, state
+from tlstore.storage.tables import records, selection, state
 from tlstore.transaction.session import SessionTx
 from tlstore.transcript.reading import try_read_messages_nowait
 
@@ -45,7 +45,8 @@ class StoreTx:
 
     def roots(self, prefix: str) -> list[StoredSession]:
         """The sessions whose ids have a prefix and that have no parent, the least recently updated first."""
-        headers = sessions.listing(self._scope.reading(), prefix, None, None, "updated", (), LARGEST_INTEGER)
+        chosen = selection.Selection(prefix, parent_id=None)
+        headers = selection.page(self._scope.reading(), chosen, "updated", (), LARGEST_INTEGER)
         return [StoredSession(self._scope, header) for header in reversed(headers)]
 
     def ids_with_records(self, space: str) -> list[str]:

@@ -72,6 +72,7 @@ class Tx(Cursor):
         self.committed_revision = 0
         self._schema_version: int | None = None  # the last that was found recorded in the file
         self._undone: restores.Undone = []
+        self._functions: set[str] = set()
 
     def _keep_waiting(self, attempts: int) -> bool:
         """SQLite's busy handler. Sleeping in Python lets Ctrl-C through."""
@@ -133,6 +134,12 @@ class Tx(Cursor):
         )
         if self._undone:
             self.revision = max(self.revision, self._undone[-1][1])
+
+    def define(self, name: str, function: Callable[..., Any]) -> None:
+        """Make a function callable from SQL. Defining it a second time would discard the prepared statements."""
+        if name not in self._functions:
+            self.connection.create_scalar_function(name, function)
+            self._functions.add(name)
 
     def tokenize(self, text: str, tokenizer: str, *arguments: str) -> list[str]:
         """The terms that an FTS5 tokenizer finds in a text."""

@@ -20,7 +20,7 @@ from tlstore.storage.tables import blobs
 
 _ID_INDEX = "sqlite_autoindex_sessions_1"
 # They only say where other rows are, and nothing is lost with them.
-_DERIVED = "edits", "blob_refs"
+_DERIVED = "edits", "blob_refs", "metadata_index"
 
 
 class Salvage(NamedTuple):

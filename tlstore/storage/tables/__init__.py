@@ -8,6 +8,7 @@ from tlstore.storage.tables import (  # noqa: F401
     holders,
     inbox,
     messages,
+    metadata_index,
     notes,
     records,
     search_index,

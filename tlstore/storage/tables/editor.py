@@ -39,7 +39,7 @@ class Editor:
     `stored` gathers the bodies of the new messages.
     """
 
-    __slots__ = ("_archived_before", "_base", "_sealed", "delta", "header", "revision", "stored", "tx")
+    __slots__ = ("_archived_before", "_base", "_last_at", "_sealed", "delta", "header", "revision", "stored", "tx")
 
     def __init__(self, tx: Tx, header: Header) -> None:
         self.tx, self.header = tx, header
@@ -49,6 +49,7 @@ class Editor:
         self._base = at_of(header.sid)
         self._archived_before = header.archived_count
         self._sealed: set[str] = set()
+        self._last_at: float | None = None  # the time of the last message, while that is one just appended
 
     def append(self, entries: list[Encoded], turn_id: str | None = None) -> list[str]:
         """Add messages at the end, and return the ids of those that the policy kept."""
@@ -131,7 +132,7 @@ class Editor:
 
     def remove_from(self, position: int) -> None:
         """Remove every message from a position on, whose turns the caller has voided. `delta` does not follow."""
-        tx, header = self.tx, self.header
+        tx, header, self._last_at = self.tx, self.header, None
         where, values = "at BETWEEN ? AND ?", (self._base + position, self._base + MAX_POSITION)
         tombstones = f"INSERT OR REPLACE INTO message_ids SELECT ?, id, NULL, ? FROM history WHERE {where}"
         tx.run(tombstones, header.sid, self.revision, *values)
@@ -157,6 +158,8 @@ class Editor:
         """Write the header. Another session, or this one's control plane, may have a later revision."""
         header = self.header
         columns = {} if header.archived_count == self._archived_before else {"archived_count": header.archived_count}
+        if not header.recent:
+            columns |= sessions.recency(self.tx, header, self.revision)
         sessions.update(
             self.tx,
             header,
@@ -165,6 +168,7 @@ class Editor:
             updated_at=self.tx.now,
             last_position=header.last_position,
             message_count=header.message_count,
+            last_message_at=self._last_at or sessions.last_message_at(self.tx, header),
             **columns,
         )
 
@@ -208,11 +212,12 @@ class Editor:
             self.stored.append(body)
         tx.run_many(_INSERT_ACTIVE, rows)
         header.message_count += len(ids)
+        self._last_at = rows[-1][2] if rows and not logged else None
         return ids
 
     def _take(self, stored: Message) -> _Stored:
         """Delete a row, and return what `_place` needs of it."""
-        at = self._base + stored.position
+        at, self._last_at = self._base + stored.position, None
         source = f"FROM {_table(stored._archived)} WHERE at = ?"
         (row,) = self.tx.rows(f"SELECT born, blob, CAST(body AS BLOB), checksum {source}", at)
         self.tx.run(f"DELETE {source}", at)

@@ -1,14 +1,17 @@
 """The `fields` table: a session's keyed JSON values, a row each so that one changes without the rest."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, NamedTuple
 
 from tlstore.errors import InvalidInput
 from tlstore.model import control
 from tlstore.model.codec import encode
-from tlstore.model.control import GUARDED, QUESTIONS, SNAPSHOT_SPACES, Fields
+from tlstore.model.control import GUARDED, METADATA, QUESTIONS, SNAPSHOT_SPACES, Fields
 from tlstore.model.header import Header
+from tlstore.storage import terms
 from tlstore.storage.engine.connection import DamageError, Tx, decoded
-from tlstore.storage.tables.registry import Contents, Fork, Table, Values, copy_rows, register
+from tlstore.storage.tables import metadata_index, sessions
+from tlstore.storage.tables.registry import Contents, Fork, RowKey, Table, Values, copy_rows, register
 from tlstore.storage.tables.shapes import Content, Id, Json, Row, Structure, conform, object_of
 
 _LOAD = (
@@ -64,6 +67,24 @@ class _Fields(Table):
         row = super().validate(values)
         conform(row["value"], _space_of(row).shape, "the value")
         return row
+
+    def insert(self, tx: Tx, header: Header, values: Values) -> None:
+        super().insert(tx, header, values)
+        if values["space"] == METADATA:
+            metadata_index.put(tx, header.sid, values["key"], values["value"])
+
+    def rewrite(self, tx: Tx, header: Header | None, key: RowKey, changes: Values) -> None:
+        sql = f"SELECT sid, key, {terms.SQL_VALUE} FROM fields WHERE rowid = ? AND space = '{METADATA}'"
+        for sid, name, _ in tx.rows(sql, *key):
+            metadata_index.remove(tx, sid, name)
+        super().rewrite(tx, header, key, changes)
+        for sid, name, raw in tx.rows(sql, *key):
+            metadata_index.put(tx, sid, name, raw)
+
+    def problems(self, tx: Tx, header: Header, values: Values) -> Iterator[tuple[str, str]]:
+        key, raw = values["key"], values["value"]
+        if values["space"] == METADATA and metadata_index.stored(tx, header.sid, key) != terms.of_stored(key, raw):
+            yield "listing", f"the index of {self.describe(values)} does not match its value"
 
 
 def _fork(table: Table, fork: Fork) -> None:
@@ -147,10 +168,23 @@ def put_encoded(tx: Tx, header: Header, space: str, key: str, raw: bytes) -> Non
         header.control,
         raw,
     )
+    if space == METADATA:
+        metadata_index.put(tx, header.sid, key, raw)
 
 
 def remove(tx: Tx, header: Header, space: str, key: str) -> None:
     tx.run("DELETE FROM fields WHERE sid = ? AND space = ? AND key = ?", header.sid, space, key)
+    if space == METADATA:
+        metadata_index.remove(tx, header.sid, key)
+
+
+def all_questions(tx: Tx) -> list[tuple[Header, Any]]:
+    """Every session's stored questions, oldest first."""
+    rows = tx.rows(
+        "SELECT id, key, value FROM sessions INDEXED BY sessions_holding CROSS JOIN fields USING (sid) "
+        f"WHERE holds > 0 AND space = '{QUESTIONS}' ORDER BY fields.rowid"
+    )
+    return [(header := sessions.get(tx, id), _decode(header, QUESTIONS, key, raw)) for id, key, raw in rows]
 
 
 def size(tx: Tx, header: Header, space: str) -> int:

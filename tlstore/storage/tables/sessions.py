@@ -1,4 +1,4 @@
-"""The `sessions` table: headers, listings, the change feed and the ready queue."""
+"""The `sessions` table: headers, the change feed and the ready queue."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,20 +9,19 @@ from tlstore.errors import NotFound, SessionDeleted, StorageError
 from tlstore.model.header import COLUMNS, Header, Status
 from tlstore.storage.engine.connection import LATEST_REVISION, Tx
 from tlstore.storage.tables import detached
-from tlstore.storage.tables.keys import MAX_SID, sql_beyond
+from tlstore.storage.tables.keys import MAX_SID, span, sql_beyond
 from tlstore.storage.tables.registry import Table, register
 from tlstore.storage.tables.shapes import Content, Counter, Flag, Id, LastPosition, Name, Row, Text, Time
 
-_SELECT = f"SELECT {', '.join(COLUMNS)} FROM sessions"
-_BY_ID = f"{_SELECT} WHERE id = ?"
+SELECT = f"SELECT {', '.join(COLUMNS)} FROM sessions"
+_BY_ID = f"{SELECT} WHERE id = ?"
 _INSERT = (
     f"INSERT INTO sessions ({', '.join(COLUMNS)}) "
     f"VALUES (coalesce(nullif(?, 0), {detached.NEXT_SID}), {', '.join('?' * len(COLUMNS[1:]))})"
 )
-# Up to this many matches, sorting them beats walking every session from the newest.
-_FEW = 500
-# The columns that each order of a listing sorts by. Together they are unique, and a summary has them.
-ORDERS = {"change": ("revision",), "updated": ("updated_at", "id")}
+# How many revisions a session stays `recent` for, at least. At most twice as many sessions are.
+_RECENT = 256
+_LAST_MESSAGE = "SELECT created_at, at FROM history WHERE at BETWEEN ? AND ? ORDER BY at DESC LIMIT 1"
 
 
 class SessionRow(Row, tag="session"):
@@ -119,7 +118,7 @@ def get_lifetime(tx: Tx, known: Header) -> Header:
 
 
 def by_sid(tx: Tx, sid: int) -> Header | None:
-    row = tx.row(f"{_SELECT} WHERE sid = ?", sid)
+    row = tx.row(f"{SELECT} WHERE sid = ?", sid)
     return None if row is None else Header(row)
 
 
@@ -135,12 +134,12 @@ def sid_after(tx: Tx, sid: int) -> int | None:
 
 
 def being_rewound(tx: Tx) -> list[Header]:
-    return [Header(row) for row in tx.rows(f"{_SELECT} WHERE rewinding > 0")]
+    return [Header(row) for row in tx.rows(f"{SELECT} WHERE rewinding > 0")]
 
 
 def changed_after(tx: Tx, after: int) -> Iterator[Header]:
     """Sessions by rising revision."""
-    sql = f"{_SELECT} WHERE {sql_beyond('revision', '>', '?1')} ORDER BY revision LIMIT 16"
+    sql = f"{SELECT} WHERE {sql_beyond('revision', '>', '?1')} ORDER BY revision LIMIT 16"
     while page := [Header(row) for row in tx.rows(sql, after)]:
         yield from page
         after = page[-1].revision
@@ -163,10 +162,35 @@ def copy_deletions(source: Tx, tx: Tx) -> None:
         tx.run("INSERT INTO deletions (revision, id, uuid) VALUES (?, ?, ?)", tx.next_revision(), id, uuid)
 
 
+def last_message_at(tx: Tx, header: Header) -> float:
+    """What that column should be, from the stored messages."""
+    found = tx.value(_LAST_MESSAGE, *span(header.sid)) if header.message_count else None
+    return header.created_at if found is None else found
+
+
+def recency(tx: Tx, header: Header, revision: int) -> dict[str, int]:
+    """The column to set for a session whose transcript changes at a revision, if that is soon after its last change."""
+    return {"recent": make_recent(tx, revision)} if revision - header.head < _RECENT else {}
+
+
+def make_recent(tx: Tx, revision: int) -> int:
+    """The value of `recent` for a session in use. Those that have had one for long go back to the index, in a batch.
+
+    An index on `last_message_at` would cost every commit a page, so recent sessions are left out of it, and a listing
+    sorts those few. It is right whichever sessions are recent.
+    """
+    sql = "UPDATE sessions SET recent = 0 WHERE recent > 0 AND recent < ? RETURNING id"
+    for (id,) in tx.rows(sql, revision - revision % _RECENT - _RECENT):
+        if id in tx.headers:
+            tx.headers[id].recent = 0
+    return revision
+
+
 def insert(tx: Tx, header: Header) -> Header:
     """Store a copy of a header as a new lifetime, under a new revision. A `sid` of 0 becomes the next free one."""
     header = header.copy()
     header.born = header.revision = header.head = header.control = tx.next_revision()
+    header.last_message_at, header.recent = last_message_at(tx, header), make_recent(tx, header.born)
     tx.run(_INSERT, *(getattr(header, name) for name in COLUMNS))
     header.sid = tx.connection.last_insert_rowid()
     if header.sid > MAX_SID:
@@ -235,38 +259,6 @@ def renumber(tx: Tx, header: Header, sid: int) -> None:
     old = header.sid
     update(tx, header, sid=sid)
     detached.discard(tx, [old])
-
-
-def listing(
-    tx: Tx, prefix: str | None, parent_id: Any, pinned: bool | None, order: str, before: tuple[Any, ...], limit: int
-) -> list[Header]:
-    """Headers by the falling columns of an order, from below `before` if it has any. A `parent_id` of `...` is any."""
-    filters: list[tuple[str, tuple[Any, ...], str | None]] = []
-    if parent_id is not ...:
-        by_parent = ("parent_id = ?", (parent_id,), "sessions_by_parent")
-        filters.append(("parent_id IS NULL", (), None) if parent_id is None else by_parent)
-    if prefix:
-        # No UTF-8 string has the byte FF, so this bounds everything that starts with the prefix.
-        filters.append(("id >= ? AND id < ? || x'ff'", (prefix, prefix), "sqlite_autoindex_sessions_1"))
-    if pinned is not None:
-        filters.append(("pinned = 1", (), "sessions_pinned") if pinned else ("pinned = 0", (), None))
-    # An index on `updated_at` would cost every commit a page.
-    index = "INDEXED BY sessions_by_revision" if order == "change" else ""
-    for condition, values, narrow in filters:
-        probe = f"SELECT 1 FROM sessions INDEXED BY {narrow} WHERE {condition} LIMIT 1 OFFSET {_FEW}"
-        if narrow is not None and tx.value(probe, *values) is None:
-            index = f"INDEXED BY {narrow}"
-            break
-    columns = ORDERS[order]
-    if before:
-        for names in (columns, [f"+{name}" for name in columns]):  # As in `sql_beyond`.
-            filters.append((f"({', '.join(names)}) < ({', '.join('?' * len(names))})", before, None))
-    where = " AND ".join(condition for condition, _, _ in filters) or "TRUE"
-    arguments = [value for _, values, _ in filters for value in values]
-    rows = tx.rows(
-        f"{_SELECT} {index} WHERE {where} ORDER BY {' DESC, '.join(columns)} DESC LIMIT ?", *arguments, limit
-    )
-    return [Header(row) for row in rows]
 
 
 def latest_revision(tx: Tx) -> int:

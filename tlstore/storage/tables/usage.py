@@ -1,11 +1,12 @@
 """The `usage` table."""
 
-from typing import Any
+from typing import NamedTuple
 
 from tlstore.model.header import Header
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables.keys import span, sql_beyond
+from tlstore.storage.tables.keys import MAX_POSITION, position_at, span, sql_at
 from tlstore.storage.tables.registry import Table, register
+from tlstore.storage.tables.selection import Sql, id_range
 from tlstore.storage.tables.shapes import JsonObject, Name, Position, Row, Text, Time
 
 
@@ -24,7 +25,7 @@ register(
 )
 
 
-def add(tx: Tx, header: Header, key: str | None, model: str | None, raw: bytes) -> bool:
+def add(tx: Tx, header: Header, key: str | None, model: str | None, raw: bytes, at: float) -> bool:
     """Append a record. Returns False if its key is taken."""
     low, high = span(header.sid)
     return bool(
@@ -36,19 +37,50 @@ def add(tx: Tx, header: Header, key: str | None, model: str | None, raw: bytes) 
             header.sid,
             key,
             model,
-            tx.now,
+            at,
             raw,
         )
     )
 
 
-def page(tx: Tx, header: Header | None, after: int, limit: int) -> list[tuple[Any, ...]]:
-    """Rows of (at, session id, model, record) after one, for a session or for the store."""
-    low, high = (0, (1 << 63) - 1) if header is None else span(header.sid)
-    return tx.rows(
-        "SELECT at, id, usage.model, record FROM usage CROSS JOIN sessions USING (sid) "
-        f"WHERE {sql_beyond('at', '>', '?1')} AND at <= ? ORDER BY at LIMIT ?",
-        max(low, after),
-        high,
+class Record(NamedTuple):
+    """`day` is in UTC."""
+
+    session_id: str
+    at: int
+    model: str | None
+    day: str
+    raw: bytes
+
+
+class Scope(NamedTuple):
+    """One session or all, the start of their ids, and the times from `since` up to but not including `until`."""
+
+    id: str | None
+    prefix: str = ""
+    since: float | None = None
+    until: float | None = None
+
+
+def page(tx: Tx, scope: Scope, after: Record | None, limit: int) -> list[Record]:
+    """The records after one, by session id and then oldest first. Other sessions' records are not read."""
+    last_id, last = ("", 0) if after is None else (after.session_id, after.at)
+    ids = id_range(scope.prefix, last_id or None)
+    if scope.id is not None:
+        ids = Sql(f"s.id = ? AND {ids.text}", (scope.id, *ids.values))
+    rows = tx.rows(
+        "SELECT s.id, at, u.model, date(CAST(u.created_at AS INTEGER), 'unixepoch'), record FROM sessions s "
+        f"CROSS JOIN usage u ON at > {sql_at('s.sid', 'iif(s.id = ?, ?, 0)')} "
+        f"AND at <= {sql_at('s.sid', MAX_POSITION)} "
+        f"WHERE {ids.text} AND coalesce(u.created_at >= ?, TRUE) AND coalesce(u.created_at < ?, TRUE) "
+        "AND (+s.id, +at) > (?, ?) ORDER BY s.id, at LIMIT ?",  # As in `keys.sql_beyond`.
+        last_id,
+        position_at(last),
+        *ids.values,
+        scope.since,
+        scope.until,
+        last_id,
+        last,
         limit,
     )
+    return [Record._make(row) for row in rows]

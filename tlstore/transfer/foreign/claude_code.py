@@ -101,7 +101,7 @@ class Reader:
         conversation.add(id, message, moment(entry.get("timestamp")), may_title=not entry.get("isMeta"))
         # A response is written as one line for each block, and every one of them repeats its usage.
         if isinstance(usage := message.get("usage"), dict) and model != "<synthetic>":
-            conversation.count(text_in(message, "id") or id, model, usage)
+            conversation.count(text_in(message, "id") or id, model, usage, moment(entry.get("timestamp")))
         self._unflushed[conversation.id] = conversation
         self._pending_bytes += conversation.pending_bytes - before
         if self._pending_bytes > 2 * BATCH_BYTES:

@@ -37,7 +37,9 @@ class Reader:
             conversation.model = text_in(payload, "model") or conversation.model
         elif isinstance(info := payload.get("info"), dict) and isinstance(info.get("last_token_usage"), dict):
             # The event is repeated while nothing is spent, and then its running total stays the same.
-            conversation.count(digest(info).hex(), conversation.model, info["last_token_usage"])
+            conversation.count(
+                digest(info).hex(), conversation.model, info["last_token_usage"], moment(entry.get("timestamp"))
+            )
         else:
             self._job.leave_out(line, f"{kind:.40} entry", harmless=True)
 

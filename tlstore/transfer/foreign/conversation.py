@@ -76,14 +76,14 @@ class Conversation:
         self._opening: str | None = None
         self._metadata: dict[str, bytes] = {}
         self._entries: list[Encoded] = []
-        self._usage: dict[str, tuple[str, str | None, bytes]] = {}
+        self._usage: dict[str, tuple[str, str | None, bytes, float]] = {}
         self._now = time.time()
 
     def add(self, id: str, body: object, at: float | None, *, may_title: bool = True) -> None:
         """Raises `InvalidInput` if the message cannot be stored."""
         if self.refused:
             return
-        entry = encode_dated(body, id, at or self.started_at or self._now, self._job.access.policy)
+        entry = encode_dated(body, id, self._dated(at), self._job.access.policy)
         if entry.body is None:
             return
         self._entries.append(entry)
@@ -99,11 +99,14 @@ class Conversation:
         if value is not None and key not in self._metadata:
             self._metadata |= self._job.access.encode_values({check_key(key): value}, "metadata")
 
-    def count(self, key: str, model: str | None, record: dict[str, Any]) -> None:
+    def count(self, key: str, model: str | None, record: dict[str, Any], at: float | None) -> None:
         """Record usage. A later record under the same key replaces one that is not stored yet."""
         raw = codec.encode(self._job.access.storable(record, "usage"), "usage")
-        self._usage[check_id(key, "usage key")] = key, self._text(model, ID_BYTES), raw
+        self._usage[check_id(key, "usage key")] = key, self._text(model, ID_BYTES), raw, self._dated(at)
         self.pending_bytes += len(raw)
+
+    def _dated(self, at: float | None) -> float:
+        return at or self.started_at or self._now
 
     def _text(self, text: str | None, limit: int) -> str | None:
         return None if text is None else self._job.access.filtered_text(text)[:limit]

@@ -31,7 +31,7 @@ class Part(NamedTuple):
     metadata: dict[str, bytes]
     started_at: float | None
     entries: list[Encoded]
-    usage: list[tuple[str, str | None, bytes]]
+    usage: list[tuple[str, str | None, bytes, float]]
 
 
 class Ingested(NamedTuple):
@@ -66,7 +66,7 @@ def ingest(access: Access, part: Part) -> Ingested:
             _describe(session, part)
         if fresh:
             session.append(fresh)
-        counted = [usage.add(tx, header, key, model, raw) for key, model, raw in part.usage]
+        counted = [usage.add(tx, header, key, model, raw, at) for key, model, raw, at in part.usage]
         if any(counted) and not fresh:
             session.touch()
         if fresh or any(counted) or part.id in created:
@@ -75,6 +75,7 @@ def ingest(access: Access, part: Part) -> Ingested:
         if part.started_at is not None and part.started_at < header.created_at:
             with sessions.keeping_age(tx, header):
                 session.update(created_at=part.started_at)
+            sessions.update(tx, header, last_message_at=sessions.last_message_at(tx, header))
         return Ingested(created, len(fresh))
 
     return access.write(body)

@@ -132,6 +132,7 @@ def _settle(session: SessionTx) -> None:
     header.holds = 1
     waits = wait_in(fields.holds(tx, header)) is not None
     sessions.update(tx, header, holds=len(fields.items(tx, header, QUESTIONS)) + waits)
+    sessions.update(tx, header, last_message_at=sessions.last_message_at(tx, header))
     # This finds the deadlines. The place in the ready queue also depends on what past runs saw, so it is kept.
     ready_at = header.ready_at
     queue.reschedule(tx, header)
