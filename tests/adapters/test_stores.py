@@ -111,6 +111,8 @@ async def test_the_session_is_listed_shown_found_and_deleted(adapter, repo):
     await live.say("a rare quokka")
     assert await live.heard() == ["a rare quokka"]
     assert [(summary.id, summary.message_count) for summary in repo.list()] == [(adapter.id, 1)]
+    (summary,), (entry,) = repo.list(order="message"), repo.durable(adapter.id).transcript()
+    assert (summary.preview, summary.last_message_at) == ("a rare quokka", entry.timestamp)
     assert [(entry.role, entry.content) for entry in repo.durable(adapter.id).transcript()] == [
         ("user", "a rare quokka")
     ]

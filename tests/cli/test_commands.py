@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import tlstore
+from tests.maintenance.files import KEY
 from tests.messages import call, result, user
 from tests.transfer.samples import CHATS, CLAUDE, SECRET, exported, jsonl, portable
 from tlstore import cli
@@ -38,6 +39,58 @@ def test_ls_lists_newest_first_and_filters(run, db):
         (["--pinned"], []),
     ]:
         assert [one["id"] for one in run("ls", db, "--json", *options).json] == expected
+
+
+def test_ls_filters_by_metadata_status_and_title_and_orders_by_last_message(run, db, repo):
+    repo.update("notes", lambda session: session.metadata.update(user=7))
+    repo.update("trip", lambda session: session.metadata.update(user="7"))
+    for options, expected in [
+        (["--where", "user=7"], ["trip"]),
+        (["--where", "user:=7"], ["notes"]),
+        (["--where", "user:=null"], ["scout"]),
+        (["--title", "LÍS"], ["trip"]),
+        (["--status", "error"], []),
+        ([], ["trip", "notes", "scout"]),
+        (["--order", "message"], ["notes", "scout", "trip"]),
+    ]:
+        assert [one["id"] for one in run("ls", db, "--json", *options).json] == expected
+    assert [run("ls", db, *bad).code for bad in (["--where", "user"], ["--where", "k:=[]"], ["--order", "x"])] == [
+        2
+    ] * 3
+
+
+def test_ls_shows_previews_and_metadata_masked_and_harmless(run, db, repo):
+    repo.update("notes", lambda session: session.metadata.update(folder="home", password="hunter2-hunter2"))
+    repo.durable("notes").append([user(f"use {KEY} \x07now")])
+    arguments = ["ls", db, "--metadata", "folder", "--metadata", "password"]
+    table, as_json = run(*arguments).out, run(*arguments, "--json").out
+    assert "Lisbon · Found" in table and "\x07" not in table
+    for text in (table, as_json):
+        assert "use [REDACTED]" in text and "home" in text and "hunter2" not in text
+
+
+def test_usage_filters_by_prefix_and_time_and_totals_by_day(run, db, repo):
+    ((day, total),) = repo.usage.totals(by="day").items()
+    assert run("usage", db, "--by", "day", "--since", day, "--prefix", "tr", "--json").json == {day: total}
+    assert run("usage", db, "--until", day, "--json").json == run("usage", db, "--prefix", "n", "--json").json == {}
+    assert run("usage", db, "--since", "yesterday").code == 2
+
+
+@pytest.mark.parametrize("command", ["show", "usage", "export", "ls --parent", "search flights --session"])
+def test_a_command_that_only_reads_takes_a_unique_prefix_of_an_id(run, db, repo, command):
+    name, *rest = command.split()
+    whole = run(name, db, *rest, "trip")
+    assert whole.code == 0 and whole.out and run(name, db, *rest, "tr") == whole
+    repo.create("trip-2")
+    assert run(name, db, *rest, "trip") == whole
+    code, out, err = run(name, db, *rest, "tr")
+    assert (code, out) == (2, "") and "'trip-2', 'trip'" in err
+    assert [run(name, db, *rest, start).code for start in ("zz", "")] == [3, 2]
+
+
+def test_rm_takes_no_prefix_of_an_id(run, db, repo):
+    run("rm", db, "tr", "--yes")
+    assert "trip" in ids(repo)
 
 
 def test_ls_into_a_pipe_lists_every_session(run, repo, path):

@@ -15,6 +15,20 @@ def asked(store):
     return store
 
 
+def test_pending_with_no_id_lists_every_sessions_questions_oldest_first(store):
+    asked = [("b", "q1"), ("s", "q1"), ("a", "q2"), ("b", "q0"), ("s", "q3")]
+    assert store.questions.pending() == []
+    for id, question_id in asked:
+        store.questions.ask(id, question_id, "May I?")
+    store.questions.answer("b", "q1", "yes")
+    store.questions.cancel("s", "q3")
+    store.delete("a")
+    found = store.questions.pending()
+    assert [(each.session_id, each.id) for each in found] == [("b", "q1"), ("s", "q1"), ("b", "q0")]
+    assert found[::2] == store.questions.pending("b") == store.load("b").questions
+    assert tlstore.Session.from_dict(store.load("b").to_dict()).questions == found[::2]
+
+
 def test_a_retried_question_is_stored_once_and_another_under_its_id_conflicts(asked, path):
     before = rows(path)
     assert asked.questions.ask("s", "q", {"text": "May I?"}, call_id="c1") is False

@@ -1,5 +1,12 @@
+import random
+import time
+from collections import Counter
+from datetime import UTC, datetime
 from types import MappingProxyType
 
+import pytest
+
+import tlstore
 from tests.control.probes import race
 
 
@@ -9,6 +16,40 @@ def test_usage_takes_a_mapping_or_a_line_and_counts_a_key_once(store):
     assert store.usage.append("a", MappingProxyType({"input": 4}), key="call-1") is True
     store.usage.append("s", '{"input": 2}\n')
     assert store.usage.records("s") == [{"input": 1}, {"input": 2}]
+
+
+def test_filtered_totals_agree_with_a_plain_list_of_the_records(repo, monkeypatch):
+    rng, log, ids = random.Random(1), [], ["b/2", "a", "a/1", "a%", "b/1", "ü"]
+    # Both sides of midnight in UTC.
+    times = [86_400.0 * day + offset for day in (20_000, 20_001, 20_002) for offset in (-0.0001, 0, 43_200)]
+    for id in ids:
+        repo.create(id)
+    for at in rng.sample(times, len(times)):
+        with monkeypatch.context() as patch:
+            patch.setattr(time, "time", lambda at=at: at)
+            with repo.transaction():
+                for id in rng.choices(ids, [1, 1, 9, 1, 1, 1], k=120):
+                    log.append((id, at, rng.randrange(1, 100)))
+                    repo.usage.append(id, {"n": log[-1][2]})
+    assert [record["n"] for record in repo.usage.records("a/1")] == [n for id, _, n in log if id == "a/1"]
+    for _ in range(40):
+        only, prefix = rng.choice([None, None, "a/1"]), rng.choice([None, "", "a", "a%", "b/", "c"])
+        since, until = rng.choice([None, *times[:5]]), rng.choice([None, *times[4:]])
+        days = Counter()
+        for id, at, n in log:
+            if only in (None, id) and id.startswith(prefix or "") and (since or 0) <= at < (until or 1e12):
+                days[datetime.fromtimestamp(at, UTC).date().isoformat()] += n
+        filters = {"prefix": prefix, "since": since and datetime.fromtimestamp(since, UTC), "until": until}
+        assert [*repo.usage.totals(only, by="day", **filters).items()] == [(d, {"n": days[d]}) for d in sorted(days)]
+        assert repo.usage.totals(only, **filters).get("n", 0) == days.total()
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("by", "week"), ("prefix", 7), ("since", "today"), ("until", float("nan"))]
+)
+def test_a_bad_filter_of_totals_is_refused_by_name(repo, name, value):
+    with pytest.raises(tlstore.InvalidInput, match=name):
+        repo.usage.totals(**{name: value})
 
 
 def test_totals_sum_numbers_by_session_or_model(repo):

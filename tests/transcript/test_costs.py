@@ -33,7 +33,7 @@ def test_the_cache_follows_another_process_and_fetches_only_what_changed(repo, c
     assert contents(bodies) == contents(session.messages) and contents(bodies)[::499] == ["edited", "new"]
 
 
-def test_the_control_plane_a_listing_and_a_write_read_no_history(repo, other, chat):
+def test_the_control_plane_and_a_write_read_no_history_and_a_listing_only_its_preview(repo, other, chat):
     chat.append(filler(100))
     session = chat.session()
     with traced() as sql:
@@ -43,10 +43,11 @@ def test_the_control_plane_a_listing_and_a_write_read_no_history(repo, other, ch
         session.messages.append(user("new"))
         other.checkpoint(session)
         other.durable("s").commit_turn("t", filler(2))
-        assert other.list()[0].message_count == 103
         assert sql.fetched(ROLE) == 0
+        assert other.list()[0].message_count == 103
+        assert sql.fetched(ROLE) == 1
         other.load("s")
-        assert sql.fetched(ROLE) == 103
+        assert sql.fetched(ROLE) == 1 + 103
 
 
 def test_statements_and_rows_per_call_do_not_grow_with_the_conversation(repo):

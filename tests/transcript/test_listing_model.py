@@ -113,9 +113,9 @@ class World:
         if not chat.archived:
             last, summary = Message(user("covered")), Message(user("a summary"))
             self.repo.durable(id).append([last])
-            session = self.repo.load(id)
-            session.archive(last.id, summary)
-            self.repo.checkpoint_retrieval_window(session)
+            base, staged = self.repo.load(id), self.repo.load(id)
+            staged.archive(last.id, summary)
+            self.repo.checkpoint_retrieval_window(base, staged)
             added = [Entry(last.id, last.created_at, "covered"), Entry(summary.id, summary.created_at, None)]
             chat.entries = [*chat.entries, *added]
             chat.archived, chat.other_line = True, None
@@ -190,8 +190,11 @@ def test_listings_agree_with_a_model_after_every_kind_of_change(seed, path, tmp_
             world.compare(world.rng.choice([repo, other]))
         assert repo.check() == []
         transfer.export(repo, tmp_path / "all.jsonl")
-    with tlstore.open(tmp_path / "copy.db", durability="process") as imported:
+    with tlstore.open(tmp_path / "imported.db", durability="process") as imported:
         transfer.import_paths(imported, tmp_path / "all.jsonl")
-        for _ in range(20):
-            world.compare(imported)
-        assert imported.check() == []
+    assert transfer.recover(path, tmp_path / "recovered.db").lost == []
+    for name in ("imported.db", "recovered.db"):
+        with tlstore.open(tmp_path / name) as rebuilt:
+            for _ in range(10):
+                world.compare(rebuilt)
+            assert rebuilt.check() == []

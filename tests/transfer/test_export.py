@@ -16,7 +16,7 @@ from tlstore.storage.tables import registry
 from tlstore.transfer.native import dump
 
 # What each store numbers for itself.
-OWN_COLUMNS = {"sid", "at", "born", "revision", "head", "control", "rewound", "removed"}
+OWN_COLUMNS = {"sid", "at", "born", "revision", "head", "control", "rewound", "removed", "recent"}
 # These describe a file, not its sessions.
 LOCAL = {"deletions", "detached", "edits", "lease_holders", "settings", "search"}
 DUMPED = {part for table in registry.TABLES if table.name not in LOCAL for part in table.parts}

@@ -57,6 +57,7 @@ def test_claude_code_messages_are_verbatim_with_times_titles_and_subagents(targe
     ]
     assert (session.created_at, session.updated_at) == (START + 1, START + 5)
     assert target.usage.totals("s1") == {"output_tokens": 30}
+    assert target.usage.totals("s1", by="day") == {"2026-01-01": {"output_tokens": 30}}
 
 
 def test_a_folder_links_subagents_and_summaries_across_files(target, tmp_path):

@@ -74,9 +74,7 @@ def _repeats_a_closed_one(session: SessionTx, question: Question, fingerprints: 
 
 
 def _store(session: SessionTx, question: Question, **columns: Any) -> None:
-    stored = question._asdict()
-    del stored["session_id"]
-    session.set_field(QUESTIONS, question.id, stored, **columns)
+    session.set_field(QUESTIONS, question.id, question._stored(), **columns)
     queue.reschedule(session.tx, session.header)
 
 

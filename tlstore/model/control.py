@@ -56,7 +56,11 @@ class Question(NamedTuple):
     answer: Any = None
     answered_by: str | None = None
     answered_at: float | None = None
-    session_id: str = ""  # set when it is read for a caller, and never stored
+    session_id: str = ""
+
+    def _stored(self) -> dict[str, Any]:
+        """As a store or a session's document holds it. Both already say whose it is."""
+        return {name: value for name, value in self._asdict().items() if name != "session_id"}
 
     def is_live(self, now: float) -> bool:
         """Whether its answer can still be claimed."""

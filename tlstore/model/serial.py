@@ -7,7 +7,7 @@ from typing import Any
 from tlstore._fastmerge import copy_tree
 from tlstore.errors import Error, InvalidInput, Unsupported
 from tlstore.model.codec import digest, freeze
-from tlstore.model.control import METADATA
+from tlstore.model.control import METADATA, Question
 from tlstore.model.header import Header
 from tlstore.model.limits import LARGEST_INTEGER, check_id, check_key, check_moment
 from tlstore.model.merge import DIGEST_ONLY, SCALARS, Content, State, digest_of
@@ -29,6 +29,8 @@ _HEADER = _IDENTITY + _COUNTERS + SCALARS + ("born", "control", "rewound", "void
 def _plain(value: Any) -> Any:
     if isinstance(value, list):
         return [_plain(item) for item in value]
+    if isinstance(value, Question):
+        return value._stored()
     return value._asdict() if hasattr(value, "_asdict") else value
 
 

@@ -17,7 +17,7 @@ from tlstore.model.limits import ID_BYTES, LARGEST_INTEGER, check_id, check_key,
 from tlstore.model.message import Body, Encoded, Message, encode_message, encode_messages
 from tlstore.results import Deletion
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables import records, selection, state
+from tlstore.storage.tables import records, selection, sessions, state
 from tlstore.transaction.session import SessionTx
 from tlstore.transcript.reading import try_read_messages_nowait
 
