@@ -137,6 +137,8 @@ async def adapters(repo, name):
 def calls(repo):
     """Reads, then writes, then removals."""
     yield from (repo.stats, repo.list, repo.usage.totals, lambda: list(repo.watch(0, timeout=0)))
+    yield from (partial(repo.list, where={"k": None}, order="message"), partial(repo.count, where={"k": 1}, title="t"))
+    yield from (repo.questions.pending, partial(repo.usage.totals, by="day"))
     yield from (partial(repo.search, query) for query in ("zebra", "reply 7", "=>"))
     yield from (partial(repo.state.items, "app"), partial(repo.records.scan, "chat", "space"))
     yield from (partial(repo.children.outcomes, "chat"), partial(repo.loops.outcome, "child", "op-1"))

@@ -105,7 +105,7 @@ def test_sessions_whose_headers_are_lost_keep_their_ids_and_messages(sound, path
 
 
 def test_a_file_cut_short_keeps_every_message_before_the_cut(sound, path, new):
-    last = 70
+    last = sound.stat().st_size // PAGE * 2 // 3
     path.write_bytes(sound.read_bytes()[: last * PAGE])
     with pytest.raises(tlstore.StorageError, match="tlstore recover"):
         tlstore.open(path, readonly=True)
