@@ -8,6 +8,7 @@ from tlstore.model import ansi
 from tlstore.model.dialects import ToolCall
 from tlstore.model.dialects.base import text_of
 from tlstore.model.dialects.parsing import parse
+from tlstore.model.dialects.views import is_prompt
 from tlstore.model.message import Message
 from tlstore.model.redaction import redact, redact_text
 
@@ -65,7 +66,7 @@ def entries_for(message: Message, *, reveal: bool = False) -> list[TranscriptEnt
 def preview_of(message: Message) -> str | None:
     """The start of what a person or the assistant wrote, masked and on one line; None for any other message."""
     parsed = parse(message._body)
-    if message._summary or not (parsed.role in ("user", "assistant") or dialects.is_user_turn(message._body)):
+    if message._summary or not (parsed.role in ("user", "assistant") or is_prompt(parsed)):
         return None
     # Masked before it is cut, since half a credential is no longer recognised.
     text = text_of(parsed.blocks)

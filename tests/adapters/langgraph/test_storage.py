@@ -132,6 +132,7 @@ def test_a_thread_is_listed_searched_and_deleted_as_a_session(repo):
     say(graph, "walrus")
     assert [(summary.id, summary.message_count) for summary in repo.list()] == [("t", 2)]
     assert shown(repo) == ["walrus", "png"]
+    assert repo.list(order="message")[0].preview == "walrus"
     assert [hit.session_id for hit in repo.search("walrus")] == ["t"]
     repo.delete("t")
     assert texts(graph) == [] and repo.list() == []
