@@ -28,6 +28,8 @@ class Row(NamedTuple):
 
 
 def amount(value, unit):
+    if unit == "":
+        return f"{value:.2f}"
     if unit == "B":
         return f"{value / 1e6:.2f} MB"
     return f"{value * 1e6:.1f} us" if value < 1e-3 else f"{value * 1e3:.2f} ms"

@@ -67,18 +67,12 @@ def advance(run):
     run.finalize(session)
 
 
-def work(path, name):
-    with tlstore.open(path) as repo:
-        while run := repo.acquire_next(name, ttl=1, wait=30):
-            try:
-                with run:
-                    advance(run)
-            except tlstore.Fenced:
-                pass  # This worker stalled for longer than the ttl, and another has carried on.
+def work(path):
+    tlstore.Worker(path, advance, ttl=1).run()
 
 
-def start_worker(path, name):
-    worker = multiprocessing.get_context("spawn").Process(target=work, args=(path, name), daemon=True)
+def start_worker(path):
+    worker = multiprocessing.get_context("spawn").Process(target=work, args=(path,), daemon=True)
     worker.start()
     return worker
 
@@ -91,14 +85,14 @@ def answers(repo):
 def main(path):
     requests = [(person, f"Request {number} of {person}") for number in range(REQUESTS_EACH) for person in PEOPLE]
     with tlstore.open(path, require_lease=True) as repo:
-        workers = [start_worker(path, f"worker-{slot}") for slot in range(4)]
+        workers = [start_worker(path) for _ in range(4)]
         for person, text in requests:
             repo.load_or_create(person)
             repo.inbox.deliver(person, {"role": "user", "content": text}, message_id=text)
             time.sleep(random.uniform(0, 0.3))
             slot = random.randrange(4)
             workers[slot].kill()
-            workers[slot] = start_worker(path, f"worker-{slot}")
+            workers[slot] = start_worker(path)
         while len(answers(repo)) < len(requests):
             time.sleep(0.05)
         print(*answers(repo), sep="\n")

@@ -7,6 +7,7 @@ from tlstore.control.inbox import Inbox
 from tlstore.control.loops import Loops
 from tlstore.control.permissions import Permissions
 from tlstore.control.questions import Questions
+from tlstore.control.queue import Queue
 from tlstore.control.records import Records
 from tlstore.control.startup import BootstrapProof
 from tlstore.control.state import SharedState
@@ -17,6 +18,7 @@ from tlstore.errors import (
     Conflict,
     Error,
     Fenced,
+    InboxFull,
     InvalidInput,
     NotFound,
     OutcomeUnknown,
@@ -46,6 +48,7 @@ from tlstore.results import (
     LoopOutcome,
     PendingInput,
     Problem,
+    QueueEntry,
     Receipt,
     SaveResult,
     Scrubbed,
@@ -57,6 +60,7 @@ from tlstore.results import (
     TurnOutcome,
 )
 from tlstore.transcript.streams import Stream
+from tlstore.worker import Worker
 
 __version__ = "0.1.0"
 
@@ -75,6 +79,7 @@ __all__ = [
     "Execution",
     "Fenced",
     "Inbox",
+    "InboxFull",
     "InvalidInput",
     "Loop",
     "LoopCommand",
@@ -92,6 +97,8 @@ __all__ = [
     "Problem",
     "Question",
     "Questions",
+    "Queue",
+    "QueueEntry",
     "Receipt",
     "Records",
     "RuntimeSessionPersistence",
@@ -117,6 +124,7 @@ __all__ = [
     "TurnOutcome",
     "Unsupported",
     "Usage",
+    "Worker",
     "open",
     "restore",
 ]

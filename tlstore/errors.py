@@ -12,6 +12,10 @@ class InvalidInput(Error, ValueError):
     needed: int | None = None
 
 
+class InboxFull(InvalidInput):
+    """The session has as many unread items as it can hold. Nothing was written."""
+
+
 class NotFound(Error, LookupError):
     """The session, message, question or file does not exist."""
 
@@ -29,7 +33,11 @@ class SessionDeleted(Conflict):
 
 
 class SessionBusy(Conflict):
-    """Another run holds the session's lease, or the store requires a lease."""
+    """Another run holds the session's lease, or the store requires a lease. `run_id` is the holder's, if any."""
+
+    def __init__(self, *args: object, run_id: str | None = None) -> None:
+        super().__init__(*args)
+        self.run_id = run_id
 
 
 class Fenced(Conflict):

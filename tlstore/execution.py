@@ -9,12 +9,15 @@ from typing import Self, TypeVar
 from tlstore._fastmerge import copy_tree
 from tlstore.control import startup
 from tlstore.control.startup import BootstrapProof
-from tlstore.errors import Conflict, Error
+from tlstore.errors import Conflict, Error, InvalidInput
 from tlstore.model.control import ChildWait, wait_in
+from tlstore.model.limits import check_seconds
 from tlstore.model.session import Session
 from tlstore.operations import Operations
 from tlstore.results import Receipt, SaveResult
+from tlstore.scheduling import leases
 from tlstore.scheduling.leases import Lease
+from tlstore.scheduling.queue import Ending, Outcome
 from tlstore.transaction.access import Access
 
 T = TypeVar("T")
@@ -24,11 +27,12 @@ class Execution(Operations):
     """The session operations under a lease. Each one, loads included, raises `Fenced` once the lease is lost.
 
     `id` is the session's. `attempt` counts the runs that took work since one ended cleanly, and this one. The
-    lease renews itself until the `with` block ends. If the block raises after taking work, the session stays ready.
+    lease renews itself until the `with` block ends. If the block raises after taking work, the work is retried with
+    backoff. Cancellation and Ctrl-C hand it back.
     """
 
     def __init__(self, access: Access, lease: Lease) -> None:
-        super().__init__(Access(access.database, access.policy, lease))
+        super().__init__(self._access_under(access, lease))
         start = lease.fence.start
         self.id: str = start.id
         self.run_id: str = start.run_id or ""
@@ -36,6 +40,9 @@ class Execution(Operations):
         self.attempt: int = start.attempt
         self._lease = lease
         self._receipt: Receipt | None = None
+
+    def _access_under(self, access: Access, lease: Lease) -> Access:
+        return Access(access.database, access.policy, lease)
 
     @property
     def inherited_child_wait(self) -> ChildWait | None:
@@ -79,17 +86,31 @@ class Execution(Operations):
         """
         return startup.confirm_bootstrap(self._access, self._lease, proof, publish)
 
-    def release(self, *, failed: bool = False) -> None:
-        """Give the lease up. It does nothing if the lease is already lost, or in a forked child."""
+    def release(self, *, failed: bool = False, retry_after: float | None = None) -> None:
+        """Give the lease up. It does nothing if the lease is already lost, or in a forked child.
+
+        `failed` counts as raising does. `retry_after` hands the work back for that many seconds, and is no attempt.
+        """
+        if retry_after is None:
+            self._end(Ending(Outcome.FAILED) if failed else leases.DONE)
+        elif failed:
+            raise InvalidInput(f"session {self.id!r}: a run fails or is handed back; pass failed or retry_after")
+        else:
+            self._end(Ending(Outcome.HANDED_BACK, retry_after=check_seconds(retry_after, "retry_after")))
+
+    def _end(self, ending: Ending) -> None:
         if self._lease.fence.is_ours():
-            self._lease.release(failed)
+            self._lease.release(ending)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         try:
-            self.release(failed=error is not None)
+            if isinstance(error, Exception | SystemExit):
+                self._end(leases.failure(error))
+            else:
+                self._end(leases.DONE if error is None else leases.INTERRUPTED)
         except Error:
             # The block's own error is the one to report. The lease will expire.
             if error is None:

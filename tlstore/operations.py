@@ -13,6 +13,7 @@ from tlstore.control.inbox import Inbox
 from tlstore.control.loops import Loops
 from tlstore.control.permissions import Permissions
 from tlstore.control.questions import Questions
+from tlstore.control.queue import Queue
 from tlstore.control.records import Records
 from tlstore.control.state import SharedState
 from tlstore.control.tasks import Tasks
@@ -26,7 +27,7 @@ from tlstore.results import Change, Deletion, SaveResult, SearchHit, SessionSumm
 from tlstore.scheduling import leases
 from tlstore.transaction.access import Access, Handle
 from tlstore.transcript import branches, forking, listing, rewrites, saving, snapshots
-from tlstore.transcript.listing import Feed
+from tlstore.transcript.feed import Feed
 
 
 class Operations(Handle):
@@ -44,6 +45,7 @@ class Operations(Handle):
         self.loops = Loops(access)
         self.permissions = Permissions(access)
         self.questions = Questions(access)
+        self.queue = Queue(access)
         self.records = Records(access)
         self.state = SharedState(access)
         self.tasks = Tasks(access)

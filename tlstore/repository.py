@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import os
-import time
+from collections.abc import Iterable
 from datetime import timedelta
+from functools import partial
 from typing import Literal, Self
 
 from tlstore.errors import InvalidInput, SessionBusy
 from tlstore.execution import Execution
 from tlstore.maintenance import leftovers
-from tlstore.model.limits import check_count, check_seconds
+from tlstore.model.header import DEFAULT_QUEUE
+from tlstore.model.limits import check_count, check_id, check_seconds
 from tlstore.model.policy import PersistencePolicy, tighten
 from tlstore.model.where import Where
 from tlstore.operations import Operations
 from tlstore.results import Deletion, Problem, Progress, Scrubbed, Stats
-from tlstore.scheduling import leases
+from tlstore.scheduling import leases, polling
 from tlstore.storage.engine.connection import Options, Tx
 from tlstore.storage.engine.database import Database
 from tlstore.storage.engine.opening import resolve
@@ -48,26 +50,25 @@ class SessionRepository(Operations):
         Others may take the session `ttl` seconds after this process stops renewing. `force` fences a live holder.
         Raises `NotFound`, or `SessionBusy` naming the holder.
         """
-        for pause in leases.pauses(wait):
-            if pause:
-                time.sleep(pause)
-            taken = leases.try_acquire(self._access.database, id, run_id, ttl, force)
-            if not isinstance(taken, SessionBusy):
-                return Execution(self._access, taken)
-            refusal = taken
-        raise refusal
+        database, refusals = self._access.database, list[SessionBusy]()
+        attempt = partial(leases.try_acquire, database, check_id(id), leases.check_terms(run_id, ttl), force, refusals)
+        if (lease := polling.wait_for(database, leases.Free(id), attempt, check_seconds(wait, "wait"))) is None:
+            raise refusals[0]
+        return Execution(self._access, lease)
 
-    def acquire_next(self, run_id: str, *, ttl: float = 15.0, wait: float = 0.0) -> Execution | None:
-        """Take the lease of the session that has been ready longest, or return None after `wait` seconds.
+    def acquire_next(
+        self, run_id: str, *, queues: Iterable[str] = (DEFAULT_QUEUE,), ttl: float = 15.0, wait: float = 0.0
+    ) -> Execution | None:
+        """Take the lease of the first ready session in `queues`, or return None after `wait` seconds.
 
-        Ready means waking input, an unclaimed answer, a satisfied or overdue wait, or a lease that expired.
+        The highest priority goes first, and then the earliest arrival. Ready means waking input, an unclaimed
+        answer, a satisfied or overdue wait, a timer, or a lease that expired; and neither backing off nor parked.
         """
-        for pause in leases.pauses(wait):
-            if pause:
-                time.sleep(pause)
-            if (lease := leases.try_acquire_next(self._access.database, run_id, ttl)) is not None:
-                return Execution(self._access, lease)
-        return None
+        database, terms = self._access.database, leases.check_terms(run_id, ttl)
+        terms = terms._replace(queues=leases.check_queues(queues))
+        attempt = partial(leases.try_acquire_next, database, terms)
+        lease = polling.wait_for(database, leases.Ready(terms.queues), attempt, check_seconds(wait, "wait"))
+        return None if lease is None else Execution(self._access, lease)
 
     def prune(
         self,
@@ -83,7 +84,8 @@ class SessionRepository(Operations):
 
         A family counts by its newest member: its `updated_at` must be `older_than` seconds ago, and not among
         the `keep_last` newest whose root's id has the `prefix`. One with a pinned member is neither deleted nor
-        counted, and one with a leased member is `skipped`. Raises `InvalidInput` without a criterion.
+        counted, and one with a lease, a timer or delayed input is `skipped`. Raises
+        `InvalidInput` without a criterion.
         """
         from tlstore.maintenance.prune import prune
 
@@ -142,14 +144,14 @@ class SessionRepository(Operations):
     def close(self) -> None:
         """Wait for a write in progress, and close the file. Later calls raise `InvalidInput`.
 
-        Text that was removed from the store leaves the search index and the WAL first.
+        First, open runs hand their work back, and removed text leaves the search index and the WAL.
         """
         database = self._access.database
         try:
+            leases.hand_back_all(database)
             leftovers.remove_before_close(database)
         finally:
             database.close()
-        leases.stop_renewing(database)
 
     def __enter__(self) -> Self:
         return self

@@ -108,6 +108,24 @@ class PendingInput(NamedTuple):
     receipt: Receipt
     message: Message
     wake: bool
+    at: float | None = None  # the time before which it is not admitted
+
+
+QueueState = Literal["running", "ready", "waiting", "parked"]
+
+
+class QueueEntry(NamedTuple):
+    """A session that is not idle. `error` is the reason that it is parked, or else how its last run failed."""
+
+    id: str
+    queue: str
+    priority: int
+    state: QueueState
+    since: float
+    due_at: float | None  # when a waiting session becomes ready
+    attempt: int  # the runs since one ended cleanly, a running one included
+    run_id: str | None
+    error: str | None
 
 
 class LoopCommand(NamedTuple):

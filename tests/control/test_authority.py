@@ -104,6 +104,9 @@ ANYONE = {
     "load_or_create": lambda who: who.load_or_create("new", parent_id="a"),
     "abort_turn": lambda who: who.durable("a").abort_turn("t"),
     "inbox.deliver": lambda who: who.inbox.deliver("a", user("More")),
+    "queue.assign": lambda who: who.queue.assign("a", priority=1),
+    "queue.wake": lambda who: who.queue.wake("a"),
+    "queue.park": lambda who: who.queue.park("a", "a reason"),
     "inbox.cancel": lambda who: who.inbox.cancel("a", "m"),
     "questions.answer": lambda who: who.questions.answer("a", "pending", "yes"),
     "questions.cancel": lambda who: who.questions.cancel("a", "pending"),
@@ -190,7 +193,7 @@ def test_the_manuals_table_has_each_call_in_its_row():
 
 
 def test_every_call_of_the_control_plane_is_a_read_or_has_a_rule(store):
-    reads = {"pending", "outcomes", "outcome", "epoch", "records", "totals", "get", "items", "scan"}
+    reads = {"pending", "outcomes", "outcome", "epoch", "records", "totals", "get", "items", "scan", "list"}
     names = {
         f"{group}.{name}"
         for group, handle in vars(store).items()

@@ -1,4 +1,4 @@
-"""The snapshot machine with leases, an inbox, waits and questions on its main session.
+"""The snapshot machine with leases, an inbox, waits, questions and the queue on its main session.
 
 While a run holds the session, every inherited rule goes through that run. Set TLSTORE_EXAMPLES for a longer test.
 """
@@ -22,6 +22,7 @@ from tlstore.scheduling import clock
 
 CHILDREN = ("child 1", "child 2")
 POLICIES = ("all", "any", "first_error")
+ENDINGS = ("done", "done", "failed", "failed", "handed back", "cancelled")
 children = st.sampled_from(CHILDREN)
 flags = st.booleans()
 
@@ -47,6 +48,7 @@ class Control:
 
     receipts: dict = field(default_factory=dict)
     unread: list = field(default_factory=list)  # of [body, wakes]
+    delayed: list = field(default_factory=list)  # the bodies of unread input that is not due yet
     questions: dict = field(default_factory=dict)
     wait: Hold | None = None
     outcomes: dict = field(default_factory=lambda: dict.fromkeys(CHILDREN))
@@ -55,6 +57,9 @@ class Control:
     deferred: bool = False  # the last run ended with a hold outstanding, so what it saw need not wake another
     attempt: int = 0
     epoch: int = 0
+    parked: bool = False
+    backing_off: bool = False
+    timer: bool = False
 
     def holds(self):
         return [*self.questions.values(), *filter(None, [self.wait])]
@@ -65,8 +70,18 @@ class Control:
             wait.policy
         ]
 
+    def due(self):
+        return [item for item in self.unread if item[0] not in self.delayed]
+
+    def is_held_back(self):
+        return self.parked or self.backing_off
+
+    def awaits_a_time(self):
+        deadline = any(hold.state == "pending" and hold.has_deadline for hold in self.holds())
+        return deadline or self.timer or any(wakes for body, wakes in self.unread if body in self.delayed)
+
     def has_work(self):
-        return any(wakes for _, wakes in self.unread) or any(hold.state == "answered" for hold in self.holds())
+        return any(wakes for _, wakes in self.due()) or any(hold.state == "answered" for hold in self.holds())
 
     def is_overdue(self):
         return any(hold.state == "pending" and hold.overdue for hold in self.holds())
@@ -83,8 +98,8 @@ class ControlMachine(SnapshotMachine):
     def __init__(self):
         super().__init__()
         self.outside, self.run, self.ended, self.skipped = self.repos, None, [], 0
-        real_time = time.time
-        self.stack.enter_context(mock.patch("time.time", lambda: real_time() + self.skipped))
+        start = time.time()
+        self.stack.enter_context(mock.patch("time.time", lambda: start + self.skipped))
         self.stack.enter_context(mock.patch.object(clock, "awake", lambda: self.skipped))
         self.new_lifetime()
 
@@ -107,6 +122,7 @@ class ControlMachine(SnapshotMachine):
         self.serving, self.found = serving, (control.owed_a_run or self.run is not None, control.may_be_woken)
         self.was_deferred = control.deferred
         self.was_ready = self.run is not None or control.must_be_ready()
+        control.backing_off &= not (self.run and self.expired)
         self.maybe_ready = control.may_be_ready()
         self.drop_run()
         assert (run.id, run.attempt) == ("main", control.attempt + 1)
@@ -147,19 +163,30 @@ class ControlMachine(SnapshotMachine):
             self.begin(run, serving=True)
 
     @precondition(lambda self: self.run)
-    @rule(failed=flags)
-    def release(self, failed):
+    @rule(ending=st.sampled_from(ENDINGS))
+    def release(self, ending):
         control = self.control
-        self.run.release(failed=failed)
+        if ending == "cancelled":
+            self.run.__exit__(KeyboardInterrupt, KeyboardInterrupt(), None)
+        else:
+            self.run.release(failed=ending == "failed", retry_after=100 if ending == "handed back" else None)
         self.drop_run()
-        if not self.serving:
+        uncounted = max(control.attempt - 1, 0)
+        if ending == "handed back":
+            control.attempt, control.owed_a_run, control.backing_off = uncounted, True, True
+        elif not self.serving:
             control.owed_a_run |= self.found[0]
             control.may_be_woken |= self.found[1]
-            control.attempt, control.deferred = control.attempt - 1, self.was_deferred or not self.was_ready
-        elif failed:
-            control.owed_a_run |= self.was_ready
+            control.attempt, control.deferred = uncounted, self.was_deferred or not self.was_ready
+        elif ending != "done":
+            # Work that a hold had deferred may or may not count as work that the run was given.
+            had_work = self.was_ready or (self.maybe_ready and self.is_retried())
+            control.owed_a_run |= had_work
             control.may_be_woken |= self.maybe_ready
+            control.backing_off = had_work and ending == "failed" and control.attempt > 1 and not control.parked
+            control.attempt = control.attempt if ending == "failed" else uncounted
         else:
+            control.backing_off = False
             spent = [hold for hold in control.holds() if hold in self.lapsed or hold.state == "claimed"]
             control.questions = {id: hold for id, hold in control.questions.items() if hold not in spent}
             control.wait = None if control.wait in spent else control.wait
@@ -169,6 +196,10 @@ class ControlMachine(SnapshotMachine):
     def time_passes(self, worker_dies):
         self.skipped += 20_000
         self.expired = True
+        control = self.control
+        control.owed_a_run |= control.timer
+        control.deferred &= not any(wakes for body, wakes in control.unread if body in control.delayed)
+        control.timer, control.backing_off, control.delayed = False, False, []
         for hold in self.control.holds():
             hold.overdue = hold.has_deadline
         if worker_dies and self.run is not None:
@@ -189,7 +220,30 @@ class ControlMachine(SnapshotMachine):
         self.drop_run()
         self.control.owed_a_run = True
 
+    # The queue
+
+    @rule(side=sides)
+    def park(self, side):
+        self.outside[side].queue.park("main", "a reason")
+        self.control.parked = True
+
+    @rule(side=sides, later=flags)
+    def wake(self, side, later):
+        control = self.control
+        self.outside[side].queue.wake("main", at=time.time() + 10_000 if later else None)
+        if not later:
+            control.parked, control.backing_off, control.attempt, control.owed_a_run = False, False, 0, True
+        control.timer |= later
+
     # The inbox
+
+    @rule(side=sides, wake=flags)
+    def deliver_for_later(self, side, wake):
+        body = self.body()
+        terms = {"message_id": f"input {body['n']}", "wake": wake, "at": time.time() + 10_000}
+        self.control.receipts[self.outside[side].inbox.deliver("main", body, **terms)] = body
+        self.control.unread.append([body, wake])
+        self.control.delayed.append(body)
 
     @rule(side=sides, wake=flags)
     def deliver(self, side, wake):
@@ -197,8 +251,8 @@ class ControlMachine(SnapshotMachine):
         receipt = self.outside[side].inbox.deliver("main", body, message_id=f"input {body['n']}", wake=wake)
         self.control.receipts[receipt] = body
         self.control.unread.append([body, wake])
-        if wake and self.run is None:
-            assert self.is_ready()
+        if wake:
+            self.check_woken()
 
     @precondition(lambda self: self.control.receipts)
     @rule(side=sides, place=places, cancel=flags)
@@ -226,12 +280,13 @@ class ControlMachine(SnapshotMachine):
             return
         admitted = self.repos[side].inbox.admit(held.session)
         self.serving = True
-        assert [message.to_dict() for message in admitted] == [body for body, _ in control.unread]
+        assert [message.to_dict() for message in admitted] == [body for body, _ in control.due()]
         forgotten = stored.save(held.base, ours, True).forgotten
-        for body, _ in control.unread:
+        for body, _ in control.due():
             stored.add(body)
             self.note_work_taken()
-        control.unread, held.base = [], stored.base(forgotten)
+        control.unread = [item for item in control.unread if item[0] in control.delayed]
+        held.base = stored.base(forgotten)
         self.check_snapshot(held)
 
     # Questions
@@ -265,7 +320,7 @@ class ControlMachine(SnapshotMachine):
         else:
             assert self.outside[side].questions.answer("main", id, "yes")
             hold.state = "answered"
-            assert self.run is not None or self.is_ready()
+            self.check_woken()
 
     # Children
 
@@ -299,7 +354,7 @@ class ControlMachine(SnapshotMachine):
         if ends:
             control.wait = None
             control.owed_a_run |= not reports
-            assert self.run is not None or self.is_ready()
+            self.check_woken()
 
     @rule(side=sides, child=children)
     def reopen(self, side, child):
@@ -326,9 +381,11 @@ class ControlMachine(SnapshotMachine):
                 (self.finish, side, child, choose(["completed", "error"]), flag()),
                 (self.reopen, side, child),
                 (self.time_passes, flag()),
+                choose([(self.park, side), (self.wake, side, False), (self.wake, side, True)]),
+                (self.deliver_for_later, side, flag()),
             ]
             if self.run is not None:
-                steps += [(self.release, flag())] * 3
+                steps += [(self.release, choose(ENDINGS))] * 3
             if self.control.questions:
                 steps += [(self.use_question, side, 0, action) for action in ("answer", "claim", "cancel")]
             else:
@@ -336,6 +393,8 @@ class ControlMachine(SnapshotMachine):
             step, *arguments = choose(steps)
             step(*arguments)
             self.the_control_plane_matches_the_oracle()
+            self.delivered_work_is_never_nowhere()
+        assert self.outside[0].check() == []
 
     # Inherited rules that reach the control plane
 
@@ -351,7 +410,7 @@ class ControlMachine(SnapshotMachine):
     @rule(side=sides, id=st.sampled_from(("other", "other", "main")))
     def recreate(self, side, id):
         if id == "main" and self.run is not None:
-            self.release(failed=False)
+            self.release("done")
         super().recreate(side, id)
         if id == "main":
             self.new_lifetime()
@@ -365,9 +424,35 @@ class ControlMachine(SnapshotMachine):
             raise Abandon
         return run is not None
 
+    def is_retried(self):
+        entries = self.outside[0].queue.list(state="waiting")
+        return any(entry.due_at < time.time() + 1000 for entry in entries)
+
+    def check_woken(self):
+        assert self.run is not None or self.control.is_held_back() or self.is_ready()
+
+    @invariant()
+    def delivered_work_is_never_nowhere(self):
+        control, repo = self.control, self.outside[1]
+        state = {entry.id: entry.state for entry in repo.queue.list()}.get("main")
+        if self.run is not None and not self.expired:
+            assert state == "running"
+        elif control.parked:
+            assert state == "parked"
+        elif self.is_ready():
+            assert state == "ready"
+        elif control.backing_off or control.awaits_a_time():
+            assert state == "waiting"
+        else:
+            held = any(hold.state == "pending" for hold in control.holds())
+            assert state is None
+            assert not control.owed_a_run and (held or not control.has_work())
+
     def check_readiness(self, ready):
         if self.run is not None:
-            assert ready == self.expired
+            assert ready == (self.expired and not self.control.parked)
+        elif self.control.is_held_back():
+            assert not ready
         else:
             assert self.control.must_be_ready() <= ready <= self.control.may_be_ready()
 

@@ -149,3 +149,13 @@ def test_a_lease_of_format_1_has_expired_after_the_upgrade(path):
         assert repo.check() == []
         runs = [repo.acquire_next("worker") for _ in range(2)]
         assert ("fork", 2) in [(run.id, run.attempt) for run in runs]
+
+
+def test_an_upgrade_is_logged_and_keeps_each_sessions_place_in_the_queue(path, caplog):
+    copy_of(1, path)
+    with contextlib.closing(sqlite3.connect(path)) as connection, connection:
+        connection.execute("UPDATE sessions SET woken_at = 5, ready_at = 5, due_at = 1e12 WHERE id = 'fork'")
+    with caplog.at_level("INFO", "tlstore"), tlstore.open(path) as repo:
+        assert [entry[:4] for entry in repo.queue.list()] == [(id, "default", 0, "ready") for id in ("fork", "chat")]
+        assert repo.check() == []
+    assert "from format 1 to 2" in caplog.text

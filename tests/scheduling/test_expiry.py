@@ -23,6 +23,8 @@ def assert_leased(repo, id="s"):
     """Every call that asks whether a session is leased says so."""
     stats = repo.stats()
     assert (stats.leased_sessions, stats.ready_sessions) == (1, 0)
+    assert [each.id for each in repo.list() if each.run_id] == [id]
+    assert [(each.id, each.state) for each in repo.queue.list()] == [(id, "running")]
     assert repo.acquire_next("peer") is None
     assert id in repo.prune(keep_last=0, dry_run=True).skipped
     for call in (
@@ -37,6 +39,8 @@ def assert_leased(repo, id="s"):
 def assert_free(repo, id="s"):
     stats = repo.stats()
     assert (stats.leased_sessions, stats.ready_sessions) == (0, 1)
+    assert [each.id for each in repo.list() if each.run_id] == []
+    assert [(each.id, each.state) for each in repo.queue.list()] == [(id, "ready")]
     assert id in repo.prune(keep_last=0, dry_run=True).ids
     assert repo.check() == []
     assert woken(repo) == id

@@ -9,6 +9,7 @@ import pytest
 import tlstore
 from tests.control.probes import hear, program, race, woken
 from tests.messages import call, contents, result, user
+from tests.sql import traced
 
 
 def admit(run):
@@ -37,13 +38,11 @@ def test_a_waiting_worker_wakes_for_a_delivery_from_another_process(store, path,
     assert hear(worker) == "a"
 
 
-def test_an_idle_worker_sleeps_between_looks_and_never_takes_the_write_lock(store, path, monkeypatch):
-    naps, sleep = [], time.sleep
-    monkeypatch.setattr(time, "sleep", lambda seconds: (naps.append(seconds), sleep(seconds)))
-    with tlstore.open(path, timeout=0) as worker, store.transaction():
+def test_an_idle_worker_sleeps_between_looks_and_never_takes_the_write_lock(store, path):
+    with tlstore.open(path, timeout=0) as worker, store.transaction(), traced() as trace:
         assert worker.acquire_next("worker", wait=0.3) is None
-    assert 1 <= len(naps) <= 30
-    assert max(naps) <= 0.02
+    assert 2 <= trace.statements.count("BEGIN") <= 30
+    assert "BEGIN IMMEDIATE" not in trace.statements
 
 
 def test_a_cancelled_async_worker_leaves_the_session_for_another(store, path):

@@ -2,7 +2,7 @@
 
 from tlstore import port
 from tlstore.aio.wrapper import AsyncWrapper, awaited
-from tlstore.control import children, inbox, loops, permissions, questions, records, state, tasks, usage
+from tlstore.control import children, inbox, loops, permissions, questions, queue, records, state, tasks, usage
 
 
 class Tasks(AsyncWrapper[tasks.Tasks]):
@@ -36,6 +36,13 @@ class Inbox(AsyncWrapper[inbox.Inbox]):
     pending = awaited(inbox.Inbox.pending, "read")
     cancel = awaited(inbox.Inbox.cancel)
     admit = awaited(inbox.Inbox.admit, "encode_then_write")
+
+
+class Queue(AsyncWrapper[queue.Queue]):
+    assign = awaited(queue.Queue.assign)
+    wake = awaited(queue.Queue.wake)
+    park = awaited(queue.Queue.park)
+    list = awaited(queue.Queue.list, "read")
 
 
 class Loops(AsyncWrapper[loops.Loops]):

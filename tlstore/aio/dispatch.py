@@ -1,6 +1,7 @@
 """The threads behind the async interface, and group commit."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import contextvars
 import os
@@ -9,7 +10,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from tlstore.errors import Conflict, Error, NotFound, Timeout
 from tlstore.storage.engine.database import Database
@@ -39,19 +40,18 @@ class _ReturnableFuture(asyncio.Future[Any]):
             discard(result)
 
 
+_Future = asyncio.Future[Any] | concurrent.futures.Future[Any]
+
+
 class _Job:
     __slots__ = ("call", "context", "deadline", "error", "future", "loop", "needs_encoding", "result")
 
-    def __init__(self, call: Callable[[], Any], timeout: float, discard: Callable[[Any], object] | None = None) -> None:
+    def __init__(self, call: Callable[[], Any], timeout: float, future: _Future | None = None) -> None:
         self.call, self.needs_encoding = call, False
         self.context = contextvars.copy_context()
         self.deadline = time.monotonic() + timeout
-        self.loop = asyncio.get_running_loop()
-        if discard is None:
-            self.future: asyncio.Future[Any] = self.loop.create_future()
-        else:
-            self.future = _ReturnableFuture(loop=self.loop)
-            self.future.discard = discard
+        self.future = asyncio.get_running_loop().create_future() if future is None else future
+        self.loop = self.future.get_loop() if isinstance(self.future, asyncio.Future) else None
         self.result: Any = None
         self.error: BaseException | None = None
 
@@ -87,8 +87,12 @@ def _resolve(jobs: list[_Job]) -> None:
 def _report(jobs: list[_Job]) -> None:
     """Wake each event loop once for all of its jobs."""
     for loop in {job.loop for job in jobs}:
-        with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
-            loop.call_soon_threadsafe(_resolve, [job for job in jobs if job.loop is loop])
+        own = [job for job in jobs if job.loop is loop]
+        if loop is None:
+            _resolve(own)
+        else:
+            with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+                loop.call_soon_threadsafe(_resolve, own)
 
 
 class _Workers:
@@ -108,7 +112,7 @@ class _Workers:
                 self._threads += 1
             self._unfinished += 1
             self.jobs.put(job)
-        return job.future
+        return cast("asyncio.Future[Any]", job.future)
 
     def finish(self, jobs: list[_Job]) -> None:
         with self._lock:
@@ -157,7 +161,17 @@ class Dispatcher:
 
     def write(self, call: Callable[[], T], discard: Callable[[T], object] | None = None) -> "asyncio.Future[T]":
         """For a call that is one transaction. `discard` gets a result whose caller was cancelled."""
-        return self._writes.submit(_Job(call, self._timeout, discard))
+        future = None
+        if discard is not None:
+            future = _ReturnableFuture(loop=asyncio.get_running_loop())
+            future.discard = discard
+        return self._writes.submit(_Job(call, self._timeout, future))
+
+    def write_blocking(self, call: Callable[[], T]) -> T:
+        """`write` for a thread that has no event loop, and waits for the result."""
+        future: concurrent.futures.Future[T] = concurrent.futures.Future()
+        self._writes.submit(_Job(call, self._timeout, future))
+        return future.result()
 
     def encode_then_write(self, encode: Callable[[], Callable[[], T]]) -> "asyncio.Future[T]":
         """`write` for the call that `encode` returns. A group runs each `encode` before it takes the lock."""

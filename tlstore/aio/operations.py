@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from tlstore import durable
 from tlstore.aio import control
 from tlstore.aio.dispatch import Dispatcher
+from tlstore.aio.waiting import wait_for
 from tlstore.aio.wrapper import AsyncWrapper, awaited
 from tlstore.errors import InvalidInput, NotFound
 from tlstore.model import copies
@@ -17,11 +18,10 @@ from tlstore.model.message import Body
 from tlstore.model.session import Session
 from tlstore.operations import Operations as _Sync
 from tlstore.results import Change
-from tlstore.scheduling.leases import POLL_SECONDS
 from tlstore.storage.tables import sessions
 from tlstore.transaction.access import run_callback
 from tlstore.transcript import streams
-from tlstore.transcript.listing import Feed
+from tlstore.transcript.feed import Feed
 from tlstore.transcript.reading import try_read_messages_nowait
 
 if TYPE_CHECKING:
@@ -127,6 +127,7 @@ class Operations(AsyncWrapper[S]):
         self.questions = control.Questions(sync.questions)
         self.children = control.Children(sync.children)
         self.inbox = control.Inbox(sync.inbox)
+        self.queue = control.Queue(sync.queue)
         self.loops = control.Loops(sync.loops)
         self.usage = control.Usage(sync.usage)
         self.state = control.SharedState(sync.state)
@@ -182,11 +183,10 @@ class Operations(AsyncWrapper[S]):
         return self._follow(Feed(access, after, id, timeout))
 
     async def _follow(self, feed: Feed) -> AsyncIterator[Change]:
-        while (changes := await self._dispatcher.read(feed.poll)) is not None:
+        database, attempt = self._sync._access.database, partial(self._dispatcher.read, feed.next_page)
+        while changes := await wait_for(database, feed.topic(), attempt, feed.timeout):
             for change in changes:
                 yield change
-            if not changes:
-                await asyncio.sleep(POLL_SECONDS)
 
     load = awaited(_Sync.load, "read")
     load_control_plane = awaited(_Sync.load_control_plane, "read")

@@ -3,22 +3,24 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Iterable
 from functools import partial, wraps
 from types import TracebackType
 from typing import Any, Generic, ParamSpec, Self, TypeVar
 
 from tlstore import execution, repository
+from tlstore.aio import waiting
 from tlstore.aio.operations import Operations
 from tlstore.aio.wrapper import awaited
-from tlstore.errors import Conflict, Error, SessionBusy
+from tlstore.errors import Conflict, Error
 from tlstore.model.control import ChildWait
+from tlstore.model.header import DEFAULT_QUEUE
+from tlstore.model.limits import check_id, check_seconds
 from tlstore.results import Receipt
 from tlstore.scheduling import leases
-from tlstore.scheduling.leases import Lease
 
 P = ParamSpec("P")
-C = TypeVar("C", "Execution", "SessionRepository")
+C = TypeVar("C", bound="Execution | SessionRepository | None")
 _Run = execution.Execution
 _Repository = repository.SessionRepository
 
@@ -46,7 +48,8 @@ class _Entered(Generic[C], Coroutine[Any, Any, C]):
         return self._opened
 
     async def __aexit__(self, *outcome: Any) -> None:
-        await self._opened.__aexit__(*outcome)
+        if self._opened is not None:
+            await self._opened.__aexit__(*outcome)
 
 
 class Execution(Operations[_Run]):
@@ -113,28 +116,27 @@ class SessionRepository(Operations[_Repository]):
         """Take a session's lease: `async with repo.acquire(...) as run`. Raises `NotFound` or `SessionBusy`."""
 
         async def take() -> Execution:
-            attempt = partial(leases.try_acquire, self._sync._access.database, id, run_id, ttl, force)
-            for pause in leases.pauses(wait):
-                await asyncio.sleep(pause)
-                taken = await self._dispatcher.write(attempt, self._give_back)
-                if not isinstance(taken, SessionBusy):
-                    return Execution(_Run(self._sync._access, taken))
-                refusal = taken
-            raise refusal
+            access, terms = self._sync._access, leases.check_terms(run_id, ttl)
+            lease = await waiting.acquire(access.database, check_id(id), terms, force, check_seconds(wait, "wait"))
+            return Execution(_Run(access, lease))
 
         return _Entered(take())
 
-    async def acquire_next(self, run_id: str, *, ttl: float = 15.0, wait: float = 0.0) -> Execution | None:
-        """Take the lease of the session that has been ready longest, or return None after `wait` seconds."""
-        access = self._sync._access
-        leases.check_terms(run_id, ttl)
-        for pause in leases.pauses(wait):
-            await asyncio.sleep(pause)
-            if await self._dispatcher.read(partial(leases.any_ready, access.database)):
-                attempt = partial(leases.try_acquire_next, access.database, run_id, ttl)
-                if (lease := await self._dispatcher.write(attempt, self._give_back)) is not None:
-                    return Execution(_Run(access, lease))
-        return None
+    def acquire_next(
+        self, run_id: str, *, queues: Iterable[str] = (DEFAULT_QUEUE,), ttl: float = 15.0, wait: float = 0.0
+    ) -> _Entered[Execution | None]:
+        """Take the lease of the first ready session in `queues`, or give None after `wait` seconds.
+
+        Await it, or use it as `async with repo.acquire_next(...) as run`.
+        """
+
+        async def take() -> Execution | None:
+            access, terms = self._sync._access, leases.check_terms(run_id, ttl)
+            terms = terms._replace(queues=leases.check_queues(queues))
+            lease = await waiting.acquire_next(access.database, terms, check_seconds(wait, "wait"))
+            return None if lease is None else Execution(_Run(access, lease))
+
+        return _Entered(take())
 
     prune = awaited(_Repository.prune, "long")
     erase = awaited(_Repository.erase, "long")
@@ -143,14 +145,8 @@ class SessionRepository(Operations[_Repository]):
     check = awaited(_Repository.check, "long")
     stats = awaited(_Repository.stats, "read")
 
-    def _give_back(self, taken: Lease | SessionBusy | None) -> None:
-        """Release a lease that was taken for a caller who has been cancelled."""
-        if isinstance(taken, Lease):
-            release = self._dispatcher.write(partial(taken.release, failed=True))
-            release.add_done_callback(asyncio.Future.exception)
-
     async def close(self) -> None:
-        """Let the writes already made finish, and close the file."""
+        """Let the writes already made finish, hand back the work of open runs, and close the file."""
         await asyncio.shield(asyncio.ensure_future(self._close()))
 
     async def _close(self) -> None:

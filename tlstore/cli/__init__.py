@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import click
 
 import tlstore
-from tlstore.cli import demo, inspect, maintain, transfer
+from tlstore.cli import demo, inspect, maintain, queue, transfer
 from tlstore.cli.terminal import STORE_PATH, Exit, warn
 from tlstore.storage.engine import blame
 
@@ -57,6 +57,8 @@ def _discard_output() -> None:
         transfer.restore,
         transfer.recover,
         *(maintain.prune, maintain.scrub, maintain.rm, maintain.erase, transfer.import_, transfer.export, demo.demo),
+        queue.queue,
+        queue.work,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

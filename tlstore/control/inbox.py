@@ -1,11 +1,13 @@
 """The inbox: input that reaches a transcript exactly once."""
 
+from datetime import datetime
+
 from tlstore._fastmerge import same
-from tlstore.errors import Conflict, InvalidInput, NotFound
+from tlstore.errors import Conflict, InboxFull, InvalidInput, NotFound
 from tlstore.model.codec import ERASED_DIGEST, digest
 from tlstore.model.control import GUARDED, held_calls
 from tlstore.model.header import Header
-from tlstore.model.limits import PENDING_INPUTS, check_id, shown
+from tlstore.model.limits import PENDING_INPUTS, check_id, check_moment, shown
 from tlstore.model.message import Encoded, Message, MessageLike, encode_message, new_id, shared_body
 from tlstore.model.session import Session
 from tlstore.results import PendingInput, Receipt
@@ -36,7 +38,7 @@ def encode_input(access: Access, message: MessageLike) -> tuple[bytes, bytes]:
 
 def require_room(tx: Tx, header: Header, kind: str) -> None:
     if header.delivered >= PENDING_INPUTS and inbox.pending_count(tx, header, kind) >= PENDING_INPUTS:
-        raise InvalidInput(f"session {header.id!r} has {PENDING_INPUTS:,} unread inbox items; admit or cancel some")
+        raise InboxFull(f"session {header.id!r} has {PENDING_INPUTS:,} unread inbox items; admit or cancel some")
 
 
 def _reopen(session: SessionTx) -> None:
@@ -75,7 +77,7 @@ def _admit(session: SessionTx) -> list[Message]:
     if lease is not None:
         lease.work.record(tx, serving=True)
     only = lease and lease.work.only_input
-    items = [item for item in inbox.pending(tx, header, INPUT) if only in (None, item.id)]
+    items = [item for item in inbox.pending(tx, header, INPUT, due_by=tx.now) if only in (None, item.id)]
     if not items or _call_is_open(session):
         return []
     with session.edit() as edit:
@@ -93,26 +95,39 @@ def _admit(session: SessionTx) -> list[Message]:
 class Inbox(Handle):
     """Input for a session from any thread or process, whether or not a run holds it."""
 
-    def deliver(self, id: str, message: MessageLike, *, message_id: str | None = None, wake: bool = True) -> Receipt:
+    def deliver(
+        self,
+        id: str,
+        message: MessageLike,
+        *,
+        message_id: str | None = None,
+        wake: bool = True,
+        at: float | datetime | None = None,
+    ) -> Receipt:
         """Queue a message. With `wake` the session becomes ready for `acquire_next`.
 
+        Before the time `at`, it is neither admitted nor waking, and holds nothing else back.
+
         The same id and content give the original receipt for ever; other content raises `Conflict`. The id
-        defaults to that of a `Message`, or to a new one. Raises `InvalidInput` past 1,024 unread items.
+        defaults to that of a `Message`, or to a new one. Raises `InboxFull` past 1,024 unread items.
         """
         fingerprint, raw = encode_input(self._access, message)
         # A writer with no policy may have made the first delivery.
         unfiltered = fingerprint if self._access.policy is None else digest(encode_message(message, "", None).body)
         default = message.id if isinstance(message, Message) else new_id()
         key = default if message_id is None else check_id(message_id, "message id")
+        moment = check_moment(at, "at")
 
         def body(session: SessionTx) -> Receipt:
             tx, header = session.tx, session.header
             item = inbox.find(tx, header, INPUT, key)
             if item is None:
                 require_room(tx, header, INPUT)
-                item = inbox.add(tx, header, INPUT, key, bool(wake), fingerprint, raw)
-                if wake:
+                due_at = moment if moment is not None and moment > tx.now else None
+                item = inbox.add(tx, header, INPUT, key, bool(wake), fingerprint, raw, due_at)
+                if wake and due_at is None:
                     _reopen(session)
+                if wake:
                     queue.reschedule(tx, header)
             elif item.digest not in (fingerprint, unfiltered, ERASED_DIGEST):
                 raise Conflict(f"input {key!r} was delivered to session {id!r} with other content; use a new id")
@@ -126,7 +141,10 @@ class Inbox(Handle):
         def body(session: SessionTx) -> list[PendingInput]:
             tx, header = session.tx, session.header
             items = inbox.pending(tx, header, INPUT)
-            return [PendingInput(_receipt(header, item), _message(item, item.id), bool(item.wake)) for item in items]
+            return [
+                PendingInput(_receipt(header, item), _message(item, item.id), bool(item.wake), item.due_at)
+                for item in items
+            ]
 
         return self._access.read_session(id, body)
 

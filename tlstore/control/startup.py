@@ -64,13 +64,17 @@ def restrict_inbox(access: Access, lease: Lease, receipt: Receipt) -> None:
     lease.work.only_input = receipt.message_id
 
 
+def _has_unread(tx: Tx, header: Header) -> bool:
+    return any(inbox.pending(tx, header, kind, 1, due_by=tx.now) for kind in (inbox.INPUT, inbox.LOOP))
+
+
 def checkpoint_bootstrap(access: Access, lease: Lease, session: Session) -> BootstrapProof:
     _require_owned(lease, session)
     proof, save = BootstrapProof(lease.fence), Save(access, session)
 
     def body(tx: Tx) -> BootstrapProof:
         header = save.begin(tx).header
-        if inbox.pending_count(tx, header, inbox.INPUT) or inbox.pending_count(tx, header, inbox.LOOP):
+        if _has_unread(tx, header):
             raise Conflict(f"session {header.id!r} has unread input; admit it first")
         save.apply()
         save.publish()
@@ -89,7 +93,8 @@ def confirm_bootstrap(access: Access, lease: Lease, proof: BootstrapProof, publi
         header = lease.fence.check(tx)
         if proof._fence is not lease.fence or not proof._unused:
             raise Conflict(f"this proof for session {header.id!r} is used up or is another run's; make a new one")
-        if proof._unused.pop() != (header.head, header.delivered):
+        head, delivered = proof._unused.pop()
+        if head != header.head or inbox.delivered_after(tx, header, delivered, tx.now) or _has_unread(tx, header):
             raise Conflict(f"session {header.id!r} got input or new messages after the proof; admit them first")
         return run_callback(publish, "publish")
 

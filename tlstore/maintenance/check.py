@@ -7,16 +7,16 @@ from functools import partial
 from itertools import islice
 
 from tlstore.maintenance.walk import each_session
-from tlstore.model import control
 from tlstore.model.header import Header
 from tlstore.results import Problem, Progress
+from tlstore.scheduling import queue
 from tlstore.search import audit as search_audit
 from tlstore.search import index, stale
 from tlstore.search import table as search_table
 from tlstore.storage import audit
 from tlstore.storage.engine import blame
 from tlstore.storage.engine.connection import DAMAGE, DamageError, Tx
-from tlstore.storage.tables import fields, inbox, messages, registry, sessions
+from tlstore.storage.tables import messages, registry, sessions
 from tlstore.storage.tables.keys import at_of
 from tlstore.storage.tables.registry import Table
 from tlstore.transaction.access import Access
@@ -115,17 +115,5 @@ def _rows(tx: Tx, header: Header, table: Table, indexed_through: int, quick: boo
 
 
 def _readiness(tx: Tx, header: Header) -> _Findings:
-    if header.run_id is not None:
-        return
-    holds = fields.holds(tx, header)
-    questions, wait = control.questions_in(holds), control.wait_in(holds)
-    deadlines = [each.deadline for each in questions if each.state == "pending"] + [wait and wait.deadline]
-    if header.due_at != min((moment for moment in deadlines if isinstance(moment, int | float)), default=None):
-        yield "ready", "its place in the ready queue does not match its deadlines"
-    unread = inbox.waking_since(tx, header) is not None
-    answered = any(each.state == "answered" for each in questions)
-    # While something is held, a run may leave input or an answer that it has seen without being woken for it.
-    if header.ready_at is None and (header.woken_at is not None or (unread and not header.holds)):
-        yield "ready", "it has work waiting, but is not in the ready queue"
-    if header.ready_at is not None and not (unread or answered or header.woken_at is not None):
-        yield "ready", "it is in the ready queue with nothing to do"
+    if (problem := queue.problem(tx, header)) is not None:
+        yield "ready", problem

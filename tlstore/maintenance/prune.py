@@ -12,6 +12,7 @@ from tlstore.maintenance.purge import purge
 from tlstore.model.header import Header
 from tlstore.model.limits import check_count, check_key, check_seconds
 from tlstore.results import Deletion, Progress
+from tlstore.scheduling import queue
 from tlstore.storage import inventory
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import sessions
@@ -97,7 +98,8 @@ def prune(
         # A family that has changed since it was chosen is in use, and may no longer be among the oldest.
         if _described(members).revision > chosen[root.id].revision:
             return []
-        if leased_member(access, tx, members) is not None:
+        expects_work = any(queue.has_future_work(tx, member, time.time()) for member in members)
+        if expects_work or leased_member(access, tx, members) is not None:
             skipped.extend(member.id for member in members)
             return []
         if not dry_run:

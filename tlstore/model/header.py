@@ -5,6 +5,7 @@ from typing import Any, Literal, get_args
 
 Status = Literal["idle", "running", "suspended", "completed", "error", "cancelled"]
 STATUSES: tuple[Status, ...] = get_args(Status)
+DEFAULT_QUEUE = "default"
 
 
 class Header:
@@ -40,7 +41,7 @@ class Header:
     delivered: int = 0  # the sequence number of the last inbox item
     woken_at: float | None = None  # a wake-up that no unread input or answer stands for
     ready_at: float | None = None  # since when work has waited for a run
-    due_at: float | None = None  # when a deadline runs out
+    due_at: float | None = None  # when a waiting session becomes ready
     epoch: int = 0
     run_id: str | None = None
     attempt: int = 0
@@ -48,6 +49,14 @@ class Header:
     holder: int | None = None  # the row of `lease_holders` that says when the run was last alive
     branched: int = 0  # whether any message may be set aside
     rewinding: int = 0  # the position that a rewind has yet to cut the transcript at
+    queue: str = DEFAULT_QUEUE
+    priority: int = 0
+    parked: int = 0
+    error: str | None = None  # why it is parked, or else how its last run failed
+    timer_at: float | None = None
+    retry_at: float | None = None  # the end of a backoff or a hand-back
+    queued_at: float | None = None  # since when it has been running, waiting or parked
+    alone: int = 0  # whether its run, or the one that died, had a worker's process to itself
 
     # Not stored: set on a snapshot's copy when the transaction that it was read in rolls back.
     void = False

@@ -49,6 +49,7 @@ def new_header(id: str, parent: Header | None = None) -> Header:
     header.created_at = header.updated_at = time.time()
     if parent is not None:
         header.parent_id, header.root_id = parent.id, parent.root_id
+        header.queue, header.priority = parent.queue, parent.priority
     return header
 
 

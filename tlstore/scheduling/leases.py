@@ -1,24 +1,28 @@
 """Taking, renewing, ending and enforcing leases."""
 
+import math
 import os
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from tlstore.errors import Conflict, Fenced, InvalidInput, SessionBusy, SessionDeleted
+from tlstore.errors import Conflict, Error, Fenced, InvalidInput, SessionBusy, SessionDeleted
 from tlstore.model.codec import encode
 from tlstore.model.header import Header
-from tlstore.model.limits import check_id, check_seconds
+from tlstore.model.limits import check_id, check_seconds, shown
+from tlstore.model.redaction import redact_text
 from tlstore.scheduling import expiry, holds, queue
+from tlstore.scheduling.queue import Ending, Outcome, Terms
 from tlstore.scheduling.renewal import Renewer
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.engine.database import Database
 from tlstore.storage.tables import holders, inbox, sessions
 
-# How often a waiting worker or watcher polls the store.
-POLL_SECONDS = 0.015
+DONE, INTERRUPTED = Ending(Outcome.DONE), Ending(Outcome.INTERRUPTED)
+_ERROR_CHARACTERS = 1000
 # The outcome of a loop command whose run is over.
 RUN_ENDED = {"reason": "its run has ended", "loop": None}
 
@@ -60,19 +64,19 @@ class Fence:
 class Lease:
     """A session taken for a run, in the caller's transaction. It is renewed until it is released or dropped."""
 
-    def __init__(
-        self, database: Database, tx: Tx, header: Header, run_id: str, ttl: float, *, from_queue: bool
-    ) -> None:
+    def __init__(self, database: Database, tx: Tx, header: Header, terms: Terms) -> None:
         self._database, self._renewer = database, _renewer_for(database)
-        self.work = queue.RunWork(tx, header, from_queue)
+        if header.run_id is not None and not expiry.is_leased(tx, header):
+            queue.note_expiry(tx, header)
+        self.work = queue.RunWork(tx, header, terms)
         self.key = header.sid, header.epoch + 1
-        tx.on_rollback.append(partial(self._renewer.discard, self))
-        holder = self._renewer.add(tx, self, ttl)
-        _next_epoch(tx, header, run_id=run_id, holder=holder, due_at=None, woken_at=None, attempt=header.attempt + 1)
+        tx.on_rollback.append(self.abandon)
+        _next_epoch(tx, header, run_id=terms.run_id, holder=self._renewer.add(tx, self, terms.ttl))
+        queue.start_run(tx, header, self.work)
         self.fence = Fence(header.copy())
         tx.on_rollback.append(self.fence.mark_released)
 
-    def release(self, failed: bool) -> None:
+    def release(self, ending: Ending) -> None:
         """End the lease, unless it is lost already. If that fails, the lease expires."""
 
         def body(tx: Tx) -> None:
@@ -81,16 +85,33 @@ class Lease:
             except Conflict:
                 return
             tx.on_commit.append(self.fence.mark_released)
-            if self.work.serving and not failed:
+            if self.work.serving and ending.outcome is Outcome.DONE:
                 with sessions.keeping_age(tx, header):
                     holds.clear_spent(tx, header, self.work)
             _next_epoch(tx, header, run_id=None, holder=None)
-            queue.after_run(tx, header, self.work, failed)
+            queue.end_run(tx, header, self.work, ending)
 
         try:
             self._database.write(body)
         finally:
-            self._renewer.discard(self)
+            self.abandon()
+
+    def abandon(self) -> None:
+        """Stop renewing."""
+        self._renewer.discard(self)
+
+    def mark_alone(self) -> None:
+        """Record that no other run shares this one's process, so that a death from now on is its own."""
+        self._database.write(lambda tx: sessions.update(tx, self.fence.check(tx), alone=1))
+
+
+def failure(error: BaseException) -> Ending:
+    """The ending of a run that raised."""
+    try:
+        text = redact_text(str(error))
+    except Exception:
+        text = ""
+    return Ending(Outcome.FAILED, f"{type(error).__name__}: {text[:_ERROR_CHARACTERS]}".removesuffix(": "))
 
 
 _renewers: "weakref.WeakKeyDictionary[Database, Renewer[Lease]]" = weakref.WeakKeyDictionary()
@@ -104,8 +125,15 @@ def _renewer_for(database: Database) -> Renewer[Lease]:
     return _renewers.get(database) or _renewers.setdefault(database, Renewer(database))
 
 
-def stop_renewing(database: Database) -> None:
-    if (renewer := _renewers.get(database)) is not None:
+def hand_back_all(database: Database) -> None:
+    """Release a repository's leases before it closes. Those that cannot be released expire."""
+    if (renewer := _renewers.get(database)) is None or not renewer.leases() or database.in_transaction():
+        return
+    try:
+        with suppress(Error), database.transaction():
+            for lease in renewer.leases():
+                lease.release(INTERRUPTED)
+    finally:
         renewer.stop()
 
 
@@ -120,7 +148,8 @@ def _next_epoch(tx: Tx, header: Header, **columns: Any) -> None:
 
 def busy(header: Header) -> SessionBusy:
     return SessionBusy(
-        f"session {header.id!r} is leased to run {header.run_id!r}; wait for it, or send input with inbox.deliver"
+        f"session {header.id!r} is leased to run {header.run_id!r}; wait for it, or send input with inbox.deliver",
+        run_id=header.run_id,
     )
 
 
@@ -131,44 +160,79 @@ def check_outsider(tx: Tx, header: Header, required: bool) -> None:
     if required:
         raise SessionBusy(f"this store requires a lease to write to session {header.id!r}; use repo.acquire")
     if header.run_id is not None:
-        _next_epoch(tx, header, run_id=None, holder=None)
-        queue.wake(tx, header, tx.now)
+        _end_expired(tx, header)
 
 
-def check_terms(run_id: str, ttl: float) -> float:
-    check_id(run_id, "run id")
+def _end_expired(tx: Tx, header: Header) -> None:
+    queue.note_expiry(tx, header)
+    _next_epoch(tx, header, run_id=None, holder=None)
+    queue.wake(tx, header, tx.now)
+
+
+def check_terms(run_id: str, ttl: float) -> Terms:
     if not (seconds := check_seconds(ttl, "ttl")):
         raise InvalidInput("ttl must be more than zero seconds")
-    return seconds
+    return Terms(check_id(run_id, "run id"), seconds)
 
 
-def try_acquire(database: Database, id: str, run_id: str, ttl: float, force: bool) -> Lease | SessionBusy:
-    """One attempt. A live lease is noticed without queueing for the write lock."""
-    check_id(id)
-    ttl = check_terms(run_id, ttl)
+def check_queues(queues: Iterable[str]) -> tuple[str, ...]:
+    listed = isinstance(queues, Iterable) and not isinstance(queues, str)
+    if not (names := tuple(dict.fromkeys(check_id(name, "queue name") for name in queues)) if listed else ()):
+        raise InvalidInput(f"queues must be a list of at least one name, such as ['default'], not {shown(queues)}")
+    return names
 
-    def refusal(tx: Tx) -> SessionBusy | None:
+
+class Free(NamedTuple):
+    """The condition that a session is not leased, or is gone."""
+
+    id: str
+
+    def delay(self, tx: Tx) -> float:
+        header = sessions.find(tx, self.id)
+        return math.inf if header is not None and expiry.is_leased(tx, header) else 0
+
+
+class Ready(NamedTuple):
+    """The condition that a session in one of some queues is ready."""
+
+    queues: tuple[str, ...]
+
+    def delay(self, tx: Tx) -> float:
+        return queue.seconds_until_ready(tx, self.queues, time.time())
+
+
+def try_acquire(database: Database, id: str, terms: Terms, force: bool, refusals: list[SessionBusy]) -> Lease | None:
+    """One attempt, which leaves its refusal in the list. A live lease is noticed without the write lock."""
+
+    def is_free(tx: Tx) -> bool:
         header = sessions.get(tx, id)
-        return busy(header) if not force and expiry.is_leased(tx, header) else None
+        refusals[:] = [busy(header)] if not force and expiry.is_leased(tx, header) else []
+        return not refusals
 
-    def take(tx: Tx) -> Lease | SessionBusy:
-        return refusal(tx) or Lease(database, tx, sessions.get(tx, id), run_id, ttl, from_queue=False)
+    def take(tx: Tx) -> Lease | None:
+        return Lease(database, tx, sessions.get(tx, id), terms) if is_free(tx) else None
 
-    return database.read(refusal) or database.write(take)
-
-
-def any_ready(database: Database) -> bool:
-    return database.read(lambda tx: queue.longest_ready(tx, time.time())) is not None
+    return database.write(take) if database.read(is_free) else None
 
 
-def try_acquire_next(database: Database, run_id: str, ttl: float) -> Lease | None:
-    ttl = check_terms(run_id, ttl)
+def take_next(database: Database, terms: Terms, tx: Tx) -> Lease | None:
+    """One step towards the next session's lease. After None, `Ready` says whether to try again."""
+    if (header := queue.choose(tx, terms)) is None:
+        return None
+    if not queue.is_used_up(header, terms):
+        return Lease(database, tx, header, terms)
+    if header.run_id is not None:
+        _end_expired(tx, header)
+    queue.give_up(tx, header, header.error)
+    return None
 
-    def body(tx: Tx) -> Lease | None:
-        id = queue.longest_ready(tx, tx.now)
-        return None if id is None else Lease(database, tx, sessions.get(tx, id), run_id, ttl, from_queue=True)
 
-    return database.write(body) if any_ready(database) else None
+def try_acquire_next(database: Database, terms: Terms) -> Lease | None:
+    """With nothing ready, it takes no lock."""
+    while not database.read(Ready(terms.queues).delay):
+        if lease := database.write(partial(take_next, database, terms)):
+            return lease
+    return None
 
 
 def interrupt(tx: Tx, header: Header) -> bool:
@@ -177,14 +241,6 @@ def interrupt(tx: Tx, header: Header) -> bool:
         with sessions.keeping_age(tx, header):
             sessions.touch(tx, header, interrupted=1)
     return header.run_id is not None
-
-
-def pauses(wait: float) -> Iterator[float]:
-    """How long to sleep before each attempt of a call that may wait: not at all before the first."""
-    deadline = time.monotonic() + check_seconds(wait, "wait")
-    yield 0.0
-    while (left := deadline - time.monotonic()) > 0:
-        yield min(left, POLL_SECONDS)
 
 
 def set_required(database: Database, required: bool) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from tlstore.errors import Unsupported
+from tlstore.log import INFO, log
 from tlstore.storage import checksums, terms
 from tlstore.storage.engine._cursor import Cursor
 
@@ -109,6 +110,25 @@ CREATE INDEX sessions_recent ON sessions (recent) WHERE recent > 0;
 CREATE INDEX sessions_holding ON sessions (holds) WHERE holds > 0;
 CREATE TABLE metadata_index (sid INTEGER, key TEXT, term INTEGER, PRIMARY KEY (sid, key, term)) WITHOUT ROWID;
 CREATE INDEX metadata_by_term ON metadata_index (term);
+
+ALTER TABLE sessions ADD COLUMN queue TEXT NOT NULL DEFAULT 'default';
+ALTER TABLE sessions ADD COLUMN priority INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE sessions ADD COLUMN parked INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE sessions ADD COLUMN error TEXT;
+ALTER TABLE sessions ADD COLUMN timer_at REAL;
+ALTER TABLE sessions ADD COLUMN retry_at REAL;
+ALTER TABLE sessions ADD COLUMN queued_at REAL;
+ALTER TABLE sessions ADD COLUMN alone INTEGER NOT NULL DEFAULT 0;
+UPDATE sessions SET due_at = NULL WHERE ready_at NOT NULL;
+UPDATE sessions SET queued_at = updated_at WHERE due_at NOT NULL;
+DROP INDEX sessions_due;
+CREATE INDEX sessions_due ON sessions (queue, due_at, id) WHERE due_at IS NOT NULL;
+CREATE INDEX sessions_ready_by_queue ON sessions (queue, priority DESC, ready_at, id)
+    WHERE ready_at IS NOT NULL AND run_id IS NULL;
+CREATE INDEX sessions_parked ON sessions (queue, queued_at, id) WHERE parked = 1 AND run_id IS NULL;
+ALTER TABLE inbox ADD COLUMN due_at REAL;
+DROP INDEX inbox_pending;
+CREATE INDEX inbox_pending ON inbox (sid, kind, at, wake, due_at, state) WHERE state = 'pending';
 """
 
 # SQL scripts and functions, which run in order inside one transaction. A function fills in what SQL cannot compute.
@@ -135,6 +155,8 @@ def version_of(cursor: Cursor, path: str) -> int:
 def upgrade(cursor: Cursor, path: str, to: int | None = None) -> None:
     """Climb the ladder inside the caller's write transaction, from wherever the file is by now."""
     for version in range(version_of(cursor, path), to or len(LADDER)):
+        if version:
+            log(INFO, "upgrading %s from format %d to %d", path, version, version + 1)
         for part in LADDER[version]:
             if isinstance(part, str):
                 cursor.rows(part)

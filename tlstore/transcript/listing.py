@@ -1,7 +1,6 @@
-"""Listings and the change feed."""
+"""Listings."""
 
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from operator import attrgetter
 from types import EllipsisType
 
@@ -14,23 +13,22 @@ from tlstore.model.limits import (
     check_id,
     check_list,
     check_moment,
-    check_seconds,
     check_text,
     shown,
 )
 from tlstore.model.where import Where
-from tlstore.results import Change, SessionSummary
-from tlstore.scheduling.leases import POLL_SECONDS
+from tlstore.results import SessionSummary
+from tlstore.scheduling import expiry
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables import fields, selection, sessions
+from tlstore.storage.tables import fields, selection
 from tlstore.storage.tables.selection import ORDERS, Selection
 from tlstore.transaction import cached
 from tlstore.transaction.access import Access
 from tlstore.transaction.session import finished
 
-_CHANGES_PAGE = 200
 # All of a summary but its preview and metadata is in the header.
 _COLUMNS, _PINNED = attrgetter(*SessionSummary._fields[:-2]), SessionSummary._fields.index("pinned")
+_RUN_ID = SessionSummary._fields.index("run_id")
 
 
 def selection_of(
@@ -90,6 +88,8 @@ def summaries(
         found = ((key, fields.get(tx, header, METADATA, stored, ...)) for key, stored in keys.items())
         values = list(_COLUMNS(header))
         values[_PINNED] = bool(header.pinned)
+        if header.run_id is not None and not expiry.is_leased(tx, header):
+            values[_RUN_ID] = None
         values += cached.preview(cache, tx, header), {key: value for key, value in found if value is not ...}
         return SessionSummary._make(values)
 
@@ -100,33 +100,3 @@ def summaries(
 
 def count(access: Access, chosen: Selection) -> int:
     return access.read(lambda tx: selection.count(tx, chosen))
-
-
-class Feed:
-    """A position in the change feed. It holds nothing open between polls."""
-
-    def __init__(self, access: Access, after: int | None, id: str | None, timeout: float | None) -> None:
-        self._access, self._id = access, None if id is None else check_id(id)
-        self._timeout = None if timeout is None else check_seconds(timeout, "timeout")
-        self._after = access.read(sessions.latest_revision) if after is None else check_count(after, "after")
-        self._idle_since: float | None = None
-        header = None if id is None else access.read(lambda tx: sessions.find(tx, id))
-        self._uuid = None if header is None else header.uuid
-
-    def poll(self) -> list[Change] | None:
-        """The next changes, if any. None once there have been none for the timeout."""
-        rows = self._access.read(lambda tx: sessions.changes(tx, self._after, self._id, self._uuid, _CHANGES_PAGE))
-        if rows:
-            self._after, self._uuid, self._idle_since = rows[-1][0], rows[-1][2], None
-        elif self._timeout is not None:
-            now = time.monotonic()
-            self._idle_since = self._idle_since or now
-            if now - self._idle_since >= self._timeout:
-                return None
-        return [Change(revision, id, uuid, head, bool(deleted)) for revision, id, uuid, head, deleted in rows]
-
-    def __iter__(self) -> Iterator[Change]:
-        while (changes := self.poll()) is not None:
-            yield from changes
-            if not changes:
-                time.sleep(POLL_SECONDS)

@@ -10,10 +10,12 @@ import contextlib
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 
 import apsw
 
 from tlstore.errors import Error, InvalidInput, StorageError, Unsupported
+from tlstore.log import WARNING, log
 from tlstore.storage.engine import pages
 from tlstore.storage.engine._cleanup import combined, complete
 from tlstore.storage.engine._precheck import Precheck
@@ -27,6 +29,7 @@ from tlstore.storage.locks.writer_queue import WriterQueue
 
 _Hooks = list[Callable[[], object]]
 _MAX_CACHED_HEADERS = 1024
+_LONG_WAIT = 5.0
 
 
 class Writer:
@@ -111,6 +114,7 @@ class Writer:
     def begin(self, timeout: float) -> Tx:
         if self._options.readonly:
             raise Unsupported(f"{self._options.path} was opened with readonly=True")
+        asked = time.monotonic()
         tx = self.lock(timeout)
         try:
             tx.run("BEGIN IMMEDIATE")
@@ -124,6 +128,8 @@ class Writer:
             raise translate(error, tx) from error
         tx.committed_revision, tx.now = tx.revision, time.time()
         tx.writing = tx.remembers = True
+        if (waited := time.monotonic() - asked) > _LONG_WAIT:
+            self.afterwards.append(partial(log, WARNING, "a write to %s waited %.1f s for the lock", tx.path, waited))
         return tx
 
     def current(self) -> Tx:

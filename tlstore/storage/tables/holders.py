@@ -21,6 +21,11 @@ class Holder(NamedTuple):
     ttl: float
     renewed: Stamp
 
+    @property
+    def expires_at(self) -> float:
+        """By the wall clock, to order and to show. Only `scheduling/expiry.py` says whether it has expired."""
+        return self.renewed.wall + self.ttl
+
 
 _SELECT = "SELECT id, ttl, clock, awake, wall FROM lease_holders"
 

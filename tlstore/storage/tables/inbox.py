@@ -1,5 +1,6 @@
 """The `inbox` table. A settled row stays, without its message, to recognise a second delivery."""
 
+import math
 from typing import Any, Literal, NamedTuple
 
 from tlstore.errors import InvalidInput
@@ -18,7 +19,7 @@ LOOP = "loop"
 # The `wake` of a child's report that also stands for the end of its parent's wait.
 ENDS_WAIT = 2
 
-_COLUMNS = f"id, {sql_position()}, state, wake, delivered_at, digest, body"
+_COLUMNS = f"id, {sql_position()}, state, wake, delivered_at, digest, body, due_at"
 _PENDING = "FROM inbox INDEXED BY inbox_pending WHERE sid = ? AND kind = ? AND state = 'pending'"
 _STATES = {INPUT: ("pending", "admitted", "cancelled"), LOOP: ("pending", "applied", "rejected")}
 _LOOP = object_of(Loop) | None
@@ -33,6 +34,7 @@ class InboxRow(Row, tag="inbox"):
     digest: bytes
     sequence: Position
     body: MessageBody | None
+    due_at: Time | None = None
 
 
 class _Inbox(Table):
@@ -73,6 +75,7 @@ class Item(NamedTuple):
     delivered_at: float
     digest: bytes
     raw: bytes | None
+    due_at: float | None
 
     def body(self) -> Any:
         return decoded(self.raw or b"null", f"inbox item {self.id!r}")
@@ -89,10 +92,12 @@ def erase_digests(tx: Tx, header: Header, digests: list[bytes]) -> None:
     tx.run(sql, ERASED_DIGEST, *span(header.sid), *digests)
 
 
-def add(tx: Tx, header: Header, kind: str, id: str, wake: bool, digest: bytes, raw: bytes) -> Item:
+def add(
+    tx: Tx, header: Header, kind: str, id: str, wake: bool, digest: bytes, raw: bytes, due_at: float | None = None
+) -> Item:
     sessions.touch(tx, header, delivered=header.delivered + 1)
     tx.run(
-        "INSERT INTO inbox VALUES (?, ?, ?, ?, 'pending', ?, ?, ?, ?)",
+        "INSERT INTO inbox VALUES (?, ?, ?, ?, 'pending', ?, ?, ?, ?, ?)",
         at_of(header.sid, header.delivered),
         header.sid,
         kind,
@@ -101,29 +106,43 @@ def add(tx: Tx, header: Header, kind: str, id: str, wake: bool, digest: bytes, r
         tx.now,
         digest,
         raw,
+        due_at,
     )
-    return Item(id, header.delivered, "pending", wake, tx.now, digest, raw)
+    return Item(id, header.delivered, "pending", wake, tx.now, digest, raw, due_at)
 
 
-def pending(tx: Tx, header: Header, kind: str, limit: int = -1) -> list[Item]:
+def pending(tx: Tx, header: Header, kind: str, limit: int = -1, due_by: float = math.inf) -> list[Item]:
     if not header.delivered:
         return []
-    return [Item(*row) for row in tx.rows(f"SELECT {_COLUMNS} {_PENDING} ORDER BY at LIMIT ?", header.sid, kind, limit)]
+    sql = f"SELECT {_COLUMNS} {_PENDING} AND (due_at IS NULL OR due_at <= ?) ORDER BY at LIMIT ?"
+    return [Item(*row) for row in tx.rows(sql, header.sid, kind, due_by, limit)]
 
 
 def pending_count(tx: Tx, header: Header, kind: str) -> int:
     return int(tx.value(f"SELECT count(*) {_PENDING}", header.sid, kind))
 
 
-def waking_since(tx: Tx, header: Header, after: int = 0) -> float | None:
-    """When the oldest unread waking input after a sequence number arrived."""
-    since: float | None = tx.value(
-        f"SELECT delivered_at {_PENDING} AND at > ? AND wake ORDER BY at LIMIT 1",
-        header.sid,
-        INPUT,
-        at_of(header.sid, after),
-    )
-    return since
+def has_waking(tx: Tx, header: Header, after: int = 0) -> bool:
+    """Whether there is unread waking input after a sequence number, that was not delayed."""
+    sql = f"SELECT 1 {_PENDING} AND at > ? AND wake AND due_at IS NULL LIMIT 1"
+    return header.delivered > after and tx.value(sql, header.sid, INPUT, at_of(header.sid, after)) is not None
+
+
+def next_waking(tx: Tx, header: Header, after: int = 0, due_after: float = -math.inf) -> float | None:
+    """When the first delayed waking input is due, of that after a sequence number or due after a time."""
+    sql = f"SELECT min(due_at) {_PENDING} AND wake AND (at > ? OR due_at > ?)"
+    return tx.value(sql, header.sid, INPUT, at_of(header.sid, after), due_after) if header.delivered else None
+
+
+def has_delayed(tx: Tx, header: Header, now: float) -> bool:
+    sql = f"SELECT 1 {_PENDING} AND due_at > ? LIMIT 1"
+    return header.delivered > 0 and tx.value(sql, header.sid, INPUT, now) is not None
+
+
+def delivered_after(tx: Tx, header: Header, sequence: int, due_by: float) -> bool:
+    """Whether anything that is due was delivered after a sequence number, whatever has become of it."""
+    sql = "SELECT 1 FROM inbox WHERE at > ? AND at <= ? AND (due_at IS NULL OR due_at <= ?) LIMIT 1"
+    return tx.value(sql, at_of(header.sid, sequence), at_of(header.sid, header.delivered), due_by) is not None
 
 
 def mark_ends_wait(tx: Tx, header: Header, item: Item) -> None:

@@ -1,4 +1,4 @@
-"""The `sessions` table: headers, the change feed and the ready queue."""
+"""The `sessions` table: headers and the change feed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,12 +6,12 @@ from functools import lru_cache
 from typing import Annotated, Any
 
 from tlstore.errors import NotFound, SessionDeleted, StorageError
-from tlstore.model.header import COLUMNS, Header, Status
+from tlstore.model.header import COLUMNS, DEFAULT_QUEUE, Header, Status
 from tlstore.storage.engine.connection import LATEST_REVISION, Tx
 from tlstore.storage.tables import detached
 from tlstore.storage.tables.keys import MAX_SID, span, sql_beyond
 from tlstore.storage.tables.registry import Table, register
-from tlstore.storage.tables.shapes import Content, Counter, Flag, Id, LastPosition, Name, Row, Text, Time
+from tlstore.storage.tables.shapes import Content, Counter, Flag, Id, LastPosition, Name, Priority, Row, Text, Time
 
 SELECT = f"SELECT {', '.join(COLUMNS)} FROM sessions"
 _BY_ID = f"{SELECT} WHERE id = ?"
@@ -46,6 +46,13 @@ class SessionRow(Row, tag="session"):
     attempt: Counter
     revision: Counter
     parent_uuid: Id | None
+    queue: Name = DEFAULT_QUEUE
+    priority: Priority = 0
+    parked: Flag = 0
+    error: Text | None = None
+    timer_at: Time | None = None
+    retry_at: Time | None = None
+    queued_at: Time | None = None
 
 
 class DeletionRow(Row, tag="deletion"):
@@ -115,6 +122,11 @@ def get_lifetime(tx: Tx, known: Header) -> Header:
     if header is None or header.born != known.born or header.uuid != known.uuid:
         raise SessionDeleted(f"session {known.id!r} was deleted, or is from another store; load or create it again")
     return header
+
+
+def select(tx: Tx, source: str, *values: Any) -> list[Header]:
+    """The headers that the SQL after `FROM` selects. They are for reading only."""
+    return [Header(row) for row in tx.rows(f"{SELECT.removesuffix('sessions')}{source}", *values)]
 
 
 def by_sid(tx: Tx, sid: int) -> Header | None:
@@ -278,29 +290,6 @@ def changes(tx: Tx, after: int, id: str | None, uuid: str | None, limit: int) ->
         f"SELECT revision, id, uuid, revision, 1 FROM deletions WHERE {later} {only} ORDER BY 1 LIMIT ?2",
         *arguments,
     )
-
-
-def longest_ready(tx: Tx, now: float) -> list[tuple[float, str]]:
-    """Since when, and the id, of the first unleased session that is ready and of the first that is overdue."""
-    return tx.rows(
-        "SELECT * FROM (SELECT ready_at, id FROM sessions WHERE ready_at NOT NULL AND run_id IS NULL "
-        "ORDER BY ready_at LIMIT 1) "
-        "UNION ALL SELECT * FROM (SELECT due_at, id FROM sessions WHERE due_at <= ? ORDER BY due_at LIMIT 1)",
-        now,
-    )
-
-
-def count_running_and_ready(tx: Tx, now: float) -> tuple[int, int]:
-    ((running, ready),) = tx.rows(
-        "SELECT count(run_id), count(*) FILTER (WHERE run_id IS NULL AND (ready_at NOT NULL OR due_at <= ?)) "
-        "FROM sessions",
-        now,
-    )
-    return running, ready
-
-
-def held_by(tx: Tx, holder: int, limit: int) -> list[str]:
-    return [id for (id,) in tx.rows("SELECT id FROM sessions WHERE holder = ? LIMIT ?", holder, limit)]
 
 
 def set_holder(tx: Tx, sid: int, holder: int) -> None:

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from tlstore.errors import InvalidInput
-from tlstore.model.limits import KEY_CHARACTERS, LARGEST_INTEGER, MESSAGE_BYTES, check_id
+from tlstore.model.limits import KEY_CHARACTERS, LARGEST_INTEGER, MESSAGE_BYTES, PRIORITY, check_id
 from tlstore.storage.tables.keys import MAX_POSITION
 
 
@@ -46,6 +46,7 @@ Time = Annotated[float, Meta(gt=-1e15, lt=1e15)]
 Flag = Annotated[int, Meta(ge=0, le=1)]
 # Counters go on rising after an import, and must never overflow.
 Counter = Annotated[int, Meta(ge=0, le=1 << 53)]
+Priority = Annotated[int, Meta(ge=-PRIORITY, le=PRIORITY)]
 Position = Annotated[int, Meta(ge=1, lt=MAX_POSITION)]
 LastPosition = Annotated[int, Meta(ge=0, lt=MAX_POSITION)]
 

@@ -20,8 +20,8 @@ from tlstore.transaction.staging import Restart, Staged
 from tlstore.transfer.native import dump
 from tlstore.transfer.native.dump import Row
 
-# A session's place in the ready queue and its count of runs, which a lease changes without a revision.
-_SCHEDULE = "woken_at", "ready_at", "epoch", "attempt"
+# A session's place in the ready queue and its count of runs, which change without `updated_at`.
+_SCHEDULE = "woken_at", "ready_at", "epoch", "attempt", "parked", "error", "retry_at", "queued_at"
 # What it keeps wherever it goes.
 _CARRIED = [name for name in sessions.TABLE.columns if name not in (*_SCHEDULE, "revision", "parent_uuid")]
 # How much one transaction loads, and what a row counts for beside its bytes.
@@ -133,11 +133,7 @@ def _settle(session: SessionTx) -> None:
     waits = wait_in(fields.holds(tx, header)) is not None
     sessions.update(tx, header, holds=len(fields.items(tx, header, QUESTIONS)) + waits)
     sessions.update(tx, header, last_message_at=sessions.last_message_at(tx, header))
-    # This finds the deadlines. The place in the ready queue also depends on what past runs saw, so it is kept.
-    ready_at = header.ready_at
-    queue.reschedule(tx, header)
-    if header.ready_at is not None and (ready_at is not None or header.holds):
-        sessions.update(tx, header, ready_at=header.woken_at if ready_at is None else ready_at)
+    queue.restore(tx, header)
 
 
 def restore_state(access: Access, values: list[dict[str, Any]]) -> list[int]:
