@@ -11,7 +11,8 @@ import pytest
 import tlstore
 
 WITHOUT_UNIX = """
-    import asyncio, importlib, os, pkgutil, signal, subprocess, sys, tempfile
+    import asyncio, ctypes, importlib, multiprocessing.connection, os, pkgutil, signal, subprocess, sys, tempfile, time
+    from types import SimpleNamespace
     # The dependencies come first: their builds for this system are entitled to it.
     import apsw, click, msgspec, rich.console, rich.progress
 
@@ -25,6 +26,11 @@ WITHOUT_UNIX = """
     for name in "SIGPIPE SIGKILL SIGSTOP SIGHUP SIGALRM alarm setitimer pthread_sigmask".split():
         vars(signal).pop(name, None)
     sys.platform = "win32"
+
+    def unbiased_interrupt_time(pointer):
+        pointer._obj.value = time.monotonic_ns() // 100
+
+    ctypes.windll = SimpleNamespace(kernel32=SimpleNamespace(QueryUnbiasedInterruptTime=unbiased_interrupt_time))
 
     import tlstore, tlstore.aio, tlstore.cli
 
@@ -41,6 +47,7 @@ WITHOUT_UNIX = """
             chat = await repo.durable("a")
             async with repo.acquire("a", "run") as run:
                 await (await run.durable("a")).commit_turn("t", [{"role": "user", "content": "walrus"}])
+                assert await repo.acquire_next("worker", wait=0.05) is None
             assert len(await chat.read_messages()) == len(await repo.search("walrus")) == 1
 
     asyncio.run(use())
