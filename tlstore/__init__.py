@@ -30,6 +30,7 @@ from tlstore.errors import (
     Unsupported,
 )
 from tlstore.execution import Execution
+from tlstore.model.attachments import Attachment
 from tlstore.model.control import ArchiveEvent, ChildWait, Loop, PermissionSeed, Posture, Question
 from tlstore.model.dialects import ToolCall
 from tlstore.model.history import TranscriptEntry
@@ -66,6 +67,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ArchiveEvent",
+    "Attachment",
     "BootstrapProof",
     "Branch",
     "Capabilities",

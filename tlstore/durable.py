@@ -178,6 +178,10 @@ class DurableSession(Handle):
             self._access, self._header, cursor, limit, reverse=reverse, around=around, line=line, reveal=reveal
         )
 
+    def attachment(self, entry_id: str, index: int) -> bytes:
+        """The bytes of `entry.attachments[index]`. Raises `NotFound`, also for a link, whose bytes are not stored."""
+        return viewing.attachment(self._access, self._header, entry_id, index)
+
     def branches(self) -> list[Branch]:
         """Each line that is set aside, oldest first."""
         return self._access.read_session(self._header, viewing.branches)

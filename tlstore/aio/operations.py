@@ -99,6 +99,7 @@ class DurableSession(AsyncWrapper[_Durable]):
         """An `async with` block whose `write` adds to a turn's draft without waiting for the disk."""
         return Stream(self._sync.stream(turn_id), self._dispatcher)
 
+    attachment = awaited(_Durable.attachment, "read")
     branches = awaited(_Durable.branches, "read")
     annotate = awaited(_Durable.annotate, "encode_then_write")
     capabilities = awaited(_Durable.capabilities, "read")

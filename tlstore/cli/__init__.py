@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import click
 
 import tlstore
-from tlstore.cli import demo, inspect, maintain, queue, transfer
+from tlstore.cli import demo, inspect, maintain, queue, show, transfer
 from tlstore.cli.terminal import STORE_PATH, Exit, warn
 from tlstore.storage.engine import blame
 
@@ -53,7 +53,7 @@ def _discard_output() -> None:
 @click.group(
     cls=_Commands,
     commands=[
-        *(inspect.ls, inspect.show, inspect.search, inspect.usage, inspect.stats, maintain.check, transfer.backup),
+        *(inspect.ls, show.show, inspect.search, inspect.usage, inspect.stats, maintain.check, transfer.backup),
         transfer.restore,
         transfer.recover,
         *(maintain.prune, maintain.scrub, maintain.rm, maintain.erase, transfer.import_, transfer.export, demo.demo),

@@ -91,8 +91,8 @@ def demo(db: str | None) -> int:
         print()
         tail, printer = Tail(repo, SESSION, None), Printer()
         printer.heading(tail.header)
-        for message in tail.unread():
-            printer.message(message)
+        for shown in tail.unread():
+            printer.message(shown)
     print()
     for claim, holds in claims.items():
         print(f"{styled('ok    ', 'green') if holds else styled('FAILED', 'bold red')} {claim}")

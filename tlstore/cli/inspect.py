@@ -3,9 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Iterator
 from datetime import datetime
-from itertools import chain
 from typing import Any, Literal
 
 import click
@@ -24,7 +22,6 @@ from tlstore.cli.terminal import (
     styled,
     wrapped,
 )
-from tlstore.cli.transcript import Printer, Tail, json_of
 from tlstore.model.display import one_line, when
 from tlstore.model.header import STATUSES, Status
 from tlstore.model.redaction import redact, redact_text
@@ -108,50 +105,6 @@ def _described(summary: tlstore.SessionSummary) -> str:
 def _values(summary: tlstore.SessionSummary, keys: tuple[str, ...]) -> list[str]:
     values = (summary.metadata.get(key, "") for key in keys)
     return [value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for value in values]
-
-
-@click.command()
-@database
-@click.argument("id")
-@click.option("-f", "--follow", is_flag=True, help="Keep printing messages as they arrive.")
-@click.option("-n", "--last", type=_COUNT, metavar="N", help="Only the last N messages.")
-@click.option("--full", is_flag=True, help="Do not fold long text.")
-@click.option("--ids", is_flag=True, help="Print each message's id.")
-@click.option("--reveal", is_flag=True, help="Do not mask credentials.")
-@as_json
-def show(db: str, id: str, follow: bool, last: int | None, full: bool, ids: bool, reveal: bool, as_json: bool) -> None:
-    """Print a conversation."""
-    with open_store(db) as repo:
-        tail, printer = Tail(repo, options.full_id(repo, id), last), Printer(full=full, reveal=reveal, ids=ids)
-        if as_json and not follow:
-            print("[", end="")
-            for number, entry in enumerate(entry for message in tail.unread() for entry in json_of(message, reveal)):
-                print(f"{',' if number else ''}\n{entry}", end="")
-            print("\n]")
-            return
-        if not as_json:
-            printer.heading(tail.header)
-        for _ in _changes(repo, tail, follow):
-            before, unread = tail.header, tail.unread()
-            first = next(unread, None)
-            if not as_json and tail.header.rewound != before.rewound:
-                printer.rule("rewound: some messages above were removed")
-            if not as_json and tail.header.title != before.title:
-                printer.rule(f"renamed: {label(tail.header.title or 'no title')}")
-            for message in () if first is None else chain([first], unread):
-                if as_json:
-                    print(*json_of(message, reveal), sep="\n")
-                else:
-                    printer.message(message)
-            printer.end_archive()
-            sys.stdout.flush()
-
-
-def _changes(repo: tlstore.SessionRepository, tail: Tail, follow: bool) -> Iterator[object]:
-    """Yields once for what is stored, and then whenever there may be more."""
-    yield None
-    if follow:
-        yield from repo.watch(tail.header.revision, id=tail.header.id)
 
 
 @click.command()

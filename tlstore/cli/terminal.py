@@ -2,12 +2,13 @@
 
 import contextlib
 import enum
+import io
 import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
@@ -138,6 +139,30 @@ def styled(text: str, style: str) -> str:
     from rich.style import Style
 
     return Style.parse(style).render(text)
+
+
+class _Paged(io.TextIOBase):
+    """A pager's input, which is still shown on a terminal."""
+
+    def __init__(self, pager: TextIO) -> None:
+        self._pager = pager
+
+    def write(self, text: str) -> int:
+        return self._pager.write(text)
+
+    def isatty(self) -> bool:
+        return True
+
+
+@contextlib.contextmanager
+def paged() -> Iterator[None]:
+    """Print through `$PAGER` or less, if standard output is a terminal."""
+    if not sys.stdout.isatty():
+        yield
+        return
+    os.environ.setdefault("LESS", "FRX")  # keep colours, and leave at once if it all fits
+    with click.get_pager_file(color=True) as pager, contextlib.redirect_stdout(_Paged(pager)):
+        yield
 
 
 @contextlib.contextmanager

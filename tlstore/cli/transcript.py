@@ -3,22 +3,26 @@
 import json
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import tlstore
-from tlstore.cli.terminal import counted, label, plain, styled, wrapped
-from tlstore.model import history
+from tlstore.cli.terminal import counted, label, styled, wrapped
 from tlstore.model.display import Part, parts_of, when
 from tlstore.model.header import Header
-from tlstore.model.message import Message, shared_body
+from tlstore.model.history import Shown
+from tlstore.model.message import shared_body
+from tlstore.model.redaction import redact
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import messages, sessions
-from tlstore.transcript import snapshots
+from tlstore.transaction.session import SessionTx
+from tlstore.transcript import lines, snapshots, viewing
 
 _PAGE = 64
 _FOLDED_LINES = 8
 _FOLDED_SPEECH_LINES = 60
 _FOLDED_WIDTH = 100
 _ROLE_STYLES = {"user": "bold green", "assistant": "bold blue", "system": "bold magenta", "developer": "bold magenta"}
+_OUTCOMES = {tlstore.TurnOutcome.ERROR: "turn failed", tlstore.TurnOutcome.CANCELLED: "turn cancelled"}
 _GUTTER = "  │ "
 
 
@@ -36,18 +40,15 @@ class Tail:
         newest_first = enumerate(messages.scan(tx, sessions.get_lifetime(tx, self.header), reverse=True))
         return next((message.position for index, message in newest_first if index == last), 0)
 
-    def _page(self, tx: Tx) -> list[Message]:
-        self.header = sessions.get_lifetime(tx, self.header).copy()
-        return messages.between(tx, self.header, self.position, limit=_PAGE)
+    def _page(self, session: SessionTx) -> list[Shown]:
+        self.header = session.header.copy()
+        page = messages.between(session.tx, self.header, self.position, limit=_PAGE)
+        return viewing.shown(session, page, lines.Path(session))
 
-    def unread(self) -> Iterator[Message]:
-        while page := self._access.read(self._page):
-            self.position = page[-1].position
+    def unread(self) -> Iterator[Shown]:
+        while page := self._access.read_session(self.header, self._page):
+            self.position = page[-1].message.position
             yield from page
-
-
-def json_of(message: Message, reveal: bool) -> list[str]:
-    return [json.dumps(plain(entry)) for entry in history.entries_for(message, reveal=reveal)]
 
 
 class Printer:
@@ -60,6 +61,7 @@ class Printer:
         self._speaker: str | None = None
         self._day = ""
         self._archived = 0
+        self._waiting: set[tuple[str, str]] = set()
 
     def heading(self, header: Header) -> None:
         print(styled(label(header.title or header.id), "bold"))
@@ -83,7 +85,8 @@ class Printer:
             self.rule(f"end of {counted(self._archived, 'archived message')}")
         self._archived = 0
 
-    def message(self, message: Message) -> None:
+    def message(self, shown: Shown) -> None:
+        message = shown.message
         if not message.archived:
             self.end_archive()
         elif not self._archived:
@@ -93,15 +96,36 @@ class Printer:
         answers = all(part.kind in ("result", "error") for part in parts)
         speaker = "summary" if message.is_summary else role or "item"
         continues = speaker == self._speaker and speaker in ("assistant", "item")
-        if self._ids or self._speaker is None or not (answers or continues):
+        marks = _marks(shown)
+        if self._ids or marks or self._speaker is None or not (answers or continues):
             self._speaker = speaker
             day = when(message.created_at, "%Y-%m-%d")
             stamp = when(message.created_at, "%H:%M:%S" if day == self._day else "%Y-%m-%d %H:%M:%S")
             self._day = day
             details = styled(f"{stamp}  {label(message.id)}" if self._ids else stamp, "dim")
+            details += f"  {styled(marks, 'yellow')}" if marks else ""
             print(f"\n{styled(label(speaker), _ROLE_STYLES.get(speaker, 'bold yellow'))}  {details}")
         for part in parts:
             self._part(part, spoken=role in ("user", "assistant"), faint=message.archived)
+
+    def unfinished(
+        self, drafts: dict[str, str], questions: list[tlstore.Question], inputs: list[tlstore.PendingInput]
+    ) -> None:
+        """What is not in the transcript yet. Each thing is printed once."""
+        found: list[tuple[str, str, dict[str, Any]]] = [
+            (id, f"draft of turn {label(id)}", _speech(text)) for id, text in drafts.items()
+        ]
+        for question in (one for one in questions if one.state == "pending"):
+            payload = question.payload if self._reveal else redact(question.payload)
+            text = payload if isinstance(payload, str) else json.dumps(payload, ensure_ascii=False)
+            found.append((question.id, f"waiting for an answer to {label(question.id)}", _speech(text)))
+        found += [(one.message.id, "unread input", shared_body(one.message)) for one in inputs]
+        for id, heading, body in found:
+            if (id, heading) not in self._waiting:
+                self.rule(heading)
+                for part in parts_of(body, not self._reveal):
+                    self._part(part, spoken=True, faint=False)
+        self._waiting = {(id, heading) for id, heading, _ in found}
 
     def _part(self, part: Part, spoken: bool, faint: bool) -> None:
         if part.kind == "text":
@@ -128,6 +152,17 @@ class Printer:
         for row in wrapped(kept, len(indent)) if kept else ():
             print(f"{styled(indent, 'dim')}{styled(row, style)}" if row else styled(indent.rstrip(), "dim"))
         if folded:
-            lines = text.count("\n", len(kept))
-            rest = counted(lines, "more line") if lines > 1 else counted(len(text) - len(kept), "more character")
+            more = text.count("\n", len(kept))
+            rest = counted(more, "more line") if more > 1 else counted(len(text) - len(kept), "more character")
             print(styled(f"{indent}… {rest} (--full shows all)", "dim italic"))
+
+
+def _speech(text: str) -> dict[str, Any]:
+    return {"role": "assistant", "content": text}
+
+
+def _marks(shown: Shown) -> str:
+    marks = [_OUTCOMES[shown.outcome]] if shown.outcome in _OUTCOMES else []
+    if shown.alternatives:
+        marks.append(f"alternative {shown.alternatives.index(shown.message.id) + 1} of {len(shown.alternatives)}")
+    return " · ".join(marks)

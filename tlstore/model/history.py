@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 from tlstore._fastmerge import copy_tree
 from tlstore.model import ansi
+from tlstore.model.attachments import Attachment, describe
 from tlstore.model.dialects import ToolCall
 from tlstore.model.dialects.base import text_of
 from tlstore.model.dialects.parsing import parse
-from tlstore.model.dialects.views import is_prompt
+from tlstore.model.dialects.views import is_prompt, media_in
 from tlstore.model.message import Message
 from tlstore.model.redaction import redact, redact_text
 
@@ -38,27 +39,66 @@ class TranscriptEntry(NamedTuple):
     outcome: TurnOutcome | None = None
     notes: dict[str, Any] = {}  # noqa: RUF012
     alternatives: list[str] = []  # noqa: RUF012
+    attachments: list[Attachment] = []  # noqa: RUF012
+
+
+class Shown(NamedTuple):
+    """A message, and what the session knows of it besides."""
+
+    message: Message
+    outcome: TurnOutcome | None
+    notes: dict[str, Any]
+    alternatives: list[str]
 
 
 def _masked(text: str) -> str:
     return ansi.without_colours(redact_text(text))
 
 
-def entries_for(message: Message, *, reveal: bool = False) -> list[TranscriptEntry]:
+def entries_for(shown: Shown, *, reveal: bool = False) -> list[TranscriptEntry]:
     """An entry for each of a message's results, then one for the rest of it. They share its id."""
+    message, outcome, notes, alternatives = shown
     parsed, mask = parse(message._body), str if reveal else _masked
-    source, archived = (message.id, message.turn_id, message.created_at), message._archived != 0
-    entries, calls = [], []
+    id, turn_id, created_at, archived = message.id, message.turn_id, message.created_at, message._archived != 0
+    notes = redact(notes) if notes and not reveal else notes
+
+    def entry(role: str | None, text: str, calls: list[ToolCall], call_id: str | None, failed: bool) -> TranscriptEntry:
+        return TranscriptEntry(
+            id,
+            turn_id,
+            created_at,
+            role,
+            mask(text),
+            calls,
+            call_id,
+            failed,
+            archived,
+            outcome,
+            notes,
+            alternatives,
+            [],
+        )
+
+    entries: list[TranscriptEntry] = []
+    calls, holder = [], None
     for block in parsed.blocks:
         if block.kind == "result":
+            if holder is None and any(inner.kind == "media" for inner in parsed.dialect.output_blocks(block)):
+                holder = len(entries)
             call_id, text, failed = parsed.dialect.result(block)
-            entries.append(TranscriptEntry(*source, "tool", mask(text), [], call_id, failed, archived))
+            entries.append(entry("tool", text, [], call_id, failed))
         elif block.kind == "call":
             arguments = copy_tree(block.value if reveal else redact(block.value))
             calls.append(ToolCall(block.id or "", block.name, arguments))
+        elif block.kind == "media" and holder is None:
+            holder = -1
     if len(entries) < len(parsed.blocks) or not entries:
-        entries.append(
-            TranscriptEntry(*source, parsed.role, mask(text_of(parsed.blocks)), calls, None, False, archived)
+        entries.append(entry(parsed.role, text_of(parsed.blocks), calls, None, False))
+    if holder is not None:
+        # One entry lists them all, so that an index into its list is also an index into the message's.
+        entries[holder].attachments.extend(
+            one._replace(name=one.name and mask(one.name), url=one.url and mask(one.url))
+            for one in map(describe, media_in(parsed))
         )
     return entries
 

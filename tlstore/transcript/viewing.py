@@ -5,13 +5,12 @@ from typing import Any
 
 from tlstore._fastmerge import same
 from tlstore.errors import InvalidInput
-from tlstore.model import history
+from tlstore.model import attachments, history
 from tlstore.model.codec import encode, freeze
 from tlstore.model.header import Header
-from tlstore.model.history import TranscriptEntry
+from tlstore.model.history import Shown, TranscriptEntry
 from tlstore.model.limits import NOTES_BYTES, check_count
 from tlstore.model.message import Message
-from tlstore.model.redaction import redact
 from tlstore.results import Branch, TurnOutcome
 from tlstore.storage.tables import notes, set_aside, turns
 from tlstore.transaction.access import Access
@@ -37,22 +36,21 @@ def transcript(
     if around is not None and cursor is not None:
         raise InvalidInput("pass `around` for the first page and `cursor` for the next ones, not both")
 
-    def body(session: SessionTx) -> list[tuple[Message, dict[str, Any]]]:
+    def body(session: SessionTx) -> list[Shown]:
         path = lines.Path(session, around if line is None else line)
         if around is not None:
             page = _centred(path, path.place(around), limit)
         else:
             page = path.page(None if cursor is None else path.place(cursor), limit, reverse)
             page = page[::-1] if reverse else page
-        found = list(zip(page, _extras(session, path, page), strict=True))
-        return found[::-1] if reverse else found
+        return shown(session, page, path)
 
-    entries = []
-    for message, extras in access.read_session(known, body):
-        shown = history.entries_for(message, reveal=reveal)
-        extras |= {} if reveal else {"notes": redact(extras["notes"])}
-        entries += [entry._replace(**extras) for entry in (shown[::-1] if reverse else shown)]
-    return entries
+    found = [entry for one in access.read_session(known, body) for entry in history.entries_for(one, reveal=reveal)]
+    return found[::-1] if reverse else found
+
+
+def attachment(access: Access, known: Header, entry_id: str, index: int) -> bytes:
+    return attachments.content(access.read_session(known, lambda session: lines.message(session, entry_id)), index)
 
 
 def _centred(path: lines.Path, place: lines.Place, limit: int) -> list[Message]:
@@ -62,7 +60,8 @@ def _centred(path: lines.Path, place: lines.Place, limit: int) -> list[Message]:
     return earlier[::-1] + later[: limit - len(earlier)]
 
 
-def _extras(session: SessionTx, path: lines.Path, page: list[Message]) -> list[dict[str, Any]]:
+def shown(session: SessionTx, page: list[Message], path: lines.Path) -> list[Shown]:
+    """What there is to show of consecutive messages of a path."""
     tx, header = session.tx, session.header
     noted = notes.get(tx, header, [message.id for message in page])
     outcomes = turns.outcomes(tx, header, [(message.id, message.turn_id) for message in page])
@@ -72,11 +71,7 @@ def _extras(session: SessionTx, path: lines.Path, page: list[Message]) -> list[d
         predecessors = [first[0].id if first else None, *(message.id for message in page[:-1])]
         alternatives = [lines.alternatives(session, id) for id in predecessors]
     return [
-        {
-            "outcome": _OUTCOMES.get(outcomes.get(message.id, "")),
-            "notes": noted.get(message.id, {}),
-            "alternatives": others,
-        }
+        Shown(message, _OUTCOMES.get(outcomes.get(message.id, "")), noted.get(message.id, {}), others)
         for message, others in zip(page, alternatives, strict=True)
     ]
 

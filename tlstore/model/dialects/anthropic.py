@@ -3,7 +3,7 @@
 from typing import Any
 
 from tlstore.model.dialects._scan import ID, MORE_CALLS, PROMPT, RESULTS, SPEECH, TEXT
-from tlstore.model.dialects.base import Block, Dialect, Media, Node, field, omit, pick, replaced, sequence, string
+from tlstore.model.dialects.base import Block, Dialect, Media, Node, omit, pick, replaced, sequence, string
 
 _SEALED = ("signature", "encrypted_content", "encrypted_index", "encrypted_stdout")
 _TEXT = {"type": "text", "text": TEXT}
@@ -53,9 +53,9 @@ class Anthropic(Dialect):
                 return Block("reasoning", node, string(node, "thinking"))
             case "image" | "document" as kind:
                 source = node.get("source")
-                data = string(source, "data") if field(source, "type") == "base64" else None
-                media = Media(kind, string(source, "media_type"), string(node, "title"), data, string(source, "url"))
-                return Block("media", node, media)
+                held = {string(source, "type"): string(source, "data")}
+                media_type, title, url = string(source, "media_type"), string(node, "title"), string(source, "url")
+                return Block("media", node, Media(kind, media_type, title, held.get("base64"), url, held.get("text")))
             case "container_upload":
                 return Block("media", node, Media("file", name=string(node, "file_id")))
             case "server_tool_use" | "mcp_tool_use":

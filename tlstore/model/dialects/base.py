@@ -43,10 +43,13 @@ class Media(NamedTuple):
     name: str | None = None
     data: str | None = None  # base64
     url: str | None = None
+    text: str | None = None  # a document that is held as plain text
 
     @classmethod
     def at(cls, kind: str, url: str | None, name: str | None = None) -> "Media":
-        """The media behind a URL, which may be a data URL."""
+        """The media behind a URL, which may be a data URL, or for a file bare base64."""
+        if url and kind == "file" and ":" not in url:
+            return cls(kind, None, name, url)
         head, found, data = (url or "").partition(";base64,")
         if found and head.startswith("data:"):
             return cls(kind, head.removeprefix("data:"), name, data)

@@ -60,7 +60,8 @@ class Bedrock(Dialect):
             source, format = field(inner, "source"), string(inner, "format")
             media_type = format and f"{'application' if key == 'document' else key}/{format}"
             url = string(field(source, "s3Location"), "uri")
-            return Block("media", node, Media(key, media_type, string(inner, "name"), string(source, "bytes"), url))
+            media = Media(key, media_type, string(inner, "name"), string(source, "bytes"), url, string(source, "text"))
+            return Block("media", node, media)
         if key in _OTHER:
             return Block("other", node, inner if key == "searchResult" else None)
         text = as_json(inner) if key == "json" else text_under(inner, "content", "text")

@@ -1,0 +1,52 @@
+"""A message's images, documents and sounds."""
+
+from base64 import urlsafe_b64decode
+from typing import NamedTuple
+
+from tlstore.errors import InvalidInput, NotFound
+from tlstore.model.dialects.base import Media
+from tlstore.model.dialects.parsing import parse
+from tlstore.model.dialects.views import media_in
+from tlstore.model.message import Message
+
+
+class Attachment(NamedTuple):
+    """An image, document, audio or video. `size` is in bytes, or None if the message holds only a link or a file id."""
+
+    kind: str
+    media_type: str | None
+    name: str | None
+    size: int | None
+    url: str | None
+
+
+def describe(media: Media) -> Attachment:
+    """Reads no more of the media than it takes to count."""
+    family = (media.media_type or "").partition("/")[0]
+    kind = next((kind for kind in ("image", "audio", "video") if kind in (media.kind, family)), "document")
+    size = None if media.text is None else len(_encoded(media.text))
+    if media.data is not None:
+        size = (len(media.data) - sum(map(media.data.count, "=\r\n "))) * 3 // 4
+    return Attachment(kind, media.media_type, media.name, size, media.url)
+
+
+def content(message: Message, index: int) -> bytes:
+    if type(index) is not int:
+        raise InvalidInput(f"index must be an int, not {type(index).__name__}")
+    found, name = media_in(parse(message._body)), f"attachment {index} of message {message.id!r}"
+    if not 0 <= index < len(found):
+        raise NotFound(f"there is no {name}, which has {len(found)}")
+    media = found[index]
+    if media.text is not None:
+        return _encoded(media.text)
+    if media.data is None:
+        raise NotFound(f"{name} is a link or a provider's file, so its bytes are not in the store; see its `url`")
+    try:
+        # This takes both alphabets, and ignores padding that is not needed.
+        return urlsafe_b64decode(media.data + "==")
+    except ValueError as error:
+        raise InvalidInput(f"{name} was not stored as valid base64: {error}") from error
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
