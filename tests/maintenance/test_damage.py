@@ -132,3 +132,24 @@ def test_a_key_that_goes_backwards_ends_every_scan(path):
             for call in (repo.durable("a").read_messages, lambda: repo.search("m5"), lambda: repo.scrub("absent")):
                 with contextlib.suppress(tlstore.StorageError):
                     call()
+
+
+@pytest.mark.parametrize("sid", [1, (1 << 32) + 1], ids=["its number", "a number that wraps around to it"])
+def test_a_damaged_record_of_a_deletion_does_not_empty_a_live_session(chat, repo, path, sid):
+    chat.append([user("one")])
+    sql(path, f"INSERT INTO detached (sid) VALUES ({sid})")
+    assert "wrong session number" in repo.delete("absent").residue
+    assert repo.load("s").messages[0].text == "one"
+    assert repo.check() != []
+
+
+def test_a_sweep_ends_when_a_flipped_bit_hides_a_row_from_its_key(path):
+    tlstore.open(path).close()
+    sql(path, "INSERT INTO detached (sid, source_id) VALUES (5, 'zqmark'), (6, NULL), (7, NULL)")
+    data = bytearray(path.read_bytes())
+    key = data.index(b"zqmark") - 8  # The row's key, then its header of seven bytes.
+    assert data[key] == 5
+    data[key] ^= 64
+    path.write_bytes(data)
+    with tlstore.open(path) as repo:
+        assert "wrong session number" in repo.delete("absent").residue

@@ -10,7 +10,7 @@ import apsw
 from tlstore.storage import schema
 from tlstore.storage.engine.connection import DAMAGE, Tx, scratch
 from tlstore.storage.tables import registry
-from tlstore.storage.tables.keys import sql_at, sql_in_span, sql_position, sql_sid
+from tlstore.storage.tables.keys import MAX_POSITION, sql_at, sql_in_span, sql_position, sql_sid
 
 # Damage tends to come in runs, and the first of them tell enough.
 MOST = 100
@@ -66,6 +66,11 @@ RULES = (
         "header",
         "it is marked as being rewound to where no message is",
         f"{_HEADERS} rewinding IS NOT 0 AND NOT EXISTS (SELECT 1 FROM history WHERE at = {sql_at('sid', 'rewinding')})",
+    ),
+    Rule(
+        "header",
+        "its rows are marked for deletion",
+        f"{_HEADERS} sid IN (SELECT sid & {MAX_POSITION} FROM detached)",
     ),
     Rule(
         "counter",

@@ -7,8 +7,9 @@ import time
 from time import monotonic
 
 from tlstore.model.header import Header
-from tlstore.storage.engine.connection import Tx
+from tlstore.storage.engine.connection import Tx, damaged
 from tlstore.storage.tables import registry
+from tlstore.storage.tables.keys import MAX_SID
 from tlstore.storage.tables.registry import Table, register
 
 register(Table("detached", owner="store", fork=None))
@@ -22,6 +23,10 @@ _ABANDONED_SECONDS = 60
 _STALE = (
     "(token IS NULL OR abs(?1 - touched_at) > ?2 OR source_id NOT NULL AND NOT EXISTS "
     "(SELECT 1 FROM sessions WHERE id = source_id AND uuid = source_uuid AND context_epoch = source_epoch))"
+)
+_CONDEMN = (
+    "UPDATE detached SET token = NULL WHERE sid = ?1 AND ?1 BETWEEN 1 AND ?2 "
+    "AND NOT EXISTS (SELECT 1 FROM sessions WHERE sid = ?1)"
 )
 
 
@@ -66,7 +71,9 @@ def sweep(tx: Tx) -> bool:
     """Delete some of the rows that nothing will use, and return whether there are more."""
     deadline = monotonic() + _SWEEP_SECONDS
     while (sid := tx.value(f"SELECT sid FROM detached WHERE {_STALE} LIMIT 1", tx.now, _ABANDONED_SECONDS)) is not None:
-        tx.run("UPDATE detached SET token = NULL WHERE sid = ?", sid)
+        # Only damage makes a row that its key does not find, which would come up for ever, or one for a live session.
+        if not tx.run(_CONDEMN, sid, MAX_SID):
+            raise damaged(tx.path, f"the record of an unfinished deletion has a wrong session number, {sid}")
         if not _delete_rows(tx, sid, deadline):
             return True
         release(tx, sid)
