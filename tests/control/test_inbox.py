@@ -127,3 +127,14 @@ def test_a_session_with_unread_waking_input_is_not_completed(store, wake, status
     store.inbox.deliver("s", user("Hi"), wake=wake)
     store.finalize(session)
     assert store.load("s").status == status
+
+
+LANGCHAIN_CALL = {"type": "ai", "content": "", "tool_calls": [{"id": "c", "name": "f", "args": {}}]}
+ADK_CALL = {"author": "a", "content": {"role": "model", "parts": [{"function_call": {"id": "c", "name": "f"}}]}}
+
+
+@pytest.mark.parametrize("open_call", [LANGCHAIN_CALL, ADK_CALL], ids=["LangChain", "ADK"])
+def test_input_waits_behind_a_frameworks_open_call(store, open_call):
+    store.durable("s").append([open_call])
+    store.inbox.deliver("s", user("Hi"))
+    assert store.inbox.admit(store.load("s")) == []
