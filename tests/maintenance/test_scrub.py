@@ -241,6 +241,20 @@ def test_nothing_that_a_scrub_leaves_can_confirm_a_guess(repo, path):
     assert b"4821x" not in stored_bytes(path)
 
 
+def test_scrubbed_text_cannot_be_guessed_from_a_closed_question_or_cancelled_input(repo, path):
+    repo.durable("a").append([user("my pin is 4821x")])
+    repo.questions.ask("a", "q", "Is it 4821x?")
+    repo.questions.cancel("a", "q")
+    repo.inbox.deliver("a", user("4821x"), message_id="m")
+    repo.inbox.cancel("a", "m")
+    guesses = [digest(["Is it 4821x?", None, False]).hex().encode(), digest(user("4821x"))]
+    assert all(guess in stored_bytes(path) for guess in guesses)
+    assert repo.scrub("4821x").residue is None
+    assert not any(guess in stored_bytes(path) for guess in guesses)
+    assert repo.questions.ask("a", "q", "Another question")
+    assert repo.check() == []
+
+
 def test_a_value_that_masks_would_make_too_large_is_reported(repo):
     repo.create("a", metadata={"k": "q " * (1 << 20)})
     assert "size limit" in repo.scrub("q").residue

@@ -13,13 +13,14 @@ from tlstore.maintenance.purge import listed, purge
 from tlstore.maintenance.walk import each_session
 from tlstore.model import dialects
 from tlstore.model.codec import ERASED_DIGEST, digest
+from tlstore.model.control import CLOSED_QUESTIONS
 from tlstore.model.header import Header
 from tlstore.model.limits import check_id
 from tlstore.model.message import Body, Message, encode_message, shared_body
 from tlstore.model.redaction.masker import Left, Masker, without_item_id
 from tlstore.results import Progress, Scrubbed
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables import inbox, messages, records, registry, sessions, set_aside, turns
+from tlstore.storage.tables import fields, inbox, messages, records, registry, sessions, set_aside, turns
 from tlstore.storage.tables.keys import at_of, position_at
 from tlstore.storage.tables.registry import RowKey, Table, Values
 from tlstore.transaction import cached
@@ -180,6 +181,10 @@ def _write_session(session: SessionTx, table: Table, changes: _Changes, *, first
     """Store masked rows so that every cache and snapshot of the session follows."""
     tx, header = session.tx, session.header
     session.update(context_epoch=header.context_epoch + first)
+    if first:
+        # Their text is gone, so there is no telling which of them held what is being masked.
+        _erase_closed_questions(tx, header)
+        inbox.erase_cancelled_digests(tx, header)
     tx.on_commit.append(partial(cached.evict, session.access.database.cache, header))
     if table is sessions.TABLE:
         session.update(**changes[(header.sid,)])
@@ -191,6 +196,12 @@ def _write_session(session: SessionTx, table: Table, changes: _Changes, *, first
         _write_rows(tx, header, table, {key: columns | {"digest": ERASED_DIGEST} for key, columns in changes.items()})
     else:
         _write_rows(tx, header, table, changes)
+
+
+def _erase_closed_questions(tx: Tx, header: Header) -> None:
+    """An erased fingerprint matches no question, so that a later one under the same id is never taken for a retry."""
+    for id, (_, position) in fields.items(tx, header, CLOSED_QUESTIONS).items():
+        fields.put(tx, header, CLOSED_QUESTIONS, id, [ERASED_DIGEST.hex(), position])
 
 
 def _write_messages(session: SessionTx, bodies: dict[int, Body | None]) -> None:

@@ -92,6 +92,11 @@ def erase_digests(tx: Tx, header: Header, digests: list[bytes]) -> None:
     tx.run(sql, ERASED_DIGEST, *span(header.sid), *digests)
 
 
+def erase_cancelled_digests(tx: Tx, header: Header) -> None:
+    sql = "UPDATE inbox SET digest = ? WHERE at BETWEEN ? AND ? AND state = 'cancelled'"
+    tx.run(sql, ERASED_DIGEST, *span(header.sid))
+
+
 def add(
     tx: Tx, header: Header, kind: str, id: str, wake: bool, digest: bytes, raw: bytes, due_at: float | None = None
 ) -> Item:
