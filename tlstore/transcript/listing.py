@@ -1,8 +1,9 @@
 """Listings."""
 
 from collections.abc import Iterable
-from operator import attrgetter
+from operator import itemgetter
 from types import EllipsisType
+from typing import Any
 
 from tlstore.errors import InvalidInput
 from tlstore.model.control import METADATA
@@ -18,7 +19,6 @@ from tlstore.model.limits import (
 )
 from tlstore.model.where import Where
 from tlstore.results import SessionSummary
-from tlstore.scheduling import expiry
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import fields, selection
 from tlstore.storage.tables.selection import ORDERS, Selection
@@ -27,7 +27,7 @@ from tlstore.transaction.access import Access
 from tlstore.transaction.session import finished
 
 # All of a summary but its preview and metadata is in the header.
-_COLUMNS, _PINNED = attrgetter(*SessionSummary._fields[:-2]), SessionSummary._fields.index("pinned")
+_COLUMNS, _PINNED = itemgetter(*SessionSummary._fields[:-2]), SessionSummary._fields.index("pinned")
 _RUN_ID = SessionSummary._fields.index("run_id")
 
 
@@ -84,13 +84,13 @@ def summaries(
     asked = [] if metadata_keys is None else check_list(metadata_keys, "metadata_keys")
     keys = {check_text(key, "each of metadata_keys", KEY_CHARACTERS): access.filtered_key(key) for key in asked}
 
-    def summary(tx: Tx, header: Header) -> SessionSummary:
+    def metadata(tx: Tx, header: Header) -> dict[str, Any]:
         found = ((key, fields.get(tx, header, METADATA, stored, ...)) for key, stored in keys.items())
-        values = list(_COLUMNS(header))
+        return {key: value for key, value in found if value is not ...}
+
+    def summary(tx: Tx, header: Header) -> SessionSummary:
+        values = [*_COLUMNS(vars(header)), cached.preview(cache, tx, header), metadata(tx, header) if keys else {}]
         values[_PINNED] = bool(header.pinned)
-        if header.run_id is not None and not expiry.is_leased(tx, header):
-            values[_RUN_ID] = None
-        values += cached.preview(cache, tx, header), {key: value for key, value in found if value is not ...}
         return SessionSummary._make(values)
 
     return access.read(

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 from tlstore.model.codec import encode
 from tlstore.model.control import METADATA
-from tlstore.model.header import Header
+from tlstore.model.header import COLUMNS, Header
 from tlstore.model.where import Where, matches
 from tlstore.storage import terms
 from tlstore.storage.engine.connection import Tx, decoded
-from tlstore.storage.tables.sessions import SELECT
 
 # The columns that each order of a listing sorts by. Together they are unique, and a summary has them.
 ORDERS = {"change": ("revision",), "updated": ("updated_at", "id"), "message": ("last_message_at", "id")}
 # How many index entries the planner looks at first. It goes on with four times as many.
 _FIRST_BUDGET = 512
+_HEADER = ", ".join(COLUMNS)
 
 
 class Selection(NamedTuple):
@@ -138,11 +138,9 @@ def page(tx: Tx, chosen: Selection, order: str, before: tuple[Any, ...], limit: 
     cursor = [Sql(f"({names}) < ({marks})", before) for names in (key, tested)] if before else []
 
     def read(sources: list[_Source], more: list[Sql]) -> list[Header]:
-        parts = [_query("sid", source, [*own, *more, *cursor, *conditions]) for source, own in sources]
-        first = [Sql(f"SELECT * FROM ({text} ORDER BY {falling} LIMIT ?)", (*values, limit)) for text, values in parts]
-        found = _joined(" UNION ALL ", first)
-        sql = f"{SELECT} NOT INDEXED WHERE sid IN ({found.text}) ORDER BY {falling} LIMIT ?"
-        return [Header(row) for row in tx.rows(sql, *found.values, limit)]
+        parts = [_query(_HEADER, source, [*own, *more, *cursor, *conditions]) for source, own in sources]
+        found = _joined(" UNION ALL ", parts)
+        return [Header(row) for row in tx.rows(f"{found.text} ORDER BY {falling} LIMIT ?", *found.values, limit)]
 
     budget, sources = _FIRST_BUDGET, _SORTED.get(order)
     while candidates:

@@ -13,8 +13,8 @@ from tlstore.storage.tables.keys import MAX_SID, span, sql_beyond
 from tlstore.storage.tables.registry import Table, register
 from tlstore.storage.tables.shapes import Content, Counter, Flag, Id, LastPosition, Name, Priority, Row, Text, Time
 
-SELECT = f"SELECT {', '.join(COLUMNS)} FROM sessions"
-_BY_ID = f"{SELECT} WHERE id = ?"
+_SELECT = f"SELECT {', '.join(COLUMNS)} FROM sessions"
+_BY_ID = f"{_SELECT} WHERE id = ?"
 _INSERT = (
     f"INSERT INTO sessions ({', '.join(COLUMNS)}) "
     f"VALUES (coalesce(nullif(?, 0), {detached.NEXT_SID}), {', '.join('?' * len(COLUMNS[1:]))})"
@@ -126,11 +126,11 @@ def get_lifetime(tx: Tx, known: Header) -> Header:
 
 def select(tx: Tx, source: str, *values: Any) -> list[Header]:
     """The headers that the SQL after `FROM` selects. They are for reading only."""
-    return [Header(row) for row in tx.rows(f"{SELECT.removesuffix('sessions')}{source}", *values)]
+    return [Header(row) for row in tx.rows(f"{_SELECT.removesuffix('sessions')}{source}", *values)]
 
 
 def by_sid(tx: Tx, sid: int) -> Header | None:
-    row = tx.row(f"{SELECT} WHERE sid = ?", sid)
+    row = tx.row(f"{_SELECT} WHERE sid = ?", sid)
     return None if row is None else Header(row)
 
 
@@ -146,12 +146,12 @@ def sid_after(tx: Tx, sid: int) -> int | None:
 
 
 def being_rewound(tx: Tx) -> list[Header]:
-    return [Header(row) for row in tx.rows(f"{SELECT} WHERE rewinding > 0")]
+    return [Header(row) for row in tx.rows(f"{_SELECT} WHERE rewinding > 0")]
 
 
 def changed_after(tx: Tx, after: int) -> Iterator[Header]:
     """Sessions by rising revision."""
-    sql = f"{SELECT} WHERE {sql_beyond('revision', '>', '?1')} ORDER BY revision LIMIT 16"
+    sql = f"{_SELECT} WHERE {sql_beyond('revision', '>', '?1')} ORDER BY revision LIMIT 16"
     while page := [Header(row) for row in tx.rows(sql, after)]:
         yield from page
         after = page[-1].revision
