@@ -1,14 +1,10 @@
 """Messages in each dialect, real transcripts, and strategies for shapes that are nearly messages."""
 
 import json
-import os
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-
-DATA = Path(os.environ.get("TLSTORE_TEST_DATA") or Path(__file__).resolve().parents[3] / "shared" / "data")
 
 seeded = settings(
     derandomize=True, max_examples=150, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -129,18 +125,16 @@ REASONING_ITEM = {
 THINKING = {"type": "thinking", "thinking": "ponder", "signature": "SEALED"}
 
 
-def lines(pattern):
+def lines(folder, pattern):
     """The JSON lines of each real file that matches."""
-    if not DATA.is_dir():
-        pytest.skip("no real transcripts beside this checkout")
-    return [[json.loads(line) for line in path.read_bytes().splitlines() if line] for path in DATA.glob(pattern)]
+    return [[json.loads(line) for line in path.read_bytes().splitlines() if line] for path in folder.glob(pattern)]
 
 
-def real_histories():
-    histories = [chat["messages"] for chat in lines("chats.jsonl")[0]]
-    histories += [json.loads(path.read_bytes())["items"] for path in DATA.glob("provider/*")]
-    histories += [[e["payload"] for e in file if e["type"] == "response_item"] for file in lines("codex/*")]
-    return histories + [[e["message"] for e in file if "message" in e] for file in lines("claude-code/*")]
+def real_histories(folder):
+    histories = [chat["messages"] for chat in lines(folder, "chats.jsonl")[0]]
+    histories += [json.loads(path.read_bytes())["items"] for path in folder.glob("provider/*")]
+    histories += [[e["payload"] for e in file if e["type"] == "response_item"] for file in lines(folder, "codex/*")]
+    return histories + [[e["message"] for e in file if "message" in e] for file in lines(folder, "claude-code/*")]
 
 
 _KEYS = """role type content parts tool_calls function_call function id call_id tool_call_id tool_use_id name

@@ -66,8 +66,8 @@ def test_a_budget_counts_little_more_than_it_returns_and_hands_out_copies(stored
     assert len(counted) <= 12
 
 
-def test_a_budget_holds_on_real_histories(stored):
-    for history in real_histories()[::6]:
+def test_a_budget_holds_on_real_histories(stored, real_data):
+    for history in real_histories(real_data)[::6]:
         chat = stored(history)
         for dialect in (None, "chat"):
             try:

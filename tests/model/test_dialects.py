@@ -129,8 +129,8 @@ def test_envelopes_read_like_the_message_inside(d):
             assert [view(envelope) for view in views] == [view(body) for view in views]
 
 
-def test_real_claude_results_each_name_a_real_call():
-    entries = [entry for file in lines("claude-code/*") for entry in file]
+def test_real_claude_results_each_name_a_real_call(real_data):
+    entries = [entry for file in lines(real_data, "claude-code/*") for entry in file]
     calls = {call.id for entry in entries for call in dialects.tool_calls(entry)}
     results = {result.call_id for entry in entries for result in dialects.tool_results(entry)}
     assert len(results) > 100

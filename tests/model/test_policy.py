@@ -100,8 +100,8 @@ def test_filtered_adk_events_are_still_valid():
     assert [part.text for part in filtered(thought).content.parts] == ["wet"]
 
 
-def test_real_histories_stay_well_formed_under_the_strictest_policy():
-    for history in real_histories():
+def test_real_histories_stay_well_formed_under_the_strictest_policy(real_data):
+    for history in real_histories(real_data):
         filtered = [kept for body in repair(history) if (kept := filter_message(body, STRICT))]
         assert repair(filtered) == filtered
         assert not any(map(dialects.reasoning, filtered))

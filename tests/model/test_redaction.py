@@ -129,8 +129,8 @@ def test_signatures_signed_reasoning_and_media_are_untouched():
     assert redact({"type": "thinking", "thinking": KEY}) == {"type": "thinking", "thinking": MASK}
 
 
-def test_real_transcripts_have_no_false_alarm():
-    for history in real_histories():
+def test_real_transcripts_have_no_false_alarm(real_data):
+    for history in real_histories(real_data):
         assert redact(history) == history
 
 

@@ -181,9 +181,9 @@ def test_a_huge_group_answered_backwards_is_paired(d):
     assert results(repair(history)) == [(id, "rain") for id in ids]
 
 
-def test_real_histories_are_paired_and_lose_no_result():
+def test_real_histories_are_paired_and_lose_no_result(real_data):
     untouched = 0
-    for history in real_histories():
+    for history in real_histories(real_data):
         repaired = repair(history)
         assert_paired(repaired)
         assert repair(repaired) == repaired
