@@ -39,6 +39,7 @@ HARMLESS = {
         'print(f"password={password!r}")',
         '{"Authorization": f"Bearer {key}"}',
         "{'Authorization': 'Bearer ' + token}",
+        'type={hidden ? "password" : "text"}',
         "we({token:n,factory:n.fac0x1,providedIn:1})",
     ],
     "placeholders": [
@@ -54,16 +55,16 @@ HARMLESS = {
         "API_KEY=sk-" + "x" * 32,
         "xoxb-your-bot-token-goes-here",
         "Authorization: Bearer YOUR_ACCESS_TOKEN_HERE",
-        "postgres://user:password@localhost/db redis://app:$REDIS_PASS@db",
+        "postgres://user:<password>@localhost/db redis://app:$REDIS_PASS@db",
         "curl -u user:$TOKEN https://example.com",
         '{"api_key": "OPENAI_API_KEY"}',
         "api_key: os.environ/AZURE_API_KEY\n",
         "PRIVATE_KEY=~/.ssh/id_ed25519",
     ],
     "labels and statuses": [
-        '{"password": "Password", "newPassword": "Enter your new password"}',
-        '{"password": "must be at least 8 characters"}',
-        '{"password": "请输入密码"}',
+        '{"newPassword": "Enter your new password"}',
+        'labels = {password: "Password", newPassword: "must be at least 8 characters"}',
+        'password: "请输入密码"',
         '{"api_key": "missing", "access_token": "not set", "refresh_token": "expired"}',
         "OPENAI_API_KEY: not configured\n",
         "password: The password to log in with.\n",
@@ -116,6 +117,7 @@ def test_every_kind_of_secret_is_masked_whole_in_every_context(encoding):
         ("POSTGRES_PASSWORD=§", "secret"),
         ("DB_PASSWORD=§ ./run", "a;b&c,d)e'f\"g\\h"),
         ("DB_PASSWORD=§", "pässwörd-ñ"),
+        ("https://example.com/cb?access_token=§&state=1", "x7Kq2mPz&"),
         ("password: § thanks", "hunter2"),
         ("password: §", "123456"),
         ("db.password=§", "=17hVuau_Rqb4=Th"),
@@ -142,6 +144,33 @@ def test_harmless_text_under_a_secret_name_is_not_masked(text):
         assert redact_text(encode(text)) == encode(text)
     if text.startswith('{"') and 'f"' not in text:
         assert redact(json.loads(text)) == json.loads(text)
+
+
+WEAK = ["password", "Password!", "test", "default", "user_password", "hidden-dragon", "xxxx1234", "love...", "123456"]
+
+
+@pytest.mark.parametrize("secret", [*WEAK, "$name", "(summer)", "[abc]", "{{abc", "-secret", "must be long"])
+@pytest.mark.parametrize("key", ["password", "api_key", "clientSecret"])
+def test_a_value_that_reads_as_a_label_is_masked_under_a_json_key(key, secret):
+    assert redact({key: secret}) == {key: MASK}
+    assert redact({"name": key, "value": secret}) == {"name": key, "value": MASK}
+    for write in (json.dumps, repr, lambda tree: json.dumps(json.dumps(tree))):
+        assert redact_text(write({key: secret})) == streamed(write({key: secret})) == write({key: MASK})
+
+
+@pytest.mark.parametrize("secret", WEAK)
+@pytest.mark.parametrize("place", ["DB_PASSWORD=§\n", 'export API_KEY="§"', "postgres://app:§@db/main"])
+def test_a_value_that_reads_as_a_label_is_masked_in_a_variable_or_url(place, secret):
+    assert redact_text(place.replace("§", secret)) == place.replace("§", MASK)
+
+
+@pytest.mark.parametrize(
+    "value", ["", " ", MASK, "${VAR}", "$DB_PASSWORD", "{{ pw }}", "<your key>", "your_password_here", "****", "sk-..."]
+)
+def test_an_unmistakable_placeholder_stays_under_a_json_key(value):
+    tree = {"password": value, "Authorization": f"Bearer {value}"}
+    assert redact(tree) is tree
+    assert redact_text(json.dumps(tree)) == json.dumps(tree)
 
 
 def test_a_tree_is_masked_by_key_by_name_field_and_by_option():

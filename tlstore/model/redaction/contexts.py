@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from tlstore.model.redaction import values
-from tlstore.model.redaction.rule import LOOKAHEAD, Judge, Rule, compiled
+from tlstore.model.redaction.rule import Judge, Rule, compiled
 
 # A longer name may end in any of these. An underscore also stands for a dash, a dot, a space or nothing.
 _SECRET_NAMES = (
@@ -53,6 +53,7 @@ _BARE_PIECE = "|".join(
         r"""\\*+["'`](?=\w)""",
         "<(?!/)",
         r"&(?=[\s;]|\\+[nr]|\Z)(?<!&&)",
+        r"(?(query)&(?=&[A-Za-z][\w.-]{0,30}+=)|(?!))",  # the second one starts the query's next field
         rf"[)\]}}>,;&]{{1,6}}+(?!{_NEXT_FIELD})",
     )
 )
@@ -106,6 +107,12 @@ def _accept(judge: Judge, name: str, match: re.Match[str]) -> bool:
         is_code = compiled(r'[)\]},;:+.%>"][^!@#^*?~]*').fullmatch(value) and values.is_readable(value)
         if is_code or compiled(_AFTER_A_STRING).match(value):
             return False
+    if judge is values.is_secret and (separator := groups.get("separator")):
+        if kind in ("double", "single") and _is_quoted_like_its_name(groups) and "," not in separator:
+            is_input_type = (separator, value) == (" : ", "text")  # as in `hidden ? "password" : "text"`
+            return not is_input_type and values.is_secret_data(name, value)
+        if name.isupper() and separator == "=":
+            return values.is_secret_setting(name, value)
     return judge(name, value)
 
 
@@ -118,7 +125,8 @@ def _rule(prefixes: tuple[str, ...], rest: str, growing: str, judge: Judge = val
 
 
 def _named(prefixes: tuple[str, ...], judge: Judge, **changes: Any) -> tuple[Rule, Judge]:
-    return _rule(prefixes, _NAMED, _NAMED_GROWING, judge)._replace(**changes), judge
+    alone = values.is_secret_data if judge is values.is_secret else judge
+    return _rule(prefixes, _NAMED, _NAMED_GROWING, judge)._replace(**changes), alone
 
 
 # The rule for each kind of name, with what decides on a value that stands alone, as in a dict.
@@ -195,7 +203,7 @@ CONTEXTS = (
         ("://",),
         f"{_URL_USER}:({_URL_PASSWORD}{{1,4096}})@",
         f"{_URL_USER}(?::{_URL_PASSWORD}{{0,4096}}+)?",
-        lambda _, match: not values.is_placeholder(match[1][:LOOKAHEAD]),
+        lambda _, match: values.is_secret_setting("password", match[1]),
         starts_word=False,
         lookahead=4400,
     ),

@@ -19,7 +19,7 @@ _VALUE_FIELDS = ("value", "Value")
 def redact(value: _T) -> _T:
     """A JSON tree with credentials masked, in keys too; the same object if it has none.
 
-    A string under a key such as `api_key` or `password` is masked whole, unless it is a placeholder.
+    A string under a key such as `api_key` or `password` is masked whole, unless it can only be a placeholder.
     Signatures, signed or encrypted reasoning and base64 media are never touched.
     """
     return cast(_T, _redacted(value))
@@ -72,7 +72,7 @@ def _is_named_secret(node: dict[str, Any], key: str, value: str) -> bool:
 def _follows_secret_option(items: list[Any], index: int) -> bool:
     option, value = items[index - 1], items[index]
     is_option = index and isinstance(option, str) and option.startswith("--")
-    return bool(is_option) and is_credential(option, value)
+    return bool(is_option) and not compiled("--?[a-z-]+").fullmatch(value) and is_credential(option, value)
 
 
 def mask_key(key: str) -> str:

@@ -66,7 +66,23 @@ _REFERENCE = (
     r"|/[a-z0-9._-]+/"
 )
 _PATH = r"(?:~|\.\.?|/(?:home|Users|root|etc|var|run|tmp|opt|usr|mnt|srv))/|[A-Z]:\\"
+_QUANTITY = r"-?\d{1,7}(?:\.\d+)?"
 _SCHEME = r"(?i:bearer|basic|token) +"
+
+# Nobody would choose one of these as a password.
+_UNMISTAKABLE = (
+    r"\$\{.+\}|\$\([a-z].*\)|\{\{.+\}\}|\{%.+%\}|<%.+%>|ENC[\[(].+|%(?:\(\w+\))?s|\{\d?\}"
+    r"|[*•]+|\.{3}|…|[xX]{3,}|(?:[A-Za-z]{2,8}[_-]){1,3}(?:\*{3,}|\.{3}|…|[xX]{4,})\w{0,4}"
+    r"|[\[<(*_]++(?i:redacted|masked|hidden|filtered|omitted|removed)[\]>)*_]+"
+)
+# Nor one of these, as long as its words are readable.
+_UNMISTAKABLE_IF_READABLE = (
+    r"<[A-Za-z][A-Za-z _.-]*>|#?\{[A-Za-z_][A-Za-z_.]*(?:![rs])?\}|%[A-Z_]+%|(?:os\.environ/|process\.env\.|env:)\w+"
+    r"|\$(?:(?:[A-Z][A-Z\d]*_)+[A-Z\d]+|[A-Z]*(?:PASSWORD|TOKEN|KEY|SECRET))|(?:[A-Z]+_)+API_KEY"
+    r"|(?i:(?:[a-z]+[ _-])?your[ _-](?:[a-z]+[ _-]){0,3}(?:password|key|token|secret)(?:[ _-](?:goes[ _-])?here)?)"
+)
+# A key or a token is issued, so it is never one of these. A password may be anything.
+_STATUS = r"(?i:true|false|none|null|(?:not |un)?(?:set|configured)|missing|present|expired|revoked|(?:in)?valid)"
 
 
 def is_readable(text: str) -> bool:
@@ -116,8 +132,29 @@ def is_placeholder(value: str, name: str = "") -> bool:
 
 def is_secret(name: str, value: str) -> bool:
     """Whether a literal value is secret, under a name that nothing but a secret goes by."""
-    is_quantity = "pass" not in name.lower() and compiled(r"-?\d{1,7}(?:\.\d+)?").fullmatch(value)
+    is_quantity = "pass" not in name.lower() and compiled(_QUANTITY).fullmatch(value)
     return not is_quantity and not is_placeholder(value[:LOOKAHEAD], name)
+
+
+def is_secret_data(name: str, value: str) -> bool:
+    """`is_secret` for a value that is data, as under a JSON key. There a word such as `password` is the password."""
+    value = value[:LOOKAHEAD]
+    if scheme := compiled(_SCHEME).match(value):
+        value = value[scheme.end() :]
+    value = value.strip()
+    if not value or value.startswith(MASK) or compiled(_UNMISTAKABLE).fullmatch(value):
+        return False
+    if compiled(_UNMISTAKABLE_IF_READABLE).fullmatch(value) and is_readable(value):
+        return False
+    if "pass" in name.lower():
+        return True
+    is_count = name.lower().endswith("token") and compiled(_QUANTITY).fullmatch(value)
+    return not (is_count or compiled(_STATUS).fullmatch(value) or compiled(_PATH).match(value))
+
+
+def is_secret_setting(name: str, value: str) -> bool:
+    """`is_secret_data` for an environment variable or a URL, where a shell or a template may expand the value."""
+    return is_secret(name, value) if value[0] in "$%<{[(" else is_secret_data(name, value)
 
 
 def looks_generated(name: str, value: str) -> bool:
