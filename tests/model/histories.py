@@ -125,6 +125,21 @@ REASONING_ITEM = {
 THINKING = {"type": "thinking", "thinking": "ponder", "signature": "SEALED"}
 
 
+def as_sent(history):
+    """A history as its provider must get it: Bedrock takes no two messages of one role in a row."""
+    sent = []
+    for body in history:
+        if sent and is_bedrock(sent[-1]) and is_bedrock(body) and sent[-1]["role"] == body["role"]:
+            sent[-1] = {**body, "content": sent[-1]["content"] + body["content"]}
+        else:
+            sent.append(body)
+    return sent
+
+
+def is_bedrock(body):
+    return isinstance(body.get("content"), list) and all("type" not in block for block in body["content"])
+
+
 def lines(folder, pattern):
     """The JSON lines of each real file that matches."""
     return [[json.loads(line) for line in path.read_bytes().splitlines() if line] for path in folder.glob(pattern)]

@@ -5,6 +5,7 @@ import random
 import typing
 from collections.abc import Iterator
 from functools import cache
+from itertools import pairwise
 
 import pytest
 
@@ -245,6 +246,10 @@ class Bedrock(Provider, histories.Bedrock):
         pairs = [pair for block in body["content"] for pair in block.items()]
         events = [(kinds.get(key), inner["toolUseId"] if key.startswith("tool") else None) for key, inner in pairs]
         return body["role"] == "assistant", events
+
+    def check(self, history):
+        super().check(history)
+        assert all(one["role"] != other["role"] for one, other in pairwise(history)), "roles do not alternate"
 
 
 class LangChain(Provider, histories.LangChain):

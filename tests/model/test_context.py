@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 import tlstore
-from tests.model.histories import Anthropic, Chat, Responses, real_histories
+from tests.model.histories import Anthropic, Bedrock, Chat, Responses, real_histories
 from tests.model.test_repair import ASK, FOUND, RESULT, SAY, SEARCH, USE, VALID, assistant, user
 from tlstore import aio
 from tlstore.model.context import estimate_tokens
@@ -64,6 +64,12 @@ def test_a_budget_counts_little_more_than_it_returns_and_hands_out_copies(stored
     read = chat.read_messages(max_tokens=10, count_tokens=lambda body: counted.append(body.clear()) or 1)
     assert read == [ASK, SAY] * 5
     assert len(counted) <= 12
+
+
+def test_a_budget_counts_messages_that_repair_joins_as_one(stored):
+    d = Bedrock()
+    chat = stored([d.user("a"), d.user("b"), d.user("c"), d.say("d"), d.user("e"), d.user("f")])
+    assert chat.read_messages(max_tokens=3, count_tokens=lambda body: 1) == chat.read_messages()
 
 
 def test_a_budget_holds_on_real_histories(stored, real_data):

@@ -6,6 +6,7 @@ import re
 import pytest
 
 import tlstore
+from tests.model.histories import as_sent
 from tests.model.providers import DATA_URL, Chat, each_provider, generate
 from tlstore.model.context import estimate_tokens
 
@@ -109,7 +110,7 @@ def test_an_archive_at_any_point_is_accepted_and_keeps_later_results(provider, s
             staged = base.copy()
             staged.archive(through=message.id, summary="so far")
             provider.check(read := staged.read_messages())
-            assert read == staged.read_messages(repair=False)
+            assert read == as_sent(staged.read_messages(repair=False))
             assert_results_kept(read, history)
 
 

@@ -9,10 +9,12 @@ from tests.model.histories import (
     REASONING_ITEM,
     THINKING,
     Anthropic,
+    Bedrock,
     Chat,
     Gemini,
     LangChain,
     Responses,
+    as_sent,
     each_dialect,
     odd_bodies,
     real_histories,
@@ -40,7 +42,8 @@ def assert_paired(history):
 
 @each_dialect
 def test_well_formed_history_comes_back_as_the_same_objects(d):
-    history = [d.user("hi"), *d.calls(*"abc"), *d.results(*"cab", text=""), *d.calls("a"), *d.results("a")]
+    last = "d" if isinstance(d, Anthropic | Bedrock) else "a"  # the others may use an id again
+    history = [d.user("hi"), *d.calls(*"abc"), *d.results(*"cab", text=""), *d.calls(last), *d.results(last)]
     repaired = repair(history)
     assert repaired is not history
     assert list(map(id, repaired)) == list(map(id, history))
@@ -50,14 +53,14 @@ def test_well_formed_history_comes_back_as_the_same_objects(d):
 def test_missing_result_is_reported_as_unknown(d):
     repaired = repair([*d.calls("a", "b"), *d.results("b"), d.user("well?")])
     assert results(repaired) == [("a", "?"), ("b", "rain")]
-    assert len(repaired) == len([*d.calls("a", "b"), *d.results("a", "b")]) + 1
-    assert repaired[-1] == d.user("well?")
+    assert repaired == as_sent([*repair([*d.calls("a", "b"), *d.results("b")]), d.user("well?")])
+    assert len(repaired) == len(as_sent([*d.calls("a", "b"), *d.results("a", "b"), d.user("well?")]))
 
 
 @each_dialect
 def test_displaced_result_moves_beside_its_call(d):
     repaired = repair([*d.calls("a"), d.user("well?"), d.say("wait"), *d.results("a")])
-    assert repaired == [*d.calls("a"), *d.results("a"), d.user("well?"), d.say("wait")]
+    assert repaired == as_sent([*d.calls("a"), *d.results("a"), d.user("well?"), d.say("wait")])
 
 
 @each_dialect
@@ -69,7 +72,38 @@ def test_lone_results_and_empty_answers_are_left_out(d):
 @each_dialect
 def test_reused_id_pairs_with_the_nearest_call(d):
     history = [*d.calls("a"), d.user("again"), *d.calls("a"), *d.results("a"), *d.results("a")]
-    assert results(repair(history)) == [("a", "?"), ("a", "rain")]
+    first, second = (call.id for body in repair(history) for call in tool_calls(body))
+    assert results(repair(history)) == [(first, "?"), (second, "rain")]
+    assert (first, second == "a") == ("a", not isinstance(d, Anthropic | Bedrock))
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize("d", [Anthropic(), Bedrock()], ids=["Anthropic", "Bedrock"])
+def test_a_reused_call_id_is_renamed_with_its_result_and_stays_so_after_an_append(d, wrapped):
+    long, history, before = "x" * 64, [d.user("hi")], []
+    for turn in "123":
+        history += [*d.calls("a", long), *d.results("a", long, text=turn)]
+        repaired = repair([{"type": body["role"], "message": body} for body in history] if wrapped else history)
+        assert repaired[: len(before)] == before
+        before = repaired
+    ids = [call.id for body in repaired for call in tool_calls(body)]
+    assert (ids[:2], len(set(ids)), max(map(len, ids))) == (["a", long], 6, 64)
+    assert results(repaired) == list(zip(ids, "112233", strict=True))
+
+
+def test_two_different_calls_with_one_id_in_a_response_each_keep_their_result():
+    calls = assistant(USE, {**USE, "input": {"city": "Rome"}})
+    repaired = repair([calls, user(RESULT, {**RESULT, "content": "sun"})])
+    oslo, rome = (call.id for call in tool_calls(repaired[0]))
+    assert oslo != rome
+    assert results(repaired) == [(oslo, "rain"), (rome, "sun")]
+
+
+def test_bedrock_messages_of_one_role_in_a_row_are_joined():
+    d = Bedrock()
+    history = [d.user("a"), d.say(""), d.user("b"), d.user("c"), d.say("d"), d.say("e"), d.user("f")]
+    texts = [[block["text"] for block in body["content"]] for body in repair(history)]
+    assert texts == [["a", "b", "c"], ["d", "e"], ["f"]]
 
 
 @each_dialect

@@ -22,6 +22,8 @@ Target = Literal["chat"]
 
 # How far past the user's messages at the start to look for the provider's compaction.
 _LONGEST_HEAD = 256
+# Each recount of a budget renders all that is chosen so far, so a bound keeps the time linear.
+_MOST_RECOUNTS = 8
 
 
 class Request(NamedTuple):
@@ -190,7 +192,7 @@ class _Budget:
         return self._render(choose(choices[at])) if at < len(choices) else None
 
     def fill(self, newest_first: Iterable[Message]) -> list[Body]:
-        left = self._max - self._cost(self._head)
+        left, recounts = self._max - self._cost(self._head), 0
         head = {message.position: message for message in self._head}
         source, steps, ends = _steps(newest_first), list[_Step](), list[int]()
         for step in source:
@@ -198,6 +200,11 @@ class _Budget:
             left -= self._cost(step.messages)
             if counted := [head[message.position] for message in step.messages if message.position in head]:
                 left += self._cost(counted)
+            if left < 0 and recounts < _MOST_RECOUNTS and parse(step.messages[0]._body).dialect.alternates_roles:
+                # Messages that repair joins cost less together than they did apart.
+                recounts += 1
+                with suppress(Unsupported):
+                    left = self._max - self._count(self._render(steps))
             if left < 0:
                 break
             if step.is_prompt:

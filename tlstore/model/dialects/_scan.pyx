@@ -94,9 +94,11 @@ cdef class Pattern:
 @cython.final
 cdef class Scanner:
     cdef list index  # pairs of a first field, and the shapes for each of its values
+    cdef unsigned long unique  # a bit for each table whose call ids are wanted
 
-    def __cinit__(self, tables):
+    def __cinit__(self, tables, unique=()):
         cdef Pattern shape
+        self.unique = sum([1 << number for number in unique])
         by_field = {}
         for number, table in enumerate(tables):
             for kind, source in table:
@@ -122,12 +124,14 @@ cdef class Scanner:
                 break
         return None
 
-    def irregular(self, list bodies not None, Py_ssize_t wanted=-1):
+    def scan(self, list bodies not None, Py_ssize_t wanted=-1):
         """The positions in each step that is not plainly valid, and in the step that holds `wanted`.
 
+        With them come the call ids of the other steps, for the tables in `unique`, and a bit for each table seen.
         A step ends with a prompt or with its results. A plain one has known shapes, and each call answered in order.
         """
-        cdef list positions = []
+        cdef list positions = [], call_ids = []
+        cdef unsigned long tables = 0
         cdef Ids ids, calls
         cdef Py_ssize_t position, index, other, start = 0, answered = 0
         cdef int kind, previous = PROMPT
@@ -138,6 +142,7 @@ cdef class Scanner:
         for position in range(len(bodies)):
             shape = self.shape_of(bodies[position], &ids)
             kind = -1 if shape is None else shape.kind
+            tables |= 0 if shape is None else 1 << shape.table
             if not plain and (previous == PROMPT or (previous >= RESULTS and PROMPT <= kind < RESULTS)):
                 positions.extend(range(start, position))
                 plain, start, calls.count, answered = True, position, 0, 0
@@ -163,8 +168,10 @@ cdef class Scanner:
             else:
                 plain = not calls.count and not (kind == PROMPT and previous == REASONING)
             if plain and (kind == PROMPT or (kind >= RESULTS and answered == calls.count)):
+                for index in range(calls.count if calls.count and self.unique >> caller.table & 1 else 0):
+                    call_ids.append(<object>calls.found[index])
                 start, calls.count, answered = position + 1, 0, 0
             previous = kind
         if not plain or calls.count or previous == REASONING:
             positions.extend(range(start, len(bodies)))
-        return positions
+        return positions, call_ids, tables

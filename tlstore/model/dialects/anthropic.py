@@ -20,7 +20,7 @@ _NO_CHAT_CALLS = {"tool_calls": None, "function_call": None}
 
 class Anthropic(Dialect):
     results_field = "content"
-    spans_messages = results_lead = refuses_lone_reasoning = True
+    spans_messages = results_lead = refuses_lone_reasoning = unique_call_ids = True
     opaque_fields = (*_SEALED, "data")
     shapes = (
         (RESULTS, {"role": "user", "content": [_RESULT]}),
@@ -83,6 +83,9 @@ class Anthropic(Dialect):
 
     def with_empty_arguments(self, node: Node) -> Node:
         return {**node, "input": {}}
+
+    def with_call_id(self, node: Node, call_id: str) -> Node:
+        return {**node, "id" if node["type"] == "tool_use" else "tool_use_id": call_id}
 
     def with_output(self, node: Node, text: str, failed: bool) -> Node:
         if failed and node.get("status"):  # the two flags cannot be sent together

@@ -140,6 +140,10 @@ class Dialect:
     results_lead: ClassVar[bool] = False
     # Whether the results of one message's calls must share one message.
     results_together: ClassVar[bool] = False
+    # Whether no two calls in a request may share an id.
+    unique_call_ids: ClassVar[bool] = False
+    # Whether two messages in a row may not have the same role.
+    alternates_roles: ClassVar[bool] = False
     # Whether a response may not end in reasoning.
     refuses_lone_reasoning: ClassVar[bool] = False
     # Whether the provider's compaction keeps the user's messages, and puts its summary after them.
@@ -201,6 +205,10 @@ class Dialect:
     def with_empty_arguments(self, node: Node) -> Node:
         """A call node with valid, empty arguments in place of a string, unless its tool takes free text."""
         return node
+
+    def with_call_id(self, node: Node, call_id: str) -> Node:
+        """A copy of a call or result node under another id. Needed with `unique_call_ids`."""
+        raise NotImplementedError
 
     def hosted_result_for(self, call: Block, text: str) -> Node | None:
         """A failure that ends a hosted call, if the provider takes one from a client."""

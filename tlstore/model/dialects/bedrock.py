@@ -21,7 +21,7 @@ def _key(node: object) -> str | None:
 
 class Bedrock(Dialect):
     results_field = "content"
-    results_lead = results_together = refuses_lone_reasoning = True
+    results_lead = results_together = refuses_lone_reasoning = unique_call_ids = alternates_roles = True
     opaque_fields = ("signature", "bytes", "redactedContent")
     shapes = (
         (ALL_RESULTS, {"role": "user", "content": [{"toolResult": {"toolUseId": ID, "type": None}}]}),
@@ -85,6 +85,10 @@ class Bedrock(Dialect):
 
     def with_empty_arguments(self, node: Node) -> Node:
         return {**node, "toolUse": {**node["toolUse"], "input": {}}}
+
+    def with_call_id(self, node: Node, call_id: str) -> Node:
+        key = "toolUse" if _key(node) == "toolUse" else "toolResult"
+        return {**node, key: {**node[key], "toolUseId": call_id}}
 
     def user_message(self, text: str) -> Node | None:
         return {"role": "user", "content": [{"text": text}]}

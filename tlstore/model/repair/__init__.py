@@ -11,15 +11,19 @@ from tlstore.model.dialects.parsing import DIALECTS, parse
 from tlstore.model.repair.cleaning import Excerpt
 from tlstore.model.repair.pairing import Pairing, classify
 from tlstore.model.repair.rebuilding import changes
+from tlstore.model.repair.whole_request import with_alternating_roles, with_unique_ids
 
-_SCANNER = Scanner(dialect.shapes for dialect in reversed(DIALECTS))
+_TABLES = DIALECTS[::-1]
+_SCANNER = Scanner(
+    [dialect.shapes for dialect in _TABLES], [at for at, dialect in enumerate(_TABLES) if dialect.unique_call_ids]
+)
+_ALTERNATING = sum(dialect.alternates_roles << at for at, dialect in enumerate(_TABLES))
 # No one response goes on for this many messages after a call, so the conversation has left such a call behind.
 _LONGEST_TALK = 128
 
 
-def _pair(bodies: list[Node], held: Collection[str], *, cut: int | None = None) -> Pairing:
+def _pair(bodies: list[Node], positions: list[int], held: Collection[str], *, cut: int | None = None) -> Pairing:
     """Pair what the scanner does not vouch for. What it skipped counts only after a call that is still waiting."""
-    positions = _SCANNER.irregular(bodies, -1 if cut is None else cut - 1)
     while True:
         excerpt = Excerpt(bodies, positions)
         if cut is None:  # reasoning at the end may yet be followed, so it is no place to cut
@@ -40,14 +44,24 @@ def repair(bodies: list[Node], held: Collection[str] = ()) -> list[Node]:
     """A new list in which every call is followed by its result, and every result follows its call.
 
     A displaced result moves, and a missing one is reported as unknown unless its id is in `held`. Results without a
-    call are left out, as is what `cleaning` finds. Unchanged bodies are the same objects.
+    call are left out, as is what `cleaning` finds. The rules of `whole_request` come last. Unchanged
+    bodies are the same objects.
     """
-    pairing = _pair(bodies, held)
+    positions, call_ids, tables = _SCANNER.scan(bodies)
+    pairing = _pair(bodies, positions, held)
     history, done = list[Node](), 0
     for position, replacement in sorted(changes(pairing, pairing.held_calls(held)).items()):
         history += bodies[done:position] + replacement
         done = position + 1
     history += bodies[done:] if done else bodies
+    irregular = set(positions)
+    for group in pairing.groups:
+        if group.first.dialect.unique_call_ids:
+            call_ids += [call.block.id or "" for call in group.calls if call.position in irregular]
+    if len(set(call_ids)) < len(call_ids):
+        history = with_unique_ids(history)
+    if tables & _ALTERNATING or any(parsed.dialect.alternates_roles for _, parsed in pairing.excerpt.kept()):
+        history = with_alternating_roles(history)
     return history
 
 
@@ -77,7 +91,7 @@ def safe_cut(bodies: list[Node], cut: int, held: Collection[str] = ()) -> int:
     A call that the conversation left behind without a result does not block the cut.
     """
     n = max(0, min(cut, len(bodies)))
-    pairing = _pair(bodies, held, cut=n)
+    pairing = _pair(bodies, _SCANNER.scan(bodies, n - 1)[0], held, cut=n)
     n = min([n, *(call.group.start for call in pairing.held_calls(held) + pairing.open_calls())])
     spans = sorted([(group.start, group.end) for group in pairing.groups] + pairing.excerpt.hosted_spans)
     while True:
