@@ -15,7 +15,7 @@ import tlstore
 from tests.faults.children import Child
 from tests.format.sample import FOLDER
 from tests.messages import contents, user
-from tlstore import cli
+from tlstore import cli, transfer
 
 
 def history(path, **options):
@@ -107,6 +107,20 @@ def test_restore_refuses_a_store_that_is_open(crashed, backup, spawn, readonly):
     with pytest.raises(tlstore.Conflict, match="is open"):
         tlstore.restore(backup, crashed)
     assert history(crashed) == ["old", "new"]
+
+
+def test_neither_restore_nor_export_replaces_the_wal_of_a_store(crashed, backup):
+    with pytest.raises(tlstore.InvalidInput, match="name the store itself"):
+        tlstore.restore(backup, f"{crashed}-wal")
+    with tlstore.open(backup, readonly=True) as other, pytest.raises(tlstore.InvalidInput, match="export to another"):
+        transfer.export(other, f"{crashed}-wal")
+    assert history(crashed) == ["old", "new"]
+
+
+def test_restore_says_that_an_empty_backup_is_useless(crashed, backup):
+    backup.write_bytes(b"")
+    with pytest.raises(tlstore.Unsupported, match="use another backup"):
+        tlstore.restore(backup, crashed)
 
 
 def test_restore_refuses_a_bad_backup_and_changes_nothing(crashed, backup):

@@ -371,3 +371,9 @@ def test_a_family_whose_parents_form_a_cycle_is_exported_once(repo, path):
     with tlstore.open(path) as damaged:
         lines = lines_of(exported(damaged, ["first"]))
     assert sorted(line["id"] for line in lines if line["type"] == "session") == ["first", "second"]
+
+
+@pytest.mark.parametrize("to", [None, io.StringIO()], ids=["None", "text stream"])
+def test_export_refuses_what_is_neither_a_path_nor_a_binary_stream(repo, to):
+    with pytest.raises(tlstore.InvalidInput, match="binary stream"):
+        transfer.export(repo, to)

@@ -159,6 +159,20 @@ def test_commits_that_are_only_in_the_wal_are_recovered(repo, path, new, tmp_pat
         assert [(change.id, change.deleted) for change in changes] == [("gone", True), ("a", False)]
 
 
+@pytest.mark.parametrize("place", ["header", "salt", "middle", "last commit"])
+def test_commits_behind_damage_in_the_wal_are_named_as_lost(repo, path, new, tmp_path, place):
+    for number in range(10):
+        repo.durable("a").append([user(str(number))])
+    shutil.copy(path, tmp_path / "crashed.db")
+    wal = bytearray(path.with_name(f"{path.name}-wal").read_bytes())
+    wal[{"header": 0, "salt": 17, "middle": wal.index(b'"content":"5"'), "last commit": -1}[place]] ^= 4
+    (tmp_path / "crashed.db-wal").write_bytes(wal)
+    _, messages, lost = transfer.recover(tmp_path / "crashed.db", new)
+    assert messages == {"middle": 5, "last commit": 9}.get(place, 0)
+    # Damage to the last commit alone is what a power cut during a write leaves.
+    assert ["the WAL is damaged" in problem.detail for problem in lost] == [True] * (place != "last commit")
+
+
 def test_a_store_of_format_1_is_recovered_with_all_that_an_export_has(path, new):
     def lines(store):
         with tlstore.open(store, readonly=True) as repo:

@@ -25,6 +25,9 @@ def erase(access: Access, owner: str | None, where: Where | None, dry_run: bool)
     owner = None if owner in (None, "") else check_id(owner, "owner")
     if bool(owner) == bool(conditions):
         raise InvalidInput("erase needs either an owner or a non-empty where, and not both; nothing was erased")
+    # It would match nothing, and dropping the slash would turn an empty user name into everyone.
+    if owner and owner.endswith("/"):
+        raise InvalidInput(f"the owner {owner!r} ends in a slash; give the name without it. Nothing was erased")
     if not dry_run:
         access.write(lambda tx: None)  # A read-only store refuses, whatever it holds.
     try:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tlstore.errors import InvalidInput, StorageError
+from tlstore.errors import InvalidInput, StorageError, Unsupported
 from tlstore.maintenance.backup import copy_into
 from tlstore.maintenance.check import check
 from tlstore.storage.engine import files, replacing
@@ -30,6 +30,10 @@ def restore(backup: str | os.PathLike[str], path: str | os.PathLike[str], allow_
     target = resolve(file_name(path, "the path"), readonly=False, allow_network=allow_network)
     if files.inode(source) == files.inode(target):
         raise InvalidInput(f"{source} is the store itself; name a backup of it")
+    if (store := files.store_using(target)) is not None:
+        raise InvalidInput(f"{target} is a name that the store {store} uses; name the store itself")
+    if not files.size_of(source):
+        raise Unsupported(f"{source} is empty, so nothing was restored; use another backup")
     try:
         with files.partial(target) as staged:
             with _opened(source, readonly=True) as access:

@@ -1,6 +1,7 @@
 """Writing a store's sessions to a stream or a file."""
 
 import contextlib
+import io
 import os
 import tempfile
 from collections import Counter
@@ -11,6 +12,7 @@ from typing import IO, Literal, NamedTuple
 from tlstore.errors import InvalidInput, StorageError
 from tlstore.repository import SessionRepository
 from tlstore.results import Problem
+from tlstore.storage.engine import files
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.openai_file import MAGIC
 from tlstore.storage.tables import sessions
@@ -46,6 +48,8 @@ def export(
     """
     if format not in ("jsonl", "markdown"):
         raise InvalidInput(f"format must be 'jsonl' or 'markdown', not {format!r:.60}")
+    if not isinstance(to, str | os.PathLike) and (isinstance(to, io.TextIOBase) or not hasattr(to, "write")):
+        raise InvalidInput(f"export needs a path or a binary stream, not a {type(to).__name__}")
     names = None if ids is None else [ids] if isinstance(ids, str) else list(ids)
     with Source(repo._access) as source:
         if names is None:
@@ -142,8 +146,10 @@ def _private_file(path: str, store: str) -> Iterator[IO[bytes]]:
             with open(path, "wb") as device:
                 yield device
             return
-        if real in (store, f"{store}-wal", f"{store}-shm"):
+        if store in (real, files.store_using(real)):
             raise InvalidInput(f"{path} is the store's own file; export to another")
+        if (other := files.store_using(real)) is not None:
+            raise InvalidInput(f"{path} is a name that the store {other} uses; export to another")
         if _is_database(real):
             raise InvalidInput(f"{path} is a database, which an export would replace; to copy a store, use backup")
         descriptor, unfinished = tempfile.mkstemp(

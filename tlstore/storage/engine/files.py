@@ -13,6 +13,7 @@ import apsw
 from tlstore.storage.locks import guard
 
 _CHUNK = 1 << 16  # The VFS takes less than 128 KB at a time.
+_SIDE_FILES = "-wal", "-shm", "-journal", "-lock"
 
 
 class RawFile:
@@ -99,7 +100,13 @@ def partial(beside: str) -> Iterator[str]:
     try:
         yield path
     finally:
-        remove(*(path + suffix for suffix in ("", "-wal", "-shm", "-journal", "-lock")))
+        remove(*(path + suffix for suffix in ("", *_SIDE_FILES)))
+
+
+def store_using(path: str) -> str | None:
+    """The file beside which `path` would be a log, an index of one or a lock, if there is one."""
+    stores = (path.removesuffix(suffix) for suffix in _SIDE_FILES if path.endswith(suffix))
+    return next(filter(os.path.isfile, stores), None)
 
 
 def sync_folder(path: str) -> None:

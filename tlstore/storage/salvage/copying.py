@@ -74,6 +74,8 @@ def _copy(path: str, pages: Pages, tx: Tx) -> list[Problem]:
     root = roots.get(_ID_INDEX, 0)
     index = [(values[0], values[1]) for _, values in trees.records(root, has_rowid=False) if len(values) == 2]
     lost, incomplete = [], set()
+    if pages.cut_off:
+        lost.append(Problem("integrity", None, f"the last {pages.cut_off:,} commits or more, since the WAL is damaged"))
     for (table,) in tx.rows("SELECT name FROM sqlite_schema WHERE type = 'table'"):
         if table not in _DERIVED and (losses := _copy_table(trees, roots.get(table), table, tx, index)):
             lost += [Problem("integrity", None, text) for text in losses]

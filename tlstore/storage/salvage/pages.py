@@ -19,7 +19,9 @@ class Pages:
         self._file = file
         stated = int.from_bytes(file.read(16, 2))
         self.size = stated if stated in _SIZES else _USUAL_SIZE
-        self._logged, count = _committed_frames(wal, self.size) if os.path.exists(wal) else ({}, 0)
+        self._logged, count, end = _committed_frames(wal, self.size) if os.path.exists(wal) else ({}, 0, 0)
+        # Commits in the WAL that lie behind damage, where SQLite stops reading without an error.
+        self.cut_off = _commits_from(wal, self.size, end) if end else 0
         self.count = count or -(-file.size() // self.size)
         self.header = self.read(1)[:100]
 
@@ -46,13 +48,13 @@ class Pages:
         return parents
 
 
-def _committed_frames(path: str, size: int) -> tuple[dict[int, bytes], int]:
-    """The latest committed copy of each page in a WAL, and the database's size in pages, or 0."""
-    committed, pending, count = dict[int, bytes](), dict[int, bytes](), 0
+def _committed_frames(path: str, size: int) -> tuple[dict[int, bytes], int, int]:
+    """The latest committed copy of each page in a WAL, the database's size in pages or 0, and where the commits end."""
+    committed, pending, count, end = dict[int, bytes](), dict[int, bytes](), 0, _WAL_HEADER
     with open(path, "rb") as file:
         header = file.read(_WAL_HEADER)
         if len(header) < _WAL_HEADER or (order := _WAL_ORDERS.get(int.from_bytes(header[:4]))) is None:
-            return committed, count
+            return committed, count, end
         sums = _wal_checksum(header[:24], order, (0, 0))
         while len(frame := file.read(_FRAME_HEADER + size)) == _FRAME_HEADER + size:
             number, size_after, salts, first, second = struct.unpack_from(">II8sII", frame)
@@ -62,8 +64,26 @@ def _committed_frames(path: str, size: int) -> tuple[dict[int, bytes], int]:
             pending[number] = frame[_FRAME_HEADER:]
             if size_after:
                 committed.update(pending)
-                pending, count = {}, size_after
-    return committed, count
+                pending, count, end = {}, size_after, file.tell()
+    return committed, count, end
+
+
+def _commits_from(path: str, size: int, offset: int) -> int:
+    """How many commits follow the last sound one. A single one is taken for a write that a crash tore."""
+    with open(path, "rb") as file:
+        header, salts = file.read(_WAL_HEADER), []
+        for start in range(offset, os.path.getsize(path) - _FRAME_HEADER - size + 1, _FRAME_HEADER + size):
+            file.seek(start)
+            size_after, salt = struct.unpack(">4xI8s", file.read(16))
+            if size_after:
+                salts.append(salt)
+    if len(salts) < 2:
+        return 0
+    order = _WAL_ORDERS.get(int.from_bytes(header[:4]))
+    sound = order is not None and _wal_checksum(header[:24], order, (0, 0)) == struct.unpack_from(">II", header, 24)
+    # Frames with other salts are left over from before the WAL was last emptied.
+    count = salts.count(header[16:24] if sound else salts[0])
+    return count if count > 1 else 0
 
 
 def _wal_checksum(data: bytes, order: str, sums: tuple[int, int]) -> tuple[int, int]:
