@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime
 from types import EllipsisType
 from typing import Any, Literal
 
@@ -244,17 +245,47 @@ class Operations(Handle):
         """
         return forking.fork(self._access, id, new_id, before)
 
-    def search(self, query: str, *, id: str | None = None, limit: int = 20) -> builtins.list[SearchHit]:
-        """The messages that have every word of the query, best first, archived ones included.
+    def search(
+        self,
+        query: str,
+        *,
+        id: str | None = None,
+        prefix: str | None = None,
+        where: Where | None = None,
+        role: str | None = None,
+        since: float | datetime | None = None,
+        until: float | datetime | None = None,
+        partial: bool = False,
+        set_aside: bool = False,
+        per_session: int | None = None,
+        cursor: SearchHit | None = None,
+        limit: int = 20,
+    ) -> builtins.list[SearchHit]:
+        """The messages that have every word of the query and pass every filter, best first, archived ones included.
 
         Words are literal, punctuation included, in any case or accent; quotes around one and a sentence's marks
-        after it only rank. A message is found as soon as its write has returned, and credentials never are. The
-        first search builds the index. If the index cannot be written or is damaged, the search reads what it lacks
-        instead. Raises `NotFound` for an unknown `id`.
+        after it only rank. With `partial`, the last may be the start of a word. `prefix` and `where` choose sessions
+        as in `list`, and times run from `since` up to but not including `until`. `set_aside` adds other branches.
+        For the next page, pass the last hit as `cursor`; `per_session` is the most from one session on all pages.
+
+        A message is found as soon as its write has returned, and credentials never are. The first search builds the
+        index. If the index cannot be written or is damaged, the search reads what it lacks instead. Raises
+        `InvalidInput`, or `NotFound` for an unknown `id`.
         """
+        from tlstore.search.filters import check_filters
         from tlstore.search.query import find
 
-        return find(self._access, query, id, limit)
+        filters = check_filters(self._access, id=id, prefix=prefix, where=where, role=role, since=since, until=until)
+        return find(
+            self._access,
+            query,
+            filters,
+            partial=partial,
+            set_aside=set_aside,
+            per_session=per_session,
+            cursor=cursor,
+            limit=limit,
+        )
 
     def delete(self, id: str, *, dry_run: bool = False) -> Deletion:
         """Delete a session with its descendants. An unknown id deletes nothing.

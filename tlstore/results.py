@@ -159,15 +159,20 @@ class Capabilities(NamedTuple):
     lease_required: bool
 
 
-class SearchHit(NamedTuple):
-    """A message that matches. `snippet` is one line of plain text; it and `title` have credentials masked."""
-
+class _HitFields(NamedTuple):
     session_id: str
     entry_id: str
     snippet: str
     role: str | None
     title: str | None
     timestamp: float
+
+
+class SearchHit(_HitFields):
+    """A message that matches. `snippet` is one line of plain text; it and `title` have credentials masked."""
+
+    # For use as a cursor: the ids of the search's hits so far, and how many of them end with this one.
+    _given: tuple[list[tuple[str, str]], int] | None = None
 
 
 class Deletion(NamedTuple):

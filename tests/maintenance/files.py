@@ -1,7 +1,9 @@
 """Looking at a store's files, and damaging them."""
 
 import random
-from contextlib import closing
+import re
+import zlib
+from contextlib import closing, suppress
 
 import apsw
 
@@ -11,7 +13,18 @@ KEY = "sk-ant-" + "Zq7x" * 8
 
 
 def stored_bytes(path):
-    return b"".join(file.read_bytes() for file in path.parent.glob(path.name + "*"))
+    """The bytes of a store's files, and the text of the index's compressed word lists."""
+    raw = b"".join(file.read_bytes() for file in path.parent.glob(path.name + "*"))
+    parts = [raw]
+    for start in re.finditer(b"\x78\x01", raw):  # Also the lists that no row holds any longer, as far as they go.
+        inflate = zlib.decompressobj()
+        with suppress(zlib.error):
+            for offset in range(start.start(), min(len(raw), start.start() + 4096), 256):
+                parts.append(inflate.decompress(raw[offset : offset + 256]))
+    with suppress(apsw.Error), closing(apsw.Connection(str(path), flags=apsw.SQLITE_OPEN_READONLY)) as connection:
+        for (packed,) in connection.execute("SELECT words FROM search_words") if b"search_words" in raw else ():
+            parts.append(zlib.decompress(packed))
+    return b"".join(parts)
 
 
 def sql(path, statement):

@@ -23,7 +23,8 @@ def outdated(request, path):
     with tlstore.open(path, durability="process") as repo:
         repo.durable("a").append([user("walrus")])
         repo.search("walrus")
-    sql(path, f"PRAGMA secure_delete = ON; UPDATE search SET text = 'zqcanary'; {OTHER_VERSIONS[request.param]}")
+    stray = "INSERT INTO search (search) VALUES ('delete-all'); INSERT INTO search VALUES ('zqcanary')"
+    sql(path, f"PRAGMA secure_delete = ON; {stray}; {OTHER_VERSIONS[request.param]}")
     assert b"zqcanary" in stored_bytes(path)
     return path
 

@@ -38,7 +38,7 @@ def test_the_index_holds_a_bounded_part_and_a_search_reads_only_likely_messages(
         repo.durable(id).append([user(" ".join(f"{id}{number}" for number in range(40_000)))])
     repo.durable("short").append([user("a39999")])
     repo.search("anything")
-    assert sql(path, "SELECT max(length(c0)) FROM search_content")[0][0] <= long_text.INDEXED_CHARACTERS
+    assert sql(path, "SELECT max(size) FROM search_rows")[0][0] <= long_text.INDEXED_CHARACTERS
     has_phrases, read = long_text.has_phrases, []
     monkeypatch.setattr(long_text, "has_phrases", lambda *arguments: read.append(1) or has_phrases(*arguments))
     assert (found(repo, "a39999", limit=1), len(read)) == (["short"], 0)

@@ -235,7 +235,7 @@ def test_others_write_between_the_batches_of_a_catch_up(repo, path, monkeypatch)
         sizes.append(len(prepared := texts(batch)))
         if len(sizes) < 3:
             other.durable("b").append([user("latecomer")])
-        if any("zqcanary" in text for _, text in prepared):
+        if any("zqcanary" in each.text for each in prepared):
             other.delete("doomed")
         return prepared
 
@@ -267,13 +267,17 @@ def test_an_indexed_search_runs_the_same_statements_in_a_store_of_any_size(repo)
         "DELETE FROM search_data WHERE id > 10",
         "UPDATE search_data SET block = x'ffffffffffffffffff'",
         "DROP TABLE search_config",
-        "DROP TABLE search_content",
+        "DROP TABLE search_rows",
+        "DROP TABLE search_words",
+        "DELETE FROM search_words",
+        "UPDATE search_words SET words = substr(words, 1, 9)",
         "DROP TABLE search_marks",
         "DROP TABLE search",
         "DELETE FROM search_marks",
-        "UPDATE search_content SET c0 = 'other'",
-        "DELETE FROM search WHERE rowid >> 32 = 1",
-        "INSERT INTO search (rowid, text) VALUES ((1 << 32) + 1, 'ghost')",
+        "UPDATE search_rows SET digest = x'00'",
+        "DELETE FROM search_rows WHERE at >> 32 = 1",
+        "INSERT INTO search (search, rowid, text) VALUES ('delete', 1, 'walrus')",
+        "INSERT INTO search (rowid, text) VALUES (3, 'ghost')",
         "UPDATE search_state SET revision = 1000",
         "DELETE FROM search_state",
         "DROP TABLE search_state",
@@ -291,8 +295,7 @@ def test_a_damaged_index_fails_no_write_and_is_reported_and_mended(path, damage,
         assert {problem.kind for problem in repo.check()} == {"search"}
         if mend == "delete":
             assert repo.delete("b") == (["b"], 1, [], None)
-            # Terms are erased by the index's copy of the text. If that is wrong, only a rebuild finds them.
-            assert b"zqcanary" not in stored_bytes(path) or "c0" in damage
+            assert b"zqcanary" not in stored_bytes(path)
         repo.search("walrus")
         assert repo.check(rebuild_index=True) == []
         assert sorted(found(repo, "walrus")) == ["a", "c"]

@@ -111,13 +111,21 @@ def _values(summary: tlstore.SessionSummary, keys: tuple[str, ...]) -> list[str]
 @database
 @click.argument("words", nargs=-1, required=True)
 @click.option("--session", metavar="ID", help="Only in this session.")
+@options.prefix
+@options.where
+@click.option("--role", help="Only messages with this role, such as user, assistant or tool.")
+@options.since
+@options.until
+@click.option("--partial", is_flag=True, help="The last word may be the start of one.")
+@click.option("--set-aside", is_flag=True, help="Also search the branches that are set aside.")
+@click.option("--per-session", type=click.IntRange(1), metavar="N", help="At most this many from one session.")
 @click.option("-n", "--limit", type=_COUNT, default=20, show_default=True, metavar="N", help="At most this many.")
 @as_json
-def search(db: str, words: tuple[str, ...], session: str | None, limit: int, as_json: bool) -> None:
+def search(db: str, words: tuple[str, ...], session: str | None, as_json: bool, **filters: Any) -> None:
     """Find the messages that have all of the words."""
     query = " ".join(words)
     with open_to_index(db) as repo, progress_bar("Searching"):
-        hits = repo.search(query, id=None if session is None else options.full_id(repo, session), limit=limit)
+        hits = repo.search(query, id=None if session is None else options.full_id(repo, session), **filters)
     if as_json:
         print_json(hits)
         return

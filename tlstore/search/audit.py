@@ -3,10 +3,10 @@
 from contextlib import suppress
 
 from tlstore.results import Problem
-from tlstore.search import long_text, table
-from tlstore.search.text import indexed_text
+from tlstore.search import long_text, table, vocabulary
+from tlstore.search.text import document
 from tlstore.storage import audit
-from tlstore.storage.engine.connection import DAMAGE, LATEST_REVISION, Tx
+from tlstore.storage.engine.connection import DAMAGE, LATEST_REVISION, DamageError, Tx
 from tlstore.storage.tables.keys import sql_position, sql_sid
 from tlstore.storage.tables.search_index import TABLES
 
@@ -20,11 +20,16 @@ _RULES = {
         "(SELECT revision FROM search_state) AND (m.head IS NOT s.head OR position IS NOT last_position)"
     ),
     "the index has text for position {}, where no message is": (
-        f"SELECT {sql_sid('c.id')}, {sql_position('c.id')} FROM search_content c "
-        f"LEFT JOIN search_marks m ON m.sid = {sql_sid('c.id')} "
-        f"WHERE m.sid IS NULL OR {sql_position('c.id')} > position "
+        f"SELECT {sql_sid('c.at')}, {sql_position('c.at')} FROM search_rows c "
+        f"LEFT JOIN search_marks m ON m.sid = {sql_sid('c.at')} "
+        f"WHERE m.sid IS NULL OR {sql_position('c.at')} > position "
         "OR (m.born = (SELECT born FROM sessions WHERE sid = m.sid) "
-        f"AND NOT EXISTS (SELECT 1 FROM history WHERE at = c.id) AND NOT {table.sql_unseen_edit('c.id')})"
+        f"AND NOT EXISTS (SELECT 1 FROM history WHERE at = c.at) AND NOT {table.sql_unseen_edit('c.at')})"
+    ),
+    "the index's words and rows disagree": (
+        f"SELECT {sql_sid()} FROM search_rows WHERE id NOT IN (SELECT id FROM search_docsize) "
+        "OR id < coalesce((SELECT min(first) FROM search_words), id + 1) "
+        "UNION ALL SELECT NULL FROM search_docsize WHERE id NOT IN (SELECT id FROM search_rows)"
     ),
 }
 
@@ -35,6 +40,11 @@ def problems(tx: Tx) -> list[Problem]:
     found = [Problem("search", None, text) for text in audit.schema_differences(tx, table.CREATE)]
     for detail, query in _RULES.items():
         found += [Problem("search", id, text) for id, text in audit.breaches(tx, audit.Rule("search", detail, query))]
+    try:
+        for (first,) in tx.rows("SELECT first FROM search_words"):
+            vocabulary.run_of(tx, first)
+    except DamageError as error:
+        found.append(Problem("search", None, str(error)))
     return found
 
 
@@ -42,11 +52,11 @@ def file_integrity(tx: Tx) -> list[Problem]:
     """SQLite's findings for the whole file. Those that the index's tables give alone are of the kind `search`."""
     with suppress(*DAMAGE):
         # FTS5 would check against the segments that this connection saw last. A query makes it reload them.
-        table.matches(tx, ["tlstore"], 0, 1)
+        tx.value("SELECT rowid FROM search WHERE search MATCH 'tlstore'")
     found = audit.integrity(tx)
     in_index = audit.table_integrity(tx, TABLES) if found else []
     return [Problem("search" if text in in_index else "integrity", None, text) for text in found]
 
 
 def is_misindexed(tx: Tx, at: int, raw: bytes) -> bool:
-    return table.entry_at(tx, at) != long_text.entry(at, indexed_text(raw)) and table.is_current(tx, at)
+    return not table.holds(tx, long_text.entry(document(at, raw))) and table.is_current(tx, at)

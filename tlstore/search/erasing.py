@@ -9,18 +9,21 @@ import json
 from bisect import bisect_left
 from itertools import takewhile
 
-from tlstore.search import table
-from tlstore.storage.engine.connection import Tx
+from tlstore.search import table, vocabulary
+from tlstore.storage.engine.connection import DamageError, Tx
 from tlstore.storage.tables import search_index
 from tlstore.storage.tables.keys import sql_beyond
 from tlstore.storage.tables.messages import BATCH_BYTES, BATCH_ROWS
 
 _MERGE_PAGES = 200
+_MOST_WORDS = 1 << 20
 # The tables that grow with the store, each with its key and the size of a row. The marks go last.
 _GROWING = {
     "search_data": ("id", "length(block)"),
     "search_idx": ("segid, term", "length(term)"),
     "search_content": ("id", "octet_length(c0)"),
+    "search_rows": ("id", "0"),
+    "search_words": ("first", "length(words)"),
     "search_docsize": ("id", "0"),
     "search_filters": ("id", "length(bits)"),
     "search_marks": ("sid", "0"),
@@ -31,14 +34,55 @@ _KEYS_AT_OR_BEFORE = (
 )
 
 
-def erase(tx: Tx, ats: list[int]) -> None:
+# The words of rows, by id and digest, which stay true whatever happens to the index.
+Words = dict[tuple[int, bytes], list[str]]
+
+
+def _rows(tx: Tx, ats: list[int]) -> list[tuple[int, bytes]]:
+    sql = "SELECT id, digest FROM search_rows WHERE at IN (SELECT value FROM json_each(?)) ORDER BY id"
+    return tx.rows(sql, json.dumps(ats)) if ats else []
+
+
+def look_up(tx: Tx, ats: list[int], known: Words) -> None:
+    """Make `known` the words of these rows and their neighbours. It is slow, and needs no write lock."""
+    rows = _rows(tx, ats)
+    if all(row in known for row in rows):
+        return
+    for row in known.keys() - rows:
+        del known[row]
+    for row in rows:
+        if row not in known:
+            run = vocabulary.run_of(tx, row[0])
+            words = vocabulary.words_by_row(tx, run)
+            for id, digest in tx.rows("SELECT id, digest FROM search_rows WHERE id BETWEEN ? AND ?", *run[:2]):
+                known[id, digest] = words.get(id, [])
+
+
+def erase(tx: Tx, ats: list[int], known: Words) -> None:
     """Remove rows in place."""
-    tx.run_many("DELETE FROM search_filters WHERE id = ?", [(at,) for at in ats])
-    if found := {at: text for at in sorted(ats) if (text := table.text_at(tx, at))}:
-        tx.run_many("DELETE FROM search WHERE rowid = ?", [(at,) for at in found])
-        tx.run("INSERT INTO search (search) VALUES ('flush')")
-        _rekey(tx, set(table.tokens(tx, " ".join(found.values()))))
-        tx.run("UPDATE search_state SET must_merge = 1")
+    look_up(tx, ats, known)
+    if not (words := {row[0]: known[row] for row in _rows(tx, ats)}):
+        return
+    texts = [(id, _padded(tx, id, held)) for id, held in words.items()]
+    tx.run_many("INSERT INTO search (search, rowid, text) VALUES ('delete', ?, ?)", texts)
+    tx.run("INSERT INTO search (search) VALUES ('flush')")
+    for name in "search_rows", "search_filters":
+        tx.run_many(f"DELETE FROM {name} WHERE id = ?", [(id,) for id in words])
+    _rekey(tx, set().union(*words.values()))
+    while words:
+        run = vocabulary.run_of(tx, min(words))
+        vocabulary.forget(tx, run, {word for id in [*words] if id <= run.last for word in words.pop(id)})
+    tx.run("UPDATE search_state SET must_merge = 1")
+
+
+def _padded(tx: Tx, id: int, words: list[str]) -> str:
+    """A text with a row's words, and as many of them as it had, since FTS5 subtracts that from its total."""
+    count = 0
+    for byte in tx.value("SELECT CAST(sz AS BLOB) FROM search_docsize WHERE id = ?", id) or b"":
+        count = count << 7 | byte & 0x7F
+    if not len(words) <= count <= _MOST_WORDS or (count and not words):
+        raise DamageError("the search index has lost the words of a row")
+    return " ".join(words + words[:1] * (count - len(words)))
 
 
 def must_merge(tx: Tx) -> bool:

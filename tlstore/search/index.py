@@ -8,7 +8,8 @@ from typing import NamedTuple
 from tlstore.model.header import Header
 from tlstore.search import erasing, long_text, stale, table
 from tlstore.search.table import Entry, Mark
-from tlstore.search.text import indexed_text
+from tlstore.search.text import Document, document
+from tlstore.storage.engine import pages
 from tlstore.storage.engine.connection import Tx, damaged
 from tlstore.storage.engine.database import Database
 from tlstore.storage.tables import messages, sessions
@@ -18,6 +19,7 @@ from tlstore.storage.tables.messages import BATCH_BYTES, BATCH_ROWS
 MarkOf = Callable[[Tx, int], Mark | None]
 # Only in a damaged store does the same work keep coming back.
 _MOST_TRIES = 20
+_MANY_BATCHES = 4
 
 
 class Step(NamedTuple):
@@ -40,8 +42,8 @@ class IndexBatch(NamedTuple):
     revision: int
     last: bool
 
-    def texts(self) -> list[tuple[int, str]]:
-        return [(at, indexed_text(raw)) for step in self.steps for at, raw in step.bodies]
+    def texts(self) -> list[Document]:
+        return [document(at, raw) for step in self.steps for at, raw in step.bodies]
 
 
 def final_mark(header: Header) -> Mark:
@@ -102,8 +104,8 @@ def _apply(start: int, batch: IndexBatch, entries: list[Entry], tx: Tx) -> bool:
         if table.mark_of(tx, now.sid) != step.old:
             return False
     edited = {at for step in batch.steps for at in step.edited}
-    unchanged = {entry.at for entry in entries if entry.at in edited and entry == table.entry_at(tx, entry.at)}
-    erasing.erase(tx, list(edited - unchanged))
+    unchanged = {entry.at for entry in entries if entry.at in edited and table.holds(tx, entry)}
+    erasing.erase(tx, list(edited - unchanged), {})
     for step in batch.steps:
         table.set_mark(tx, step.header.sid, step.new)
     table.add(tx, [entry for entry in entries if entry.at not in unchanged])
@@ -111,9 +113,13 @@ def _apply(start: int, batch: IndexBatch, entries: list[Entry], tx: Tx) -> bool:
     return True
 
 
+def is_caught_up(tx: Tx) -> bool:
+    return table.revision(tx) == sessions.latest_revision(tx)
+
+
 def catch_up(database: Database, timeout: float | None = None) -> None:
     """Create or replace the index if need be, and add every change so far. `timeout` bounds each wait for the lock."""
-    if database.read(lambda tx: table.revision(tx) == sessions.latest_revision(tx)):
+    if database.read(is_caught_up):
         return
     stale.erase_stale(database, timeout, thorough=False)
     tries = Counter[int]()
@@ -131,6 +137,9 @@ def catch_up(database: Database, timeout: float | None = None) -> None:
         if any(step.old is not None and step.old.born != step.header.born for step in batch.steps):
             stale.erase_stale(database, timeout, thorough=True)  # A new session has a deleted one's number.
             continue
-        entries = [long_text.entry(at, text) for at, text in batch.texts()]
+        entries = [long_text.entry(each) for each in batch.texts()]
         if stale.write(database, timeout, partial(_apply, start, batch, entries)) and batch.last:
-            return
+            break
+    # Merging frees pages as it goes, which would leave a large index a third larger than what it holds.
+    while len(tries) > _MANY_BATCHES and database.read(pages.free_pages):
+        stale.write(database, timeout, pages.return_space)

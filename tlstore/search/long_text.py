@@ -2,31 +2,45 @@
 
 from binascii import crc32
 from collections.abc import Iterator
+from hashlib import blake2b
 
-from tlstore.search import table
-from tlstore.search.table import Entry
+from tlstore.model.limits import LARGEST_INTEGER
+from tlstore.search import punctuation, table
+from tlstore.search.table import Entry, Facts
+from tlstore.search.terms import Terms
+from tlstore.search.text import Document
 from tlstore.storage.engine.connection import Tx, scratch
+from tlstore.storage.tables.selection import Sql, joined
 
 # These bound the work that one message causes under the write lock.
 INDEXED_CHARACTERS = 32 << 10
 _FILTER_BYTES = 256 << 10
 _BYTES_PER_WORD = 2
+# A filter also has this much of the start of each word, for a query whose last word is unfinished.
+_START = 3
+_FILTERS_PAGE = 64
 # Windows overlap by more than a folded word of a query.
 _WINDOW, _OVERLAP = 256 << 10, 32 << 10
 
 
-def entry(at: int, text: str) -> Entry:
-    """What the index holds of a folded text."""
+def entry(document: Document) -> Entry:
+    """What the index holds of a message."""
+    at, text, role = document
+    if not text:
+        return Entry(at, "", None)
+    facts = Facts(blake2b(text.encode(), digest_size=8).digest(), role, punctuation.bits_of(text), None)
     if len(text) <= INDEXED_CHARACTERS:
-        return Entry(at, text, None)
+        return Entry(at, text, facts)
+    hashes = set[int]()
     with scratch("") as tx:
-        hashes = {crc32(word.encode()) for words in _windows(tx, text) for word in set(words)}
+        for words in map(set, _windows(tx, text)):
+            hashes.update(crc32(word.encode()) for word in words | {f"{word[:_START]}*" for word in words})
     bits = bytearray(min(_FILTER_BYTES, 64 + _BYTES_PER_WORD * len(hashes)))
     for hashed in hashes:
         for bit in _bits_of(hashed, len(bits)):
             bits[bit >> 3] |= 1 << (bit & 7)
     # A cut inside a word would index a word that the text does not have.
-    return Entry(at, text[:INDEXED_CHARACTERS].rpartition(" ")[0], bytes(bits))
+    return Entry(at, text[:INDEXED_CHARACTERS].rpartition(" ")[0], facts._replace(bits=bytes(bits)))
 
 
 def _bits_of(hashed: int, size: int) -> tuple[int, int]:
@@ -41,23 +55,32 @@ def _windows(tx: Tx, text: str) -> Iterator[list[str]]:
         yield table.tokens(tx, f"{'x' if start else 'x '}{text[start:end]}{'x' if end < len(text) else ' x'}")[1:-1]
 
 
-def candidates(tx: Tx, phrases: list[str], sid: int | None, *, punctuated: bool) -> Iterator[int]:
-    """The long messages that may have the words of every phrase, newest session first."""
-    if not table.has_filters(tx):
-        return
-    hashes = [crc32(word.encode()) for word in table.tokens(tx, " ".join(phrases))]
-    for at, bits in table.filters(tx, sid) if hashes or punctuated else ():
-        if not bits or all(bits[bit >> 3] >> (bit & 7) & 1 for each in hashes for bit in _bits_of(each, len(bits))):
-            yield at
+def candidates(tx: Tx, terms: Terms, conditions: list[Sql]) -> Iterator[int]:
+    """The ids of the long messages that may have the words, newest first. `conditions` are on `search_rows r`."""
+    words = terms.words[:]
+    if terms.partial and len(last := words.pop()) >= _START:
+        words.append(f"{last[:_START]}*")
+    hashes, before = [crc32(word.encode()) for word in words], LARGEST_INTEGER
+    where = joined(" AND ", [Sql("f.id < ?"), *conditions])
+    sql = (
+        "SELECT f.id, CAST(bits AS BLOB) FROM search_filters f CROSS JOIN search_rows r USING (id) "
+        f"WHERE {where.text} ORDER BY f.id DESC LIMIT {_FILTERS_PAGE}"
+    )
+    while rows := tx.rows(sql, before, *where.values):
+        for before, bits in rows:
+            if not bits or all(bits[bit >> 3] >> (bit & 7) & 1 for one in hashes for bit in _bits_of(one, len(bits))):
+                yield before
 
 
-def has_phrases(tx: Tx, text: str, phrases: list[str]) -> bool:
+def has_phrases(tx: Tx, text: str, terms: Terms) -> bool:
     """Whether a folded text has the words of each phrase in a row, as the index would find them."""
-    wanted = [words for phrase in phrases if (words := table.tokens(tx, phrase))]
-    if not all(word in text for words in wanted for word in words):
+    if not all(word in text for word in terms.words):
         return False
-    missing, windows = {f" {' '.join(words)} " for words in wanted}, _windows(tx, text)
-    while missing and (window := next(windows, None)) is not None:
-        joined = f" {' '.join(window)} "
-        missing = {phrase for phrase in missing if phrase not in joined}
-    return not missing
+    wanted = [f" {' '.join(words)} " for phrase in terms.phrases if (words := table.tokens(tx, phrase))]
+    if terms.partial:
+        wanted[-1] = wanted[-1].removesuffix(" ")
+    windows = _windows(tx, text)
+    while wanted and (window := next(windows, None)) is not None:
+        spaced = f" {' '.join(window)} "
+        wanted = [phrase for phrase in wanted if phrase not in spaced]
+    return not wanted

@@ -2,132 +2,162 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain, islice
+from heapq import merge
+from itertools import islice
 
-from tlstore.errors import StorageError, Timeout
-from tlstore.model.header import Header
-from tlstore.model.limits import LARGEST_INTEGER, check_count, check_id, check_text
+from tlstore.errors import InvalidInput, StorageError, Timeout
+from tlstore.model.limits import LARGEST_INTEGER, check_count, check_id, shown
 from tlstore.model.message import shared_body
 from tlstore.model.redaction import redact_text
 from tlstore.results import SearchHit
-from tlstore.search import index, long_text, table, text
-from tlstore.search.punctuation import Literals
+from tlstore.search import index, indexed, paging, scan, table, text
+from tlstore.search.filters import Filters
+from tlstore.search.paging import Key, Match, Page
 from tlstore.search.table import Mark
-from tlstore.storage.engine.connection import DamageError, Tx, scratch
-from tlstore.storage.tables import messages, sessions
+from tlstore.search.terms import Terms, check_query, terms_of
+from tlstore.storage.engine.connection import DamageError, Tx
+from tlstore.storage.tables import messages, sessions, set_aside
 from tlstore.storage.tables.keys import position_at, sid_of
 from tlstore.transaction.access import Access
 from tlstore.transaction.session import finished
 
 # How long a search waits for the write lock before it does without.
 _LOCK_TIMEOUT = 0.5
-_QUERY_CHARACTERS = 4096
 
 
-def find(access: Access, query: str, id: str | None, limit: int) -> list[SearchHit]:
-    phrases = text.phrases(check_text(query, "the query", _QUERY_CHARACTERS))
-    job = _Search(access, phrases, None if id is None else check_id(id), check_count(limit, "limit"))
-    access.read(job.session)
-    if not phrases or not limit:
+def find(
+    access: Access,
+    query: str,
+    filters: Filters,
+    *,
+    partial: bool,
+    set_aside: bool,
+    per_session: int | None,
+    cursor: SearchHit | None,
+    limit: int,
+) -> list[SearchHit]:
+    check_query(query)
+    check_count(limit, "limit")
+    if per_session is not None:
+        check_count(per_session, "per_session", least=1)
+    for name, flag in ("partial", partial), ("set_aside", set_aside):
+        if not isinstance(flag, bool):
+            raise InvalidInput(f"{name} must be True or False, not {shown(flag)}")
+    if cursor is not None and not isinstance(cursor, SearchHit):
+        raise InvalidInput(f"cursor must be the last hit of the previous page, not {shown(cursor)}")
+
+    def prepare(tx: Tx) -> Terms | None:
+        filters.sid(tx)
+        return terms_of(tx, query, partial)
+
+    if (terms := access.read(prepare)) is None or not limit:
         return []
-    database = access.database
-    if not database.options.readonly and not database.in_transaction():
-        try:
-            index.catch_up(database, min(_LOCK_TIMEOUT, database.options.timeout))
-            return access.read(lambda tx: job.hits(tx, job.indexed(tx)))
-        except (Timeout, StorageError):
-            pass  # A busy lock, a full disk or a damaged index costs time, never a result.
-    try:
-        return job.without_writing(access.read(table.revision))
-    except DamageError:
-        return job.without_writing(None)
+    job = _Search(access, terms, filters, set_aside, per_session)
+    earlier = [] if cursor is None else paging.given_through(cursor) or job.hits_through(cursor)
+    return paging.as_cursors(earlier, job.page(earlier, limit))
 
 
 class _Search:
-    def __init__(self, access: Access, phrases: list[str], id: str | None, limit: int) -> None:
-        self.access, self.phrases, self.id, self.limit = access, phrases, id, limit
-        self.literals = Literals(phrases)
+    def __init__(self, access: Access, terms: Terms, filters: Filters, aside: bool, per_session: int | None) -> None:
+        self.access, self.terms, self.filters, self.aside, self.per_session = access, terms, filters, aside, per_session
 
-    def session(self, tx: Tx) -> Header | None:
-        return None if self.id is None else sessions.get(tx, self.id)
+    def page(self, earlier: list[Key], limit: int) -> list[SearchHit]:
+        database = self.access.database
 
-    def matches(self, tx: Tx, sid: int | None, count: int) -> list[int]:
-        if not self.literals:
-            return table.matches(tx, self.phrases, sid, count)
-        ranked = table.matches(tx, self.phrases, sid, LARGEST_INTEGER)
-        return self.literals.best(ranked, partial(table.text_at, tx), count)
+        def from_index(tx: Tx) -> list[SearchHit]:
+            return self.hits(tx, earlier, limit, [], use_index=True)
 
-    def best_of(self, texts: dict[int, str]) -> list[int]:
-        with scratch(table.CREATE_FTS) as tx:
-            table.add_texts(tx, list(texts.items()))
-            return self.matches(tx, None, self.limit)
+        if not database.options.readonly and not database.in_transaction():
+            try:
+                if (hits := self.access.read(lambda tx: from_index(tx) if index.is_caught_up(tx) else None)) is None:
+                    index.catch_up(database, min(_LOCK_TIMEOUT, database.options.timeout))
+                    hits = self.access.read(from_index)
+                return hits
+            except (Timeout, StorageError):
+                pass  # A busy lock, a full disk or a damaged index costs time, never a result.
+        try:
+            return self.without_writing(self.access.read(table.revision), earlier, limit)
+        except DamageError:
+            return self.without_writing(None, earlier, limit)
 
-    def indexed(self, tx: Tx) -> list[int]:
-        """The index's best matches, leaving out what has changed since it was written."""
-        header, count = self.session(tx), self.limit
-        sid = None if header is None else header.sid
-        while True:
-            found = self.matches(tx, sid, count)
-            current = [at for at in found if table.is_current(tx, at)]
-            if len(current) >= self.limit or len(found) < count:
-                return list(islice(chain(current, self.long_matches(tx, sid, current)), self.limit))
+    def hits_through(self, cursor: SearchHit) -> list[Key]:
+        """Search from the start again, to place a cursor that does not know what came before it."""
+        wanted, count = (check_id(cursor.session_id), check_id(cursor.entry_id, "message id")), 32
+        while wanted not in (keys := [hit[:2] for hit in self.page([], count)]):
+            if len(keys) < count:
+                raise InvalidInput(
+                    f"the cursor, message {wanted[1]!r} of session {wanted[0]!r}, is not a hit of this search; "
+                    "search again without it"
+                )
             count = min(count * 4, LARGEST_INTEGER)
+        return keys[: keys.index(wanted) + 1]
 
-    def long_matches(self, tx: Tx, sid: int | None, known: list[int]) -> Iterator[int]:
-        """The messages that match only with the part that is not indexed. Their length would rank them last."""
-        for at in long_text.candidates(tx, self.phrases, sid, punctuated=bool(self.literals)):
-            if at in known or not table.is_current(tx, at):
-                continue
-            whole = {key: text.indexed_text(raw) for key, raw in messages.bodies(tx, at - 1, at)}
-            matched = [key for key in whole if long_text.has_phrases(tx, whole[key], self.phrases)]
-            yield from self.literals.best(matched, whole.__getitem__, 1)
+    def best(self, earlier: list[Key], limit: int) -> scan.Best:
+        return scan.Best(self.terms, self.filters, partial(Page, earlier, self.per_session), limit)
 
-    def without_writing(self, revision: int | None) -> list[SearchHit]:
-        """Read what an index at `revision` lacks, or everything, a batch at a time, keeping the best matches."""
+    def without_writing(self, revision: int | None, earlier: list[Key], limit: int) -> list[SearchHit]:
+        """Read what an index at `revision` lacks, or everything, a batch at a time."""
         # The index is asked last, so whatever another process moves into it meanwhile is still found.
         marks: dict[int, Mark] = {}
-        best: dict[int, str] = {}
+        best = self.best(earlier, limit)
 
         def mark_of(tx: Tx, sid: int) -> Mark | None:
             return marks.get(sid) or (table.mark_of(tx, sid) if revision else None)
 
-        def read(after: int, tx: Tx) -> index.IndexBatch:
-            if (header := self.session(tx)) is None:
-                return index.next_batch(tx, after, mark_of)
-            step = index.next_step(tx, header, mark_of(tx, header.sid))
-            return index.IndexBatch([step], after, step.is_last())
+        def read(after: int, tx: Tx) -> tuple[index.IndexBatch, list[scan.Body]]:
+            if self.filters.id is None:
+                batch = index.next_batch(tx, after, mark_of)
+            else:
+                header = sessions.get(tx, self.filters.id)
+                step = index.next_step(tx, header, mark_of(tx, header.sid))
+                batch = index.IndexBatch([step], after, step.is_last())
+            return batch, scan.passing(tx, self.filters, [body for step in batch.steps for body in step.bodies])
 
         batch = index.IndexBatch([], revision or 0, False)
         while not batch.last:
-            batch = self.access.read(partial(read, batch.revision))
+            batch, bodies = self.access.read(partial(read, batch.revision))
             marks.update((step.header.sid, step.new) for step in batch.steps)
-            if texts := batch.texts():
-                best.update(texts)
-                best = {at: best[at] for at in self.best_of(best)}
+            best.add(bodies)
 
         def finish(tx: Tx) -> list[SearchHit]:
             if revision and not table.has_reached(tx, revision):
                 raise DamageError("the search index was replaced during the search")
-            found = self.indexed(tx) if revision else []
-            if best:
-                now = (row for at in {*found, *best} for row in messages.bodies(tx, at - 1, at))
-                found = self.best_of({at: text.indexed_text(raw) for at, raw in now})
-            return self.hits(tx, found)
+            now = [body for match in best.ranks for body in messages.bodies(tx, match.at - 1, match.at)]
+            return self.hits(tx, earlier, limit, scan.passing(tx, self.filters, now), use_index=bool(revision))
 
         return self.access.read(finish)
 
-    def hits(self, tx: Tx, found: list[int]) -> list[SearchHit]:
-        hits = []
-        for at in found:
-            header = sessions.by_sid(tx, sid_of(at))
-            if header is None or self.id not in (None, header.id):
-                continue
-            try:
-                message = messages.at(tx, finished(header), position_at(at))
-            except StorageError:
-                continue  # One damaged message must not hide the others. `check` reports it.
-            if message is not None:
-                snippet = text.snippet(text.visible_text(shared_body(message)), self.phrases)
-                title = header.title and redact_text(header.title)
-                hits.append(SearchHit(header.id, message.id, snippet, message.role, title, message.created_at))
-        return hits
+    def hits(
+        self, tx: Tx, earlier: list[Key], limit: int, unindexed: list[scan.Body], *, use_index: bool
+    ) -> list[SearchHit]:
+        page = Page(earlier, self.per_session)
+        ranked = indexed.matches(tx, self.terms, self.filters, page) if use_index else iter(())
+        if unindexed or self.aside:
+            best = self.best(earlier, limit)
+            best.add(unindexed)
+            for bodies in scan.set_aside_batches(tx, self.filters) if self.aside else ():
+                best.add(bodies)
+            ranked = self.merged(tx, ranked, best.ranks) if best.ranks else ranked
+        return list(islice(filter(None, map(partial(self.hit, tx), page.take(ranked))), limit))
+
+    def merged(self, tx: Tx, from_index: Iterator[Match], scanned: dict[Match, scan.Rank]) -> Iterator[Match]:
+        def rank(match: Match) -> scan.Rank:
+            return scanned.get(match) or scan.rank(self.terms, text.stored_text(tx, match.at))
+
+        return merge(from_index, scanned, key=rank)
+
+    def hit(self, tx: Tx, match: Match) -> SearchHit | None:
+        if (header := sessions.by_sid(tx, sid_of(match.at))) is None:
+            return None
+        try:
+            if match.aside:
+                message = set_aside.message(tx, finished(header), match.entry_id)
+            else:
+                message = messages.at(tx, finished(header), position_at(match.at))
+        except StorageError:
+            return None  # One damaged message must not hide the others. `check` reports it.
+        if message is None:
+            return None
+        snippet = text.snippet(text.visible_text(shared_body(message)), self.terms.phrases, self.terms.partial)
+        title = header.title and redact_text(header.title)
+        return SearchHit(header.id, message.id, snippet, message.role, title, message.created_at)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from tlstore.search import erasing, long_text, table, text
+from tlstore.search import erasing, long_text, table, text, vocabulary
 from tlstore.storage.engine.connection import DamageError, Tx
 from tlstore.storage.engine.database import Database
 from tlstore.storage.tables import messages, search_index, sessions
@@ -18,13 +18,15 @@ _BATCH_BYTES = 4 << 10
 # Erasing a row costs about as much as indexing this many anew.
 _ERASE_COST = 40
 _ALWAYS_IN_PLACE_BYTES = 256 << 10
+# Looking up the words of a run costs about as much as erasing this many rows, or bytes.
+_RUN_ROWS, _RUN_BYTES = 4, 2 << 10
 # With nothing to erase, a look through fewer revisions than this is cheaper to repeat than to record.
 _WORTH_RECORDING = 1000
 
 _ORPHANS = "SELECT sid FROM search_marks m WHERE born IS NOT (SELECT born FROM sessions WHERE sid = m.sid)"
 _ROWS_BETWEEN = (
-    "SELECT id, octet_length(c0) FROM search_content WHERE id BETWEEN ?1 AND ?2 "
-    "UNION ALL SELECT id, length(bits) FROM search_filters WHERE id BETWEEN ?1 AND ?2"
+    f"SELECT id, at, size + coalesce(length(bits), 0), {vocabulary.sql_first('id')} "
+    "FROM search_rows LEFT JOIN search_filters USING (id) WHERE at BETWEEN ? AND ?"
 )
 _UNSEEN_EDITS = (
     "SELECT at FROM sessions s INDEXED BY sessions_by_revision CROSS JOIN search_marks m USING (sid, born) "
@@ -34,11 +36,18 @@ _UNSEEN_EDITS = (
 )
 
 
+class _Row(NamedTuple):
+    id: int
+    at: int
+    size: int
+    run: int
+
+
 class _Stale(NamedTuple):
-    """As of `revision`: the stale rows with their sizes, and the deleted sessions that still have a mark."""
+    """As of `revision`: the stale rows, and the deleted sessions that still have a mark."""
 
     revision: int
-    rows: dict[int, int]
+    rows: list[_Row]
     orphans: list[int]
     must_merge: bool
     worth_recording: bool
@@ -61,22 +70,38 @@ def _find(thorough: bool, tx: Tx) -> _Stale | None:
     for (at,) in (edits := tx.rows(_UNSEEN_EDITS, indexed, cleaned)):
         if (held := tx.rows(_ROWS_BETWEEN, at, at)) and not _has_same_text(tx, at):
             rows += held
-    sizes: dict[int, int] = {}
-    for at, size in rows:
-        sizes[at] = sizes.get(at, 0) + (size or 0)
     worth_recording = deleted or bool(edits) or latest - max(indexed, cleaned) > _WORTH_RECORDING
-    return _Stale(latest, sizes, orphans, erasing.must_merge(tx), worth_recording)
+    return _Stale(
+        latest,
+        [_Row(id, at, size or 0, run) for id, at, size, run in rows],
+        orphans,
+        erasing.must_merge(tx),
+        worth_recording,
+    )
 
 
 def _has_same_text(tx: Tx, at: int) -> bool:
     """Archiving a message is an edit too."""
     now = messages.bodies(tx, at - 1, at)
-    return bool(now) and long_text.entry(at, text.indexed_text(now[0][1])) == table.entry_at(tx, at)
+    return bool(now) and table.holds(tx, long_text.entry(text.document(at, now[0][1])))
 
 
-def _is_quicker_to_rebuild(rows: dict[int, int], tx: Tx) -> bool:
+def _is_quicker_to_rebuild(rows: list[_Row], tx: Tx) -> bool:
+    runs = len({row.run for row in rows})
+    if sum(row.size for row in rows) + runs * _RUN_BYTES <= _ALWAYS_IN_PLACE_BYTES:
+        return False
     enough = "SELECT 1 FROM search_docsize LIMIT 1 OFFSET ?"
-    return sum(rows.values()) > _ALWAYS_IN_PLACE_BYTES and tx.value(enough, len(rows) * _ERASE_COST) is None
+    return tx.value(enough, (len(rows) + runs * _RUN_ROWS) * _ERASE_COST) is None
+
+
+def _next_batch(rows: list[_Row]) -> list[int]:
+    """Take keys off the end of a list."""
+    ats, size = list[int](), 0
+    while rows and len(ats) < _BATCH_ROWS and size < _BATCH_BYTES:
+        row = rows.pop()
+        ats.append(row.at)
+        size += row.size
+    return ats
 
 
 def erase_stale(database: Database, timeout: float | None = None, *, thorough: bool) -> None:
@@ -91,18 +116,18 @@ def erase_stale(database: Database, timeout: float | None = None, *, thorough: b
     if stale is None or (stale.rows and database.read(partial(_is_quicker_to_rebuild, stale.rows))):
         drop(database, timeout)
         return
-    rows, orphans = sorted(stale.rows.items(), reverse=True), stale.orphans[:]
+    rows, orphans = sorted(stale.rows, reverse=True), stale.orphans[:]
+    words: erasing.Words = {}
 
-    def step(tx: Tx) -> bool:
+    def look_up(ats: list[int], tx: Tx) -> None:
+        if table.revision(tx) is not None:
+            erasing.look_up(tx, ats, words)
+
+    def step(ats: list[int], tx: Tx) -> bool:
         """Erase a batch, and return whether there is more. Another process may have got to any row first."""
         if table.revision(tx) is None:
             return False
-        ats, size = list[int](), 0
-        while rows and len(ats) < _BATCH_ROWS and size < _BATCH_BYTES:
-            at, length = rows.pop()
-            ats.append(at)
-            size += length
-        erasing.erase(tx, [at for at in ats if not table.is_current(tx, at)])
+        erasing.erase(tx, [at for at in ats if not table.is_current(tx, at)], words)
         if not rows:
             done, orphans[:] = orphans[: messages.BATCH_ROWS], orphans[messages.BATCH_ROWS :]
             for sid in done:
@@ -114,7 +139,8 @@ def erase_stale(database: Database, timeout: float | None = None, *, thorough: b
 
     more = bool(rows or orphans or stale.must_merge or stale.worth_recording)
     while more:
-        more = write(database, timeout, step)
+        database.read(partial(look_up, ats := _next_batch(rows)))
+        more = write(database, timeout, partial(step, ats))
     # Another process is dropping the index, or died doing so.
     if (stale.rows or stale.must_merge) and database.read(lambda tx: search_index.exists(tx) and table.is_retired(tx)):
         drop(database, timeout)

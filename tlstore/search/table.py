@@ -1,33 +1,36 @@
-"""The index's tables: the FTS5 table of message text, a mark for each session, and the state of the whole."""
+"""The index's tables: the FTS5 table of words, a row for each message, a mark for each session, and the state."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from tlstore.model.limits import LARGEST_INTEGER
+from tlstore.search import vocabulary
 from tlstore.storage.engine import restores
 from tlstore.storage.engine.connection import DAMAGE, DamageError, Tx
-from tlstore.storage.tables.keys import at_of, span, sql_position, sql_sid
+from tlstore.storage.tables.keys import at_of, sql_position, sql_sid
 from tlstore.storage.tables.messages import BATCH_ROWS
 from tlstore.storage.tables.search_index import TABLES, exists
 
 # Raise this when the tables or the indexed text change, as it does with any rule of masking.
 # An index of another version is rebuilt.
-_VERSION = 4
+_VERSION = 5
 _TOKENIZER = "unicode61", "remove_diacritics", "0", "categories", "L* N* M* Co So"
-# The table keeps its own copy of the text, because erasing a row's terms takes the text that they came from.
-CREATE_FTS = f'CREATE VIRTUAL TABLE search USING fts5(text, tokenize = "{" ".join(map(repr, _TOKENIZER))}")'
+_TOKENIZE = " ".join(map(repr, _TOKENIZER))
+CREATE_FTS = f"CREATE VIRTUAL TABLE search USING fts5(text, content = '', tokenize = \"{_TOKENIZE}\")"
 _MARKS = "search_marks (sid INTEGER PRIMARY KEY, born INTEGER, head INTEGER, edit INTEGER, position INTEGER)"
+# FTS5's rowid is `search_rows.id`, not `at`: consecutive ids take less room, and the highest are the newest.
 CREATE = f"""
 {CREATE_FTS};
 INSERT INTO search (search, rank) VALUES ('secure-delete', 1);
 CREATE VIRTUAL TABLE search_terms USING fts5vocab(search, instance);
+CREATE TABLE search_rows (
+    id INTEGER PRIMARY KEY, at INTEGER UNIQUE, size INTEGER, digest BLOB, role INTEGER, punctuation INTEGER
+);
+CREATE TABLE search_words (first INTEGER PRIMARY KEY, size INTEGER, words BLOB);
 CREATE TABLE search_filters (id INTEGER PRIMARY KEY, bits BLOB);
 CREATE TABLE {_MARKS};
 CREATE TABLE search_state (version INTEGER, revision INTEGER, cleaned INTEGER, must_merge INTEGER);
 INSERT INTO search_state VALUES ({_VERSION}, 0, 0, 0)
 """
-_FILTERS_PAGE = 64
 _EDITS = "FROM edits INDEXED BY edits_by_revision WHERE sid = ?"
 
 
@@ -40,12 +43,21 @@ class Mark(NamedTuple):
     position: int
 
 
+class Facts(NamedTuple):
+    """What the index records of a message's whole text. `bits` is the filter of one that is indexed only in part."""
+
+    digest: bytes
+    role: int
+    punctuation: int
+    bits: bytes | None
+
+
 class Entry(NamedTuple):
-    """What the index holds of a message. `bits` is the filter of one whose `text` is only its start."""
+    """A message as it enters the index. `text` is the part to index, and one without text has no `facts`."""
 
     at: int
     text: str
-    bits: bytes | None
+    facts: Facts | None
 
 
 def revision(tx: Tx) -> int | None:
@@ -148,49 +160,44 @@ def is_current(tx: Tx, at: int) -> bool:
     return bool(tx.value(_IS_CURRENT, at))
 
 
-def text_at(tx: Tx, at: int) -> str:
-    return str(tx.value("SELECT c0 FROM search_content WHERE id = ?", at) or "")
-
-
-def entry_at(tx: Tx, at: int) -> Entry:
-    return Entry(at, text_at(tx, at), tx.value("SELECT bits FROM search_filters WHERE id = ?", at))
+def holds(tx: Tx, entry: Entry) -> bool:
+    """Whether the index has this very entry."""
+    sql = "SELECT digest, role, punctuation, bits FROM search_rows r LEFT JOIN search_filters USING (id) WHERE at = ?"
+    return tx.row(sql, entry.at) == entry.facts
 
 
 def add_texts(tx: Tx, texts: list[tuple[int, str]]) -> None:
-    tx.run_many("INSERT INTO search (rowid, text) VALUES (?, ?)", [row for row in sorted(texts) if row[1]])
+    tx.run_many("INSERT INTO search (rowid, text) VALUES (?, ?)", texts)
 
 
 def add(tx: Tx, entries: list[Entry]) -> None:
-    add_texts(tx, [(at, text) for at, text, _ in entries])
-    tx.run_many("INSERT INTO search_filters VALUES (?, ?)", [(at, bits) for at, _, bits in entries if bits])
+    first = int(tx.value("SELECT coalesce(max(id), 0) + 1 FROM search_rows"))
+    rows = list(enumerate(((at, text, facts) for at, text, facts in entries if facts), first))
+    tx.run_many(
+        "INSERT INTO search_rows VALUES (?, ?, ?, ?, ?, ?)",
+        [(id, at, len(text), facts.digest, facts.role, facts.punctuation) for id, (at, text, facts) in rows],
+    )
+    tx.run_many("INSERT INTO search_filters VALUES (?, ?)", [(id, f.bits) for id, (_, _, f) in rows if f.bits])
+    texts = [(id, text) for id, (_, text, _) in rows]
+    _add_words(tx, texts)
+    add_texts(tx, texts)
+
+
+def _add_words(tx: Tx, texts: list[tuple[int, str]]) -> None:
+    start = 0
+    while start < len(texts):
+        run = vocabulary.open_run(tx, texts[start][0])
+        size, pieces = run.size, set[str]()
+        while start < len(texts) and size < vocabulary.RUN_CHARACTERS:
+            size += len(texts[start][1])
+            pieces.update(texts[start][1].split())  # Most words repeat, and the tokenizer is the slower step.
+            start += 1
+        vocabulary.store(tx, run._replace(size=size, words=run.words.union(tokens(tx, " ".join(pieces)))))
 
 
 def has_filters(tx: Tx) -> bool:
     return tx.value("SELECT 1 FROM search_filters LIMIT 1") is not None
 
 
-def filters(tx: Tx, sid: int | None) -> Iterator[tuple[int, bytes]]:
-    """The filters of one session or of all, by falling key."""
-    low, high = (0, LARGEST_INTEGER) if sid is None else span(sid)
-    sql = "SELECT id, CAST(bits AS BLOB) FROM search_filters WHERE id BETWEEN ? AND ? ORDER BY id DESC LIMIT ?"
-    while rows := tx.rows(sql, low, high, _FILTERS_PAGE):
-        yield from rows
-        high = rows[-1][0] - 1
-
-
 def tokens(tx: Tx, text: str) -> list[str]:
     return tx.tokenize(text, *_TOKENIZER)
-
-
-def matches(tx: Tx, phrases: list[str], sid: int | None, limit: int) -> list[int]:
-    """The best rows that have the words of every phrase, the newest first among equals."""
-    within, bounds = ("", ()) if sid is None else ("AND rowid BETWEEN ? AND ?", span(sid))
-    if tokens(tx, " ".join(phrases)):
-        query = " ".join('"{}"'.format(phrase.replace('"', '""')) for phrase in phrases)
-        sql = f"SELECT rowid FROM search WHERE search MATCH ? {within} ORDER BY bm25(search), rowid DESC LIMIT ?"
-    elif query := max((phrase.strip() for phrase in phrases), key=len):
-        # Punctuation alone, such as `=>`, has no entry in the index.
-        sql = f"SELECT rowid FROM search_content WHERE instr(c0, ?) {within} ORDER BY rowid DESC LIMIT ?"
-    else:
-        return []
-    return [at for (at,) in tx.rows(sql, query, *bounds, limit)]

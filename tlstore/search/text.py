@@ -2,12 +2,16 @@
 
 import re
 from bisect import bisect_left
-from typing import Any
+from typing import Any, NamedTuple
 
 from tlstore.model import ansi, dialects
 from tlstore.model.codec import decode
+from tlstore.model.dialects.parsing import parse
+from tlstore.model.dialects.views import searchable_in
 from tlstore.model.folding import without_case_or_accents
 from tlstore.model.redaction import redact, redact_text
+from tlstore.storage.engine.connection import Tx
+from tlstore.storage.tables import messages
 
 _UNSTORABLE = re.compile("[\0\ud800-\udfff\ufffd-\uffff]")
 # Thai, Lao, Myanmar, Khmer, symbols, CJK, Hangul and emoji.
@@ -16,11 +20,23 @@ _UNSPACED = re.compile(
     "\U0001f000-\U0003ffff\xa6\xa9\xae\xb0])"
 )
 _SNIPPET, _LEAD, _WINDOW = 160, 40, 512
+ROLES = "system", "developer", "user", "assistant", "tool"
+
+
+class Document(NamedTuple):
+    """A message's key and folded text. `role` counts from 1 in `ROLES`, and is 0 for any other."""
+
+    at: int
+    text: str
+    role: int
 
 
 def visible_text(body: dict[str, Any]) -> str:
     """What a message says, with credentials masked and no terminal codes."""
-    text = dialects.searchable(body)
+    return _masked(body, dialects.searchable(body))
+
+
+def _masked(body: dict[str, Any], text: str) -> str:
     if text != body.get("content"):
         # A key such as `password` marks a credential, and the text has no keys.
         masked = redact(body)
@@ -28,13 +44,21 @@ def visible_text(body: dict[str, Any]) -> str:
     return redact_text(ansi.without_codes(text))
 
 
-def indexed_text(raw: bytes) -> str:
-    """The folded text of a stored body. A damaged one has none, so that it hides no other message."""
+def document(at: int, raw: bytes) -> Document:
+    """A damaged body has no text, so that it hides no other message."""
     try:
         body = decode(raw)
     except (ValueError, TypeError, RecursionError):
-        return ""
-    return fold(visible_text(body)) if isinstance(body, dict) else ""
+        body = None
+    if not isinstance(body, dict):
+        return Document(at, "", 0)
+    parsed = parse(body)
+    role = ROLES.index(parsed.role) + 1 if parsed.role in ROLES else 0
+    return Document(at, fold(_masked(body, searchable_in(parsed))), role)
+
+
+def stored_text(tx: Tx, at: int) -> str:
+    return "".join(document(at, raw).text for _, raw in messages.bodies(tx, at - 1, at))
 
 
 def fold(text: str) -> str:
@@ -46,24 +70,25 @@ def fold(text: str) -> str:
 
 def phrases(query: str) -> list[str]:
     """One phrase for each word of a query."""
-    return list(dict.fromkeys(fold(word) for word in ansi.without_codes(query).split()))
+    return [phrase for word in ansi.without_codes(query).split() if (phrase := fold(word)).strip()]
 
 
-def snippet(text: str, wanted: list[str]) -> str:
+def snippet(text: str, wanted: list[str], partial: bool = False) -> str:
     """One line of a text, from just before the first phrase that it has."""
-    start = max(0, _locate(text, wanted) - _LEAD)
+    start = max(0, _locate(text, wanted, partial) - _LEAD)
     line = " ".join(text[start : start + _SNIPPET].split())
     return ("…" if start else "") + line + ("…" if start + _SNIPPET < len(text) else "")
 
 
-def _locate(text: str, wanted: list[str]) -> int:
+def _locate(text: str, wanted: list[str], partial: bool) -> int:
     """Where a phrase is: one with its punctuation if possible, so that `c++` is not placed at a lone "c"."""
     exact = "|".join(re.escape(phrase.strip()) for phrase in wanted if re.search(r"[^\w\s]", phrase))
     if exact and (offset := _find(text, re.compile(exact))) is not None:
         return offset
     words = (re.findall(r"[^\W_]+", phrase)[:8] or phrase.split()[:1] for phrase in wanted)
     either = "|".join(r"[\W_]*".join(map(re.escape, parts)) for parts in words if parts)
-    return _find(text, re.compile(rf"(?<![^\W_])(?:{either})(?![^\W_])")) or 0
+    rest = r"[^\W_]*" if partial else ""
+    return _find(text, re.compile(rf"(?<![^\W_])(?:{either}{rest})(?![^\W_])")) or 0
 
 
 def _find(text: str, pattern: re.Pattern[str]) -> int | None:

@@ -110,7 +110,10 @@ def _gather(value: Any, pieces: list[str], depth: int = 0) -> None:
         # A provider's label is skipped, and a tool's own data under the same key is not.
         if "data" in value or ("type" in value and (string(value, "type") or "").endswith(_BLOCK_TYPES)):
             skipped += _LABEL_FIELDS
-        value = [item for key, item in value.items() if key not in skipped or type(item) is not str]
+        if skipped:
+            value = [item for key, item in value.items() if key not in skipped or type(item) is not str]
+        else:
+            value = [*value.values()]
     for item in value if isinstance(value, list) else (value,):
         if type(item) is str and (item is value or item[:1] not in "{[ \n\r\t"):
             pieces.append(item)
@@ -127,8 +130,15 @@ def _blobs() -> re.Pattern[str]:
 
 def searchable(body: Node) -> str:
     """Text, readable reasoning, tool names, argument values and results: no keys, base64 or signatures."""
-    parsed = parse(body)
-    pieces = [reasoning_in(parsed), text_of(parsed.blocks)]
+    return searchable_in(parse(body))
+
+
+def searchable_in(parsed: Parsed) -> str:
+    kinds = [block.kind for block in parsed.blocks]
+    pieces = [
+        reasoning_in(parsed) if "reasoning" in kinds else "",
+        text_of(parsed.blocks) if kinds != ["result"] else "",
+    ]
     for block in parsed.blocks:
         if block.kind == "call" or (block.kind == "hosted_call" and string(block.node, "name")):
             pieces.append(block.name)

@@ -7,10 +7,12 @@ TABLES = (
     "search",
     "search_terms",
     "search_marks",
+    "search_rows",
+    "search_words",
     "search_filters",
     "search_data",
     "search_idx",
-    "search_content",
+    "search_content",  # up to version 3
     "search_docsize",
     "search_config",
 )

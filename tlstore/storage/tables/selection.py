@@ -36,7 +36,7 @@ class Sql(NamedTuple):
     values: tuple[Any, ...] = ()
 
 
-def _joined(separator: str, pieces: list[Sql]) -> Sql:
+def joined(separator: str, pieces: list[Sql]) -> Sql:
     return Sql(separator.join(piece.text for piece in pieces), tuple(v for piece in pieces for v in piece.values))
 
 
@@ -99,8 +99,18 @@ def _narrowest(tx: Tx, candidates: list[Sql], budget: int) -> Sql | None:
 
 
 def _query(columns: str, source: str, conditions: list[Sql]) -> Sql:
-    where = _joined(" AND ", conditions or [Sql("TRUE")])
+    where = joined(" AND ", conditions or [Sql("TRUE")])
     return Sql(f"SELECT {columns} FROM sessions s {source} WHERE {where.text}", where.values)
+
+
+def includes(tx: Tx, chosen: Selection, sid: str) -> Sql:
+    """A condition for another table's query: that the session whose number is the expression `sid` is chosen."""
+    conditions, candidates = _plan(tx, chosen)
+    if (narrowest := _narrowest(tx, candidates, _FIRST_BUDGET)) is not None:
+        query = _query("sid", "NOT INDEXED", [narrowest, *conditions])
+        return Sql(f"+{sid} IN ({query.text})", query.values)
+    query = _query("1", "NOT INDEXED", [Sql(f"s.sid = {sid}"), *conditions])
+    return Sql(f"EXISTS ({query.text})", query.values)
 
 
 def count(tx: Tx, chosen: Selection) -> int:
@@ -139,7 +149,7 @@ def page(tx: Tx, chosen: Selection, order: str, before: tuple[Any, ...], limit: 
 
     def read(sources: list[_Source], more: list[Sql]) -> list[Header]:
         parts = [_query(_HEADER, source, [*own, *more, *cursor, *conditions]) for source, own in sources]
-        found = _joined(" UNION ALL ", parts)
+        found = joined(" UNION ALL ", parts)
         return [Header(row) for row in tx.rows(f"{found.text} ORDER BY {falling} LIMIT ?", *found.values, limit)]
 
     budget, sources = _FIRST_BUDGET, _SORTED.get(order)
