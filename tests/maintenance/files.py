@@ -2,6 +2,8 @@
 
 import random
 import re
+import shutil
+import tempfile
 import zlib
 from contextlib import closing, suppress
 
@@ -15,16 +17,18 @@ KEY = "sk-ant-" + "Zq7x" * 8
 def stored_bytes(path):
     """The bytes of a store's files, and the text of the index's compressed word lists."""
     raw = b"".join(file.read_bytes() for file in path.parent.glob(path.name + "*"))
-    parts = [raw]
-    for start in re.finditer(b"\x78\x01", raw):  # Also the lists that no row holds any longer, as far as they go.
-        inflate = zlib.decompressobj()
+    return raw + b"".join(_word_lists(path, raw)) if b"search_words" in raw else raw
+
+
+def _word_lists(path, raw):
+    for start in re.finditer(b"\x78\x01", raw):  # Those that fit a page, whether or not a row still holds them.
         with suppress(zlib.error):
-            for offset in range(start.start(), min(len(raw), start.start() + 4096), 256):
-                parts.append(inflate.decompress(raw[offset : offset + 256]))
-    with suppress(apsw.Error), closing(apsw.Connection(str(path), flags=apsw.SQLITE_OPEN_READONLY)) as connection:
-        for (packed,) in connection.execute("SELECT words FROM search_words") if b"search_words" in raw else ():
-            parts.append(zlib.decompress(packed))
-    return b"".join(parts)
+            yield zlib.decompress(raw[start.start() : start.start() + 4096])
+    with tempfile.TemporaryDirectory() as folder, suppress(apsw.Error, zlib.error):
+        for file in path.parent.glob(path.name + "*"):  # Opening the store itself could change its files.
+            shutil.copy(file, folder)
+        for (packed,) in sql(f"{folder}/{path.name}", "SELECT words FROM search_words"):
+            yield zlib.decompress(packed)
 
 
 def sql(path, statement):

@@ -17,7 +17,7 @@ def test_a_deleted_family_leaves_no_byte_and_its_space_is_returned(repo, path):
     repo.create("a", metadata={"note": "zqcanary"})
     repo.create("child", parent_id="a")
     chat = repo.durable("child")
-    chat.append([user(f"zqcanary {n} " * 2000) for n in range(40)])
+    chat.append([user(f"zqcanary {n} " * 3000) for n in range(40)])
     chat.append_draft("t", "zqcanary")
     repo.rename("a", "zqcanary")
     repo.inbox.deliver("a", user("zqcanary"))

@@ -66,7 +66,7 @@ def test_a_close_neither_indexes_new_messages_nor_erases_archived_ones(repo, pat
     repo.checkpoint_retrieval_window(session, staged)
     with monkeypatch.context() as patch:
         patch.setattr(index.IndexBatch, "texts", lambda _: pytest.fail("indexed"))
-        patch.setattr(erasing, "_rekey", lambda *_: pytest.fail("erased"))
+        patch.setattr(erasing, "_padded", lambda *_: pytest.fail("erased"))
         repo.close()
     with tlstore.open(path) as reopened:
         assert found(reopened, "walrus") == found(reopened, "recap") == ["a"]

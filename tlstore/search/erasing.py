@@ -1,18 +1,15 @@
 """Taking text out of the index so that no trace of it stays: a few rows in place, or else the whole index.
 
 FTS5's `secure-delete` removes a row's terms from their pages at once, and never writes a delete marker, which would
-spell the term. It misses two things: the key of a page, which `_rekey` replaces, and the pages that an unfinished
-merge has already copied, which go when `merge_some` finishes that merge.
+spell the term. It also replaces a page's key that spelled one. It misses the pages that an unfinished merge has
+already copied, which go when `merge_some` finishes that merge.
 """
 
 import json
-from bisect import bisect_left
-from itertools import takewhile
 
 from tlstore.search import table, vocabulary
 from tlstore.storage.engine.connection import DamageError, Tx
 from tlstore.storage.tables import search_index
-from tlstore.storage.tables.keys import sql_beyond
 from tlstore.storage.tables.messages import BATCH_BYTES, BATCH_ROWS
 
 _MERGE_PAGES = 200
@@ -28,11 +25,6 @@ _GROWING = {
     "search_filters": ("id", "length(bits)"),
     "search_marks": ("sid", "0"),
 }
-_KEYS_AT_OR_BEFORE = (
-    "SELECT term FROM search_idx WHERE segid = ?1 AND length(term) > 1 AND term IN (SELECT "
-    "(SELECT max(term) FROM search_idx WHERE segid = ?1 AND term <= unhex(value)) FROM json_each(?2))"
-)
-
 
 # The words of rows, by id and digest, which stay true whatever happens to the index.
 Words = dict[tuple[int, bytes], list[str]]
@@ -68,7 +60,6 @@ def erase(tx: Tx, ats: list[int], known: Words) -> None:
     tx.run("INSERT INTO search (search) VALUES ('flush')")
     for name in "search_rows", "search_filters":
         tx.run_many(f"DELETE FROM {name} WHERE id = ?", [(id,) for id in words])
-    _rekey(tx, set().union(*words.values()))
     while words:
         run = vocabulary.run_of(tx, min(words))
         vocabulary.forget(tx, run, {word for id in [*words] if id <= run.last for word in words.pop(id)})
@@ -99,34 +90,6 @@ def merge_some(tx: Tx) -> bool:
     if not (merged := tx.connection.total_changes() - before > 1):
         tx.run("UPDATE search_state SET must_merge = 0")
     return merged
-
-
-def _rekey(tx: Tx, erased: set[str]) -> None:
-    """Keep every key of `search_idx` the start of a term that is still indexed.
-
-    A key is "0" and the start of the first term that its page had. Any other will do that is neither below it nor
-    above the page's first term now, and the next term in the whole index is such a one.
-    """
-    terms = sorted(f"0{word}".encode() for word in erased)
-    wanted, segment = json.dumps([term.hex() for term in terms]), 0
-    while segment := tx.value(f"SELECT min(segid) FROM search_idx WHERE {sql_beyond('segid', '>', '?1')}", segment):
-        for (key,) in tx.rows(_KEYS_AT_OR_BEFORE, segment, wanted):
-            if not terms[bisect_left(terms, key)].startswith(key):
-                continue
-            following = tx.value("SELECT min(term) FROM search_idx WHERE segid = ? AND term > ?", segment, key)
-            term = _first_term_from(tx, key)
-            if term is None or (following is not None and term >= following):
-                # Its page has no term left, or a merge has moved it to another segment.
-                tx.run("DELETE FROM search_idx WHERE segid = ? AND term = ?", segment, key)
-            elif not term.startswith(key):
-                shared = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(key, term, strict=False))))
-                tx.run("UPDATE search_idx SET term = ? WHERE segid = ? AND term = ?", term[: shared + 1], segment, key)
-
-
-def _first_term_from(tx: Tx, key: bytes) -> bytes | None:
-    sql = "SELECT CAST(term AS BLOB) FROM search_terms WHERE term >= CAST(? AS TEXT) ORDER BY term LIMIT 1"
-    term = tx.value(sql, key[1:])
-    return None if term is None else b"0" + term
 
 
 def drop_some(tx: Tx) -> bool:

@@ -16,12 +16,12 @@ _VERSION = 5
 _TOKENIZER = "unicode61", "remove_diacritics", "0", "categories", "L* N* M* Co So"
 _TOKENIZE = " ".join(map(repr, _TOKENIZER))
 CREATE_FTS = f"CREATE VIRTUAL TABLE search USING fts5(text, content = '', tokenize = \"{_TOKENIZE}\")"
+_SEPARATORS_AS_SPACES = bytes(byte if byte > 127 or chr(byte).isalnum() else 32 for byte in range(256))
 _MARKS = "search_marks (sid INTEGER PRIMARY KEY, born INTEGER, head INTEGER, edit INTEGER, position INTEGER)"
 # FTS5's rowid is `search_rows.id`, not `at`: consecutive ids take less room, and the highest are the newest.
 CREATE = f"""
 {CREATE_FTS};
 INSERT INTO search (search, rank) VALUES ('secure-delete', 1);
-CREATE VIRTUAL TABLE search_terms USING fts5vocab(search, instance);
 CREATE TABLE search_rows (
     id INTEGER PRIMARY KEY, at INTEGER UNIQUE, size INTEGER, digest BLOB, role INTEGER, punctuation INTEGER
 );
@@ -187,12 +187,17 @@ def _add_words(tx: Tx, texts: list[tuple[int, str]]) -> None:
     start = 0
     while start < len(texts):
         run = vocabulary.open_run(tx, texts[start][0])
-        size, pieces = run.size, set[str]()
+        size, members = run.size, list[str]()
         while start < len(texts) and size < vocabulary.RUN_CHARACTERS:
-            size += len(texts[start][1])
-            pieces.update(texts[start][1].split())  # Most words repeat, and the tokenizer is the slower step.
-            start += 1
-        vocabulary.store(tx, run._replace(size=size, words=run.words.union(tokens(tx, " ".join(pieces)))))
+            members.append(texts[start][1])
+            size, start = size + len(members[-1]), start + 1
+        vocabulary.store(tx, run._replace(size=size, words=run.words | _distinct_tokens(tx, " ".join(members))))
+
+
+def _distinct_tokens(tx: Tx, folded: str) -> set[str]:
+    """`set(tokens(...))`, but quicker: a run of ASCII letters and digits is a token as it stands."""
+    pieces = b" ".join(set(folded.encode().translate(_SEPARATORS_AS_SPACES).split())).decode()
+    return set(pieces.split() if pieces.isascii() else tokens(tx, pieces))
 
 
 def has_filters(tx: Tx) -> bool:

@@ -5,14 +5,14 @@ from tlstore.storage.tables.registry import Table, register
 
 TABLES = (
     "search",
-    "search_terms",
+    "search_terms",  # up to version 4
     "search_marks",
     "search_rows",
     "search_words",
     "search_filters",
     "search_data",
     "search_idx",
-    "search_content",  # up to version 3
+    "search_content",  # up to version 4
     "search_docsize",
     "search_config",
 )
