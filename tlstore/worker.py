@@ -17,6 +17,22 @@ if TYPE_CHECKING:
     from tlstore.aio.serving import Service
 
 
+def _check_handler(handler: Callable[[Any], object]) -> None:
+    """A handler that can never run would otherwise get every session parked."""
+    import inspect
+
+    if not callable(handler):
+        raise InvalidInput(f"handler must be a function that takes a run, not {shown(handler)}")
+    if inspect.isgeneratorfunction(handler) or inspect.isasyncgenfunction(handler):
+        raise InvalidInput("handler must not yield: calling a generator function runs none of its code")
+    try:
+        inspect.signature(handler, follow_wrapped=False).bind(None)
+    except TypeError as error:
+        raise InvalidInput(f"handler must take one argument, the run: {error}") from None
+    except ValueError:  # A function written in C may have no signature.
+        pass
+
+
 class Worker:
     """Calls `handler(run)` for each ready session of `queues`, up to `concurrency` at once.
 
@@ -38,8 +54,7 @@ class Worker:
         blocking = getattr(store, "sync", store)
         if not isinstance(blocking, str | os.PathLike | SessionRepository):
             raise InvalidInput(f"store must be a path or an open repository, not {shown(store)}")
-        if not callable(handler):
-            raise InvalidInput(f"handler must be a function that takes a run, not {shown(handler)}")
+        _check_handler(handler)
         self._store, self._handler = blocking, handler
         self._terms = leases.check_terms("worker", ttl)._replace(
             queues=leases.check_queues(queues), max_attempts=check_count(max_attempts, "max_attempts", 1)
@@ -49,16 +64,28 @@ class Worker:
         self._stopped = False
 
     def run(self) -> None:
-        """Serve until stopped. On the main thread, SIGTERM and Ctrl-C call `stop`, and a second one ends the grace."""
+        """Serve until stopped.
+
+        On the main thread, SIGTERM and Ctrl-C call `stop`. A second one ends the grace, and a third has its usual
+        effect, for a handler that will not end.
+        """
         import asyncio
         import signal
         import threading
 
+        if asyncio._get_running_loop() is not None:
+            raise InvalidInput("run() would block this thread's event loop; use `await worker.serve()`")
         received = []
+
+        def restore_signals() -> None:
+            for number, handler in earlier.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
         def on_signal(number: int, _: object) -> None:
             received.append(number)
             self._stop(0.0 if len(received) > 1 else self._grace)
+            if len(received) > 1:
+                restore_signals()
 
         on_main_thread = threading.current_thread() is threading.main_thread()
         numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
@@ -66,8 +93,7 @@ class Worker:
         try:
             asyncio.run(self.serve())
         finally:
-            for number, handler in earlier.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            restore_signals()
 
     async def serve(self) -> None:
         """Serve on the running loop until stopped. Cancelling it hands all work back at once."""

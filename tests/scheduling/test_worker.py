@@ -6,6 +6,7 @@ import functools
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -213,6 +214,54 @@ def test_an_async_handler_that_is_cut_short_is_cancelled_and_its_work_handed_bac
     assert [(entry.state, entry.attempt) for entry in store.queue.list()] == [("ready", 0)]
 
 
+def test_an_async_handler_that_blocks_the_loop_has_its_work_handed_back_after_the_grace(store):
+    resume = threading.Event()
+
+    async def handler(run):
+        worker.stop()
+        resume.wait(120)
+
+    store.inbox.deliver("s", user("job"))
+    worker = tlstore.Worker(store, handler, grace=0)
+    thread = threading.Thread(target=worker.run, daemon=True)
+    thread.start()
+    until(lambda: worker._stopped and states(store) == {"s": "ready"})
+    resume.set()
+    thread.join(60)
+    assert [(entry.state, entry.attempt, entry.error) for entry in store.queue.list()] == [("ready", 0, None)]
+
+
+def test_serve_returns_while_cancelled_handlers_still_fill_the_loops_executor(store, path):
+    resume = threading.Event()
+
+    async def handler(run):
+        worker.stop()
+        await asyncio.to_thread(resume.wait, 20)
+
+    async def main():
+        asyncio.get_running_loop().set_default_executor(pool := ThreadPoolExecutor(1))
+        await worker.serve()
+        behind_the_handler = pool.submit(int)
+        await asyncio.sleep(0.05)
+        assert not behind_the_handler.done()
+        resume.set()
+
+    store.queue.wake("s")
+    worker = tlstore.Worker(path, handler, grace=0.05)
+    asyncio.run(main())
+
+
+def test_a_third_ctrl_c_interrupts_a_handler_that_will_not_end(store):
+    async def handler(run):
+        for _ in range(3):
+            signal.raise_signal(signal.SIGINT)
+
+    store.queue.wake("s")
+    with pytest.raises(KeyboardInterrupt):
+        tlstore.Worker(store, handler).run()
+    assert [(entry.state, entry.attempt) for entry in store.queue.list()] == [("ready", 0)]
+
+
 def test_a_second_ctrl_c_ends_the_grace_and_run_puts_the_signal_handlers_back(store):
     async def handler(run):
         for _ in range(2):
@@ -256,3 +305,37 @@ def test_a_plain_function_that_returns_a_coroutine_is_parked_with_advice(store):
 def test_a_worker_refuses_a_bad_argument(path, options):
     with pytest.raises(tlstore.InvalidInput):
         tlstore.Worker(**{"store": path, "handler": answer} | options)
+
+
+def generator(run):
+    yield
+
+
+async def async_generator(run):
+    yield
+
+
+@pytest.mark.parametrize("handler", [lambda: None, lambda run, client: None, generator, async_generator])
+def test_a_worker_refuses_a_handler_that_could_never_run(path, handler):
+    with pytest.raises(tlstore.InvalidInput, match="handler must"):
+        tlstore.Worker(path, handler)
+
+
+def test_a_handler_may_be_a_decorated_partial_of_an_async_callable_object(store):
+    class Agent:
+        async def __call__(self, client, run):
+            await as_async(answer)(run)
+
+    handler = functools.update_wrapper(functools.partial(Agent(), "client"), Agent.__call__)
+    store.inbox.deliver("s", user("job"))
+    with running(store, handler, max_attempts=1):
+        until(lambda: states(store) in ({}, {"s": "parked"}))
+    assert contents(store.load("s").messages) == ["job", "done"]
+
+
+def test_run_inside_an_event_loop_points_to_serve(store):
+    async def main():
+        tlstore.Worker(store, answer).run()
+
+    with pytest.raises(tlstore.InvalidInput, match=r"await worker\.serve"):
+        asyncio.run(main())

@@ -1,10 +1,12 @@
 """Workers in real processes, which are killed, redeployed and poisoned. `make stress` has longer runs."""
 
+import asyncio
 import json
 import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -63,6 +65,26 @@ def test_tlstore_work_replaces_a_dead_process_and_leaves_none_behind(repo, path,
         log = supervisor.communicate(timeout=60)[1]
     assert supervisor.returncode == (0 if ending == signal.SIGTERM else -ending)
     assert "starting another" in log and "'kill' is parked" in log and "is stopping" in log
+
+
+async def waits_on_a_thread(run):
+    waiting = asyncio.get_running_loop().run_in_executor(None, time.sleep, 120)
+    await run.inbox.admit(await run.load(run.id))
+    await waiting
+
+
+@pytest.mark.parametrize(("grace", "signals"), [(600, [signal.SIGTERM, signal.SIGINT]), (0, [signal.SIGKILL])])
+def test_tlstore_work_ends_after_a_second_signal_or_its_own_death_though_a_thread_goes_on(store, path, grace, signals):
+    store.inbox.deliver("s", user("job"))
+    with command("work", path, f"{__name__}:waits_on_a_thread", "--grace", grace, stderr=subprocess.PIPE) as supervisor:
+        try:
+            until(lambda: not store.inbox.pending("s"))
+            for number in signals:
+                supervisor.send_signal(number)
+            supervisor.communicate(timeout=40)
+        finally:
+            supervisor.kill()
+    assert [(entry.state, entry.attempt) for entry in store.queue.list()] == [("ready", 0)]
 
 
 @pytest.mark.parametrize("handler", ["json", "no_such_module:handle", "json:nothing", "json:__name__"])

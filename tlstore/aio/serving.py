@@ -6,9 +6,13 @@ import inspect
 import math
 import os
 import threading
+import time
 import traceback
+import weakref
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from tlstore import execution, repository
@@ -29,6 +33,8 @@ _GATE_POLL = 0.01
 _ERROR_PAUSE = 1.0
 # How long a cancelled handler has for its cleanup, before it is fenced.
 _CLEANUP = 1.0
+# How long after the grace a thread hands the work back, if the event loop has not.
+_OVERDUE = _CLEANUP + 0.5
 
 
 class _Gate:
@@ -63,7 +69,44 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_gate.reset)
 
 
+class _Watchdog:
+    """Hands a worker's leases back after the grace, from a thread, since a handler may be blocking the event loop."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
+        self._deadlines: SimpleQueue[float | None] = SimpleQueue()  # Its `put` is safe in a signal handler.
+
+    def add(self, lease: Lease) -> None:
+        with self._lock:
+            self._leases.add(lease)
+
+    def expire_in(self, seconds: float) -> None:
+        self._deadlines.put(time.monotonic() + seconds)
+
+    def start(self) -> None:
+        threading.Thread(target=self._watch, name="tlstore-grace", daemon=True).start()
+
+    def cancel(self) -> None:
+        self._deadlines.put(None)
+
+    def _watch(self) -> None:
+        first = self._deadlines.get()
+        try:
+            while first is not None:
+                another = self._deadlines.get(timeout=max(first - time.monotonic(), 0))
+                first = None if another is None else min(first, another)
+        except Empty:
+            with self._lock:
+                held = [lease for lease in self._leases if lease.fence.is_ours()]
+            for lease in held:
+                with contextlib.suppress(Error):  # It then expires.
+                    lease.release(leases.INTERRUPTED)
+
+
 def _is_async(handler: Callable[..., object]) -> bool:
+    if isinstance(handler, partial):
+        return _is_async(handler.func)
     return inspect.iscoroutinefunction(handler) or inspect.iscoroutinefunction(type(handler).__call__)
 
 
@@ -78,10 +121,12 @@ class Service:
         self._grace_over: asyncio.Future[None] = self._loop.create_future()
         self._stop_requested = False
         self._slots: set[asyncio.Task[None]] = set()
+        self._watchdog = _Watchdog()
 
     def stop(self, grace: float) -> None:
         """From any thread, or a signal handler."""
         self._stop_requested = True
+        self._watchdog.expire_in(grace + _OVERDUE)
         with contextlib.suppress(RuntimeError):  # The loop has closed, so nothing is left to stop.
             self._loop.call_soon_threadsafe(self._begin_grace, grace)
 
@@ -93,15 +138,21 @@ class Service:
         if isinstance(store, repository.SessionRepository):
             await self._serve(store)
             return
-        repo = await asyncio.to_thread(repository.open, store)
+        # Not the loop's own executor, which the calls of cancelled handlers may still be filling.
+        executor = ThreadPoolExecutor(1)
         try:
-            await self._serve(repo)
+            repo = await self._loop.run_in_executor(executor, repository.open, store)
+            try:
+                await self._serve(repo)
+            finally:
+                await self._loop.run_in_executor(executor, repo.close)
         finally:
-            await asyncio.to_thread(repo.close)
+            executor.shutdown(wait=False)
 
     async def _serve(self, repo: repository.SessionRepository) -> None:
         self._access, self._database = repo._access, repo._access.database
         log(INFO, "%s is serving the queues %r", self._terms.run_id, list(self._terms.queues))
+        self._watchdog.start()
         _gate.services.add(self)
         filling = asyncio.create_task(self._fill_slots())
         try:
@@ -117,6 +168,7 @@ class Service:
             filling.cancel()
             await asyncio.wait([filling, *self._slots])
             _gate.services.discard(self)
+            self._watchdog.cancel()
             await self._await_hand_backs()
 
     async def _await_hand_backs(self) -> None:
@@ -124,8 +176,11 @@ class Service:
         for _ in range(2):
             await dispatcher_for(self._database).drain()
 
-    def _next_terms(self) -> Terms:
-        return self._terms._replace(alone=self._concurrency == 1 and len(_gate.services) == 1)
+    def _take_next(self, tx: Tx) -> Lease | None:
+        terms = self._terms._replace(alone=self._concurrency == 1 and len(_gate.services) == 1)
+        if (lease := leases.take_next(self._database, terms, tx)) is not None:
+            self._watchdog.add(lease)
+        return lease
 
     async def _fill_slots(self) -> None:
         """Start a slot for each session that is ready while there is room."""
@@ -136,7 +191,7 @@ class Service:
                 await asyncio.sleep(_GATE_POLL)
             else:
                 try:
-                    lease = await waiting.acquire_next(self._database, self._next_terms(), math.inf)
+                    lease = await waiting.take_when_ready(self._database, self._terms.queues, self._take_next, math.inf)
                 except (Timeout, StorageError) as error:
                     log(WARNING, "%s could not take work (%s), and will try again", self._terms.run_id, error)
                     await asyncio.sleep(_ERROR_PAUSE)
@@ -227,7 +282,7 @@ class Service:
             lease.release(ending)
             if self._stop_requested or _gate.suspects:
                 return None
-            return leases.take_next(self._database, self._next_terms(), tx)
+            return self._take_next(tx)
 
         while True:
             try:

@@ -12,6 +12,7 @@ from tlstore.errors import SessionBusy
 from tlstore.scheduling import leases, polling
 from tlstore.scheduling.leases import Lease
 from tlstore.scheduling.queue import Terms
+from tlstore.storage.engine.connection import Tx
 from tlstore.storage.engine.database import Database
 
 T = TypeVar("T")
@@ -62,11 +63,17 @@ async def acquire(database: Database, id: str, terms: Terms, force: bool, wait: 
 
 
 async def acquire_next(database: Database, terms: Terms, wait: float) -> Lease | None:
-    ready = leases.Ready(terms.queues)
+    return await take_when_ready(database, terms.queues, partial(leases.take_next, database, terms), wait)
+
+
+async def take_when_ready(
+    database: Database, queues: tuple[str, ...], take_next: Callable[[Tx], Lease | None], wait: float
+) -> Lease | None:
+    ready = leases.Ready(queues)
 
     async def attempt() -> Lease | None:
         while not await dispatcher_for(database).read(partial(database.read, ready.delay)):
-            if lease := await take(database, partial(database.write, partial(leases.take_next, database, terms))):
+            if lease := await take(database, partial(database.write, take_next)):
                 return lease
         return None
 
