@@ -8,11 +8,13 @@ import statistics
 from functools import partial
 from pathlib import Path
 
+import apsw
 import pytest
 
 import tlstore
 from benchmarks import report, timing
 from benchmarks.corpus import Corpus
+from benchmarks.disk import SlowDisk
 
 os.environ.update(OPENAI_AGENTS_DISABLE_TRACING="1", LANGSMITH_TRACING="false", OTEL_SDK_DISABLED="true")
 
@@ -77,6 +79,14 @@ def block(loop):
 def repo(tmp_path):
     with tlstore.open(tmp_path / "tlstore.db") as repository:
         yield repository
+
+
+@pytest.fixture
+def disk():
+    slow = SlowDisk()
+    yield slow
+    apsw.set_default_vfs(slow.base)
+    slow.unregister()
 
 
 @pytest.fixture

@@ -2,63 +2,76 @@
 
     python examples/desktop_agent.py chat.db
 
-Type a message at any time; one with "delete" in it calls a tool. /yes and /no answer an approval, /stop cuts a
-reply short, and Ctrl-D quits. Kill it whenever you like, and start it again.
+Type a message at any time; one with "delete" in it calls a tool. /help lists the commands, which are in
+desktop_window.py, and Ctrl-D quits. Kill it whenever you like, and start it again.
 """
 
 import sys
 import threading
 import time
 
+from desktop_window import Window
+
 import tlstore
 
-CHAT = "chat"
 CONTEXT_LIMIT = 12
+TOKEN_BUDGET = 8000
 
 
 def model(history):
-    """Stands in for a provider. It yields pieces of text, or one tool call."""
+    """Stands in for a provider that takes OpenAI chat messages. It yields pieces of text, or one tool call."""
     last = history[-1]
-    if last["role"] == "user" and "delete" in last["content"]:
+    heard = last["content"] if isinstance(last["content"], str) else "an image"
+    if last["role"] == "user" and "delete" in heard:
         function = {"name": "delete_files", "arguments": "{}"}
         yield {"id": f"call-{time.time_ns()}", "type": "function", "function": function}
         return
-    for word in f"Noted: {last['content']}".split():
+    for word in f"Noted: {heard}".split():
         time.sleep(0.05)
         yield f"{word} "
 
 
-def reply(run):
-    """Stream one reply. Each piece is stored as a draft before it is shown."""
-    chat, text, calls = run.durable(CHAT), "", []
-    turn_id, outcome = f"reply-{chat.session().head}", tlstore.TurnOutcome.SUCCESS
-    for piece in model(chat.read_messages()):
-        if isinstance(piece, dict):
-            calls.append(piece)
-        else:
-            chat.append_draft(turn_id, piece)
-            print(piece, end="", flush=True)
-            text += piece
-        if run.interrupted:
-            calls, outcome = [], tlstore.TurnOutcome.CANCELLED
-            print("[stopped]", end="")
-            break
-    message = {"role": "assistant", "content": text} | ({"tool_calls": calls} if calls else {})
+def message_from(provider, text, calls):
+    """Each provider's reply is stored in its own form."""
+    if provider == "anthropic" and not calls:
+        thinking = {"type": "thinking", "thinking": "Take a note.", "signature": "c2lnbmVk"}
+        return {"role": "assistant", "content": [thinking, {"type": "text", "text": text}]}
+    return {"role": "assistant", "content": text} | ({"tool_calls": calls} if calls else {})
+
+
+def reply(run, provider):
+    """Stream one reply. Other processes see it grow, as the turn's draft."""
+    chat, text, calls = run.durable(run.id), "", []
+    turn_id, outcome = f"reply-{time.time_ns()}", tlstore.TurnOutcome.SUCCESS
+    with chat.stream(turn_id) as stream:
+        for piece in model(chat.read_messages(max_tokens=TOKEN_BUDGET, dialect="chat")):
+            if isinstance(piece, dict):
+                calls.append(piece)
+            else:
+                stream.write(piece)
+                print(piece, end="", flush=True)
+                text += piece
+            if run.interrupted:
+                calls, outcome = [], tlstore.TurnOutcome.CANCELLED
+                print("[stopped]", end="")
+                break
     with run.transaction():
-        chat.finalize_turn(turn_id, [message], outcome=outcome)
+        (entry_id,) = chat.finalize_turn(turn_id, [message_from(provider, text, calls)], outcome=outcome).entry_ids
+        chat.annotate(entry_id, {"provider": provider})
+        run.update(run.id, lambda session: session.metadata.update(unread=True))
         for call in calls:
-            run.questions.ask(CHAT, call["id"], f"Run {call['function']['name']}?", call_id=call["id"])
+            run.questions.ask(run.id, call["id"], f"Run {call['function']['name']}?", call_id=call["id"])
     print(flush=True)
 
 
 def settle(run, question):
     """Run or refuse a tool call. Only one run ever gets the answer, so a crash cannot run the tool twice."""
-    approved = run.questions.claim(CHAT, question.id)
+    approved = run.questions.claim(run.id, question.id)
     if approved:
         print("[deleting files]", flush=True)
         time.sleep(0.2)
     outcome = {True: "Deleted.", False: "Not allowed.", None: "The app closed while the tool ran."}[approved]
-    run.durable(CHAT).append([{"role": "tool", "tool_call_id": question.call_id, "content": outcome}])
+    run.durable(run.id).append([{"role": "tool", "tool_call_id": question.call_id, "content": outcome}])
 
 
 def compact(run, session):
@@ -73,44 +86,33 @@ def compact(run, session):
 
 def advance(run):
     """Work until the assistant has had the last word, or needs an approval."""
-    chat = run.durable(CHAT)
+    chat = run.durable(run.id)
     for turn_id, text in chat.drafts().items():
         chat.finalize_turn(turn_id, [{"role": "assistant", "content": text}], outcome=tlstore.TurnOutcome.ERROR)
         print(f"[recovered] {text}", flush=True)
     while not run.interrupted:
-        for question in run.questions.pending(CHAT):
+        for question in run.questions.pending(run.id):
             if question.state == "pending":
                 print(f"{question.payload} /yes or /no", flush=True)
                 return
             settle(run, question)
-        session = run.load(CHAT)
+        session = run.load(run.id)
         run.inbox.admit(session)
         if not session.messages or session.messages[-1].role == "assistant":
             return
         compact(run, session)
-        reply(run)
-
-
-def read_keyboard(repo):
-    """The UI thread holds no lease and never waits for the model."""
-    for line in filter(None, map(str.strip, sys.stdin)):
-        if line == "/stop":
-            repo.interrupt(CHAT)
-        elif line in ("/yes", "/no"):
-            for question in repo.questions.pending(CHAT):
-                repo.questions.answer(CHAT, question.id, line == "/yes")
-        else:
-            repo.inbox.deliver(CHAT, {"role": "user", "content": line})
+        reply(run, session.metadata.get("provider", "openai"))
 
 
 def main(path):
     with tlstore.open(path) as repo:
-        repo.load_or_create(CHAT)
-        keyboard = threading.Thread(target=read_keyboard, args=(repo,), daemon=True)
+        keyboard = threading.Thread(target=Window(repo).read, args=(sys.stdin,), daemon=True)
+        # A killed instance may still hold leases, and there is no need to wait for them to expire.
+        unfinished = {entry.id for entry in repo.queue.list(state="running")}
+        for id in unfinished | {question.session_id for question in repo.questions.pending()}:
+            with repo.acquire(id, "startup", force=True) as run:
+                advance(run)
         keyboard.start()
-        # A killed instance may still hold the lease, and there is no need to wait for it to expire.
-        with repo.acquire(CHAT, "startup", force=True) as run:
-            advance(run)
         while True:
             quitting = not keyboard.is_alive()
             if run := repo.acquire_next("desktop", wait=0.2):

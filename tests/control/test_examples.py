@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -89,10 +90,15 @@ def test_the_desktop_agent_streams_stops_and_then_answers_what_was_typed_meanwhi
     assert repo.durable("chat").get_turn(repo.load("chat").messages[1].turn_id).outcome == "cancelled"
 
 
-def test_the_desktop_agent_recovers_a_draft_after_a_kill(launch, repo):
+def test_the_desktop_agent_recovers_after_a_kill_the_draft_that_a_second_window_saw(launch, repo):
     app = launch()
-    app.type(LONG)
-    app.expect("word2 ")
+    with Example("desktop_window.py", repo.path) as second_window:
+        try:
+            second_window.expect("[watching chat]")
+            app.type(LONG)
+            second_window.expect("Noted: word0 word1 word2 ")
+        finally:
+            second_window.kill()
     assert "[recovered] Noted: word0 word1 word2 " in launch().finish()
     assert (len(said(repo)), repo.durable("chat").drafts()) == (2, {})
 
@@ -128,3 +134,45 @@ def test_the_desktop_agent_compacts_a_long_conversation(launch, repo):
     history = repo.durable("chat").read_messages()
     assert (len(history), len(said(repo))) == (6, 15)
     assert "Summary" in history[0]["content"]
+
+
+def converse(app, repo, *steps):
+    """Type each line once the assistant is idle, and wait for the text that goes with it."""
+    for line, expected in steps:
+        while repo.queue.list():
+            time.sleep(0.01)
+        app.type(line)
+        app.expect(expected)
+
+
+def test_the_desktop_agent_regenerates_edits_switches_back_and_finds_what_was_set_aside(launch, repo):
+    converse(
+        launch(),
+        repo,
+        ("buy milk", "milk \n"),
+        ("/again", "milk \n"),
+        ("/back", "  assistant (1/2): Noted: buy milk"),
+        ("/edit buy bread", "bread \n"),
+        ("/back", "  user (1/2): buy milk\n  assistant (1/2): Noted: buy milk"),
+        ("/find brea", "> "),
+        ("/open", "buy milk"),
+    )
+    assert said(repo) == ["buy milk", "Noted: buy milk"]
+    assert sorted(line.preview for line in repo.durable("chat").branches()) == ["Noted: buy milk", "buy bread"]
+
+
+def test_the_desktop_agent_keeps_a_sidebar_an_image_and_a_change_of_provider(launch, repo, tmp_path):
+    (picture := tmp_path / "dot.png").write_bytes(b"12345")
+    converse(
+        launch(),
+        repo,
+        ("/again", "no assistant message yet]"),
+        ("/provider anthropic\n/move home\nhello", "hello \n"),
+        (f"/provider openai\n/image {picture}", "an image \n"),
+        ("/open work\nreport", "report \n"),
+        ("/open chat", "user: [image/png, 5 bytes]"),
+        ("/chats", "1 unread\n* /work: Noted: report\n  home/chat: Noted: an image\n"),
+        ("/chats home", "0 unread\n  home/chat"),
+    )
+    notes = [entry.notes for entry in repo.durable("chat").transcript() if entry.role == "assistant"]
+    assert notes == [{"provider": "anthropic"}, {"provider": "openai"}]
