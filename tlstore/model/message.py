@@ -136,7 +136,8 @@ def encode_message(item: object, path: str, policy: PersistencePolicy | None) ->
         filtered = filter_message(body, policy, path)
         if filtered is not body:
             return Encoded(message, filtered, b"" if filtered is None else encode(filtered, path, MESSAGE_BYTES))
-    return Encoded(message, body, encode_checked(body, needs_stdlib_json, path, MESSAGE_BYTES))
+    # A named tuple's own constructor is written in Python, and this is on the path of every commit.
+    return tuple.__new__(Encoded, (message, body, encode_checked(body, needs_stdlib_json, path, MESSAGE_BYTES)))
 
 
 def encode_dated(body: object, id: str, created_at: float, policy: PersistencePolicy | None) -> Encoded:
