@@ -5,7 +5,7 @@ import apsw
 import pytest
 
 import tlstore
-from tests.maintenance.files import found
+from tests.maintenance.files import found, stored_bytes
 from tests.messages import user
 from tlstore.storage import inventory
 from tlstore.storage.tables import detached
@@ -142,3 +142,14 @@ def test_a_name_that_sqlite_cannot_open_is_refused_before_any_file_is_made(repo,
         with pytest.raises(tlstore.InvalidInput, match="UTF-8"):
             use(folder / name)
     assert list(folder.iterdir()) == []
+
+
+@pytest.mark.parametrize("restored", [False, True], ids=["opened", "restored"])
+def test_a_delete_leaves_no_text_in_a_store_that_began_as_a_backup(repo, tmp_path, restored):
+    repo.durable("a").append([user("zqcanary " * 30)] * 100)
+    repo.backup(copy := tmp_path / "copy.db")
+    if restored:
+        tlstore.restore(copy, copy := tmp_path / "restored.db")
+    with tlstore.open(copy) as store:
+        assert store.delete("a").residue is None
+        assert b"zqcanary" not in stored_bytes(copy)
