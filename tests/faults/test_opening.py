@@ -43,7 +43,8 @@ def test_sixteen_processes_create_one_file_at_once(tmp_path):
 def test_without_a_recheck_under_the_lock_creation_races(tmp_path, monkeypatch):
     version_of, first = schema.version_of, {}
     monkeypatch.setattr(schema, "version_of", lambda tx, path: first.setdefault(path, version_of(tx, path)))
-    with pytest.raises(ChildProcessError, match="already exists"):
+    # A late creator removes the first one's -shm, and then fails on its tables. Either may be the first to report.
+    with pytest.raises(ChildProcessError, match=r"already exists|-shm was deleted"):
         for attempt in range(20):
             create_together(tmp_path / f"{attempt}.db")
 
