@@ -22,6 +22,7 @@ from tlstore.storage.engine.connection import Options, Tx
 from tlstore.storage.engine.database import Database
 from tlstore.storage.engine.opening import resolve
 from tlstore.transaction.access import Access
+from tlstore.transcript import streams
 
 
 def _checked(progress: Progress | None) -> Progress | None:
@@ -144,10 +145,11 @@ class SessionRepository(Operations):
     def close(self) -> None:
         """Wait for a write in progress, and close the file. Later calls raise `InvalidInput`.
 
-        First, open runs hand their work back, and removed text leaves the search index and the WAL.
+        First, streams store their text, runs hand their work back, and removed text leaves the search index and WAL.
         """
         database = self._access.database
         try:
+            streams.finish_all(database)
             leases.hand_back_all(database)
             leftovers.remove_before_close(database)
         finally:

@@ -140,3 +140,40 @@ def test_a_cancelled_task_keeps_what_it_streamed(path):
             assert await chat.drafts() == {"t": "so far"}
 
     asyncio.run(main())
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_a_retry_ends_the_stream_that_is_still_open(chat, other, elsewhere):
+    retrying = other.durable("s") if elsewhere else chat
+    first = chat.stream("t").__enter__()
+    first.write("first try")
+    with retrying.stream("t") as second:
+        second.write("second")
+        wait_until(lambda: write_raises(first, tlstore.TurnConflict))
+        first.__exit__(None, None, None)
+        second.write(" try")
+        wait_until(lambda: chat.drafts() == {"t": "second try"})
+        retrying.abort_turn("t")
+        assert write_raises(second, tlstore.TurnConflict)
+
+
+def test_a_stream_goes_on_after_a_scrub_of_its_draft(repo, chat):
+    with chat.stream("t") as stream:
+        stream.write(f"use {KEY} ")
+        wait_until(lambda: chat.drafts()["t"])
+        repo.scrub()
+        stream.write("now")
+    assert chat.drafts() == {"t": "use [REDACTED] now"}
+
+
+@pytest.mark.parametrize("leased", [False, True])
+def test_closing_the_repository_stores_what_a_stream_holds(path, leased):
+    repo = tlstore.open(path, policy=tlstore.PersistencePolicy(redact_secrets=True))
+    chat = repo.durable("s")
+    with (repo.acquire("s", "run").durable("s") if leased else chat).stream("t") as stream:
+        stream.write("ends in sk-")
+        repo.close()
+        with pytest.raises(tlstore.InvalidInput, match="closed"):
+            stream.write("late")
+    with tlstore.open(path) as reopened:
+        assert reopened.durable("s").drafts() == {"t": "ends in sk-"}

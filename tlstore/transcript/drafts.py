@@ -11,9 +11,13 @@ from tlstore.transaction.session import SessionTx
 
 # The tail of a draft that is not stored yet, and its masking context.
 _NOTHING_HELD = "", ""
+# What ends a stream when a later one takes over its turn.
+RESTARTED = "restarted"
 
 
 def turn_ended(header: Header, turn_id: str, outcome: str) -> TurnConflict:
+    if outcome == RESTARTED:
+        return TurnConflict(f"turn {turn_id!r} of session {header.id!r} has a newer stream; stop writing to this one")
     how = {ABORTED: "was aborted", REWOUND: "was removed by a rewind"}.get(outcome, f"already ended in {outcome}")
     return TurnConflict(f"turn {turn_id!r} of session {header.id!r} {how}; use a new turn id")
 
@@ -34,12 +38,16 @@ def append(access: Access, known: Header, turn_id: str, text: str) -> None:
     access.write_session(known, body)
 
 
-def restart(session: SessionTx, turn_id: str) -> None:
-    """Give a turn an empty draft in place of any that it has. A `branch` then aborts it, even before its first word."""
+def restart(session: SessionTx, turn_id: str) -> int | None:
+    """Give a turn an empty draft in place of any that it has, and return its `turns.draft_start`.
+
+    A `branch` then aborts the turn, even before its first word.
+    """
     _require_open(session, turn_id)
     _take_tail(session, turn_id)
     turns.remove_draft(session.tx, session.header, turn_id)
     _add_chunk(session, turn_id, "")
+    return turns.draft_start(session.tx, session.header, turn_id)
 
 
 def add(session: SessionTx, turn_id: str, text: str, *, last: bool = False) -> None:

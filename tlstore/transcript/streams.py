@@ -1,5 +1,6 @@
 """Streams: chunks that join a turn's draft in the background, many to a commit."""
 
+import contextlib
 import os
 import threading
 import time
@@ -25,22 +26,25 @@ _INTERVAL_SECONDS = 0.05
 class Stream:
     """A turn's reply as it arrives, in a `with` block. Leaving the block neither commits the turn nor aborts it.
 
-    Entering clears the turn's draft. It raises `TurnConflict` if the turn has ended, and `InvalidInput` inside
-    `transaction()`. All the text is in the draft by the end of the block, also when the block raises.
+    Entering clears the turn's draft, and ends any earlier stream of that turn. It raises `TurnConflict` if the turn has
+    ended, and `InvalidInput` inside `transaction()`. All the text is in the draft by the end of the block, also when
+    the block raises or the repository is closed first.
     """
 
     def __init__(self, access: Access, known: Header, turn_id: str) -> None:
         self._access, self._known, self._turn_id = access, known, check_id(turn_id, "turn id")
         self._chunks = deque[str]()
         self._pid: int | None = None  # The process that is inside the block.
-        self._ended: str | None = None  # The turn's outcome.
+        self._ended: str | None = None  # The turn's outcome, or `RESTARTED`.
+        self._start: int | None = None  # Tells this stream's draft from that of a later one, in any process.
         self._failure: Error | None = None
-        self._lost = False
+        self._lost = self._finished = False
 
     def write(self, text: str) -> None:
         """Add text, which reaches the draft in about 50 ms. It never waits.
 
-        Raises `TurnConflict` once the turn has ended, and any error that kept earlier text from being stored.
+        Raises `TurnConflict` once the turn has ended or has a newer stream, and any error that kept earlier text from
+        being stored.
         """
         text = check_text(text, "a stream's text", MESSAGE_BYTES)
         if self._pid != os.getpid():
@@ -57,10 +61,10 @@ class Stream:
         if self._pid is not None:
             raise InvalidInput(f"the stream of turn {self._turn_id!r} is already open")
         self._chunks.clear()
-        self._ended, self._failure, self._lost = None, None, False
-        self._access.write_session(self._known, partial(drafts.restart, turn_id=self._turn_id))
+        self._ended, self._failure, self._lost, self._finished = None, None, False, False
+        self._start = self._access.write_session(self._known, partial(drafts.restart, turn_id=self._turn_id))
         self._pid = os.getpid()
-        self._access.database.draft_watchers[self._known.born, self._turn_id] = partial(setattr, self, "_ended")
+        self._access.database.draft_watchers[self._known.born, self._turn_id] = self._end
         _flusher_of(self._access.database).add(self)
         return self
 
@@ -69,18 +73,29 @@ class Stream:
             return
         self._pid, database = None, self._access.database
         _flusher_of(database).remove(self)
-        database.draft_watchers.pop((self._known.born, self._turn_id), None)
+        if database.draft_watchers.get(key := (self._known.born, self._turn_id)) == self._end:
+            database.draft_watchers.pop(key, None)
         try:
-            if self._ended is None:
-                self._access.write_session(self._known, partial(self._store, last=True))
+            self._finish()
         except Error:
             if error is None:  # Otherwise the block's own error is the one to report.
                 raise
+
+    def _end(self, outcome: str) -> None:
+        self._ended = outcome
+
+    def _finish(self) -> None:
+        """Store the rest of the text, with what a policy has held back."""
+        if self._ended is None and (self._chunks or not self._finished):
+            self._access.write_session(self._known, partial(self._store, last=True))
+            self._finished = True
 
     def _store(self, session: SessionTx, last: bool = False) -> None:
         """Chunks are taken under the write lock, which keeps them in order whichever thread stores them."""
         if (turn := turns.find(session.tx, session.header, self._turn_id)) is not None:
             self._ended = turn.outcome
+        elif turns.draft_start(session.tx, session.header, self._turn_id) != self._start:
+            self._ended = drafts.RESTARTED
         elif self._lost:
             raise self._failure or StorageError(
                 f"some text of turn {self._turn_id!r} could not be stored; stream it again"
@@ -111,6 +126,10 @@ class _Flusher:
         with self._lock:
             self._streams.discard(stream)
 
+    def streams(self) -> list[Stream]:
+        with self._lock:
+            return list(self._streams)
+
     def _run(self) -> None:
         while self._running_on():
             time.sleep(_INTERVAL_SECONDS)
@@ -122,8 +141,7 @@ class _Flusher:
             return self._running
 
     def _flush(self) -> None:
-        with self._lock:
-            due = [each for each in self._streams if each._chunks and each._failure is None and each._ended is None]
+        due = [each for each in self.streams() if each._chunks and each._failure is None and each._ended is None]
 
         def body(_: Tx) -> None:
             for stream in due:
@@ -146,6 +164,16 @@ _flushers: "WeakKeyDictionary[Database, _Flusher]" = WeakKeyDictionary()
 
 def _flusher_of(database: Database) -> _Flusher:
     return _flushers.get(database) or _flushers.setdefault(database, _Flusher())
+
+
+def finish_all(database: Database) -> None:
+    """Store what the open streams hold, before their repository closes."""
+    if database.in_transaction():  # The close is about to be refused.
+        return
+    for stream in _flusher_of(database).streams():
+        stream._failure = stream._failure or InvalidInput(f"the repository for {database.path} is closed")
+        with contextlib.suppress(Error):  # The stream's exit raises for text that is left.
+            stream._finish()
 
 
 if hasattr(os, "register_at_fork"):

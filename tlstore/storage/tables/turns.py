@@ -147,6 +147,12 @@ def append_draft(tx: Tx, header: Header, turn_id: str, text: str) -> None:
     tx.run("INSERT INTO drafts VALUES (?, ?, ?, ?)", header.sid, turn_id, header.revision, text)
 
 
+def draft_start(tx: Tx, header: Header, turn_id: str) -> int | None:
+    """The number of a draft's first chunk, which changes only when the draft is cleared."""
+    first: int | None = tx.value("SELECT min(sequence) FROM drafts WHERE sid = ? AND turn_id = ?", header.sid, turn_id)
+    return first
+
+
 def drafts(tx: Tx, header: Header) -> dict[str, str]:
     chunks: dict[str, list[str]] = {}
     for turn_id, text in tx.rows("SELECT turn_id, text FROM drafts WHERE sid = ? ORDER BY sequence", header.sid):
