@@ -61,7 +61,7 @@ def copy_to(tx: Tx, path: str) -> None:
     """End the read, and fill an empty file with the store's rows at one moment. Unused bytes are not copied."""
     source = tx.original()
     source.roll_back()
-    # The copy inherits this. Without it, a page that splits keeps the bytes of the rows that moved, past their deletion.
+    # The copy inherits this. Without it, a page that splits keeps a copy of the rows that left it.
     source.connection.pragma("secure_delete", True)
     source.connection.execute("VACUUM INTO ?", (path,))
     source.check_read()
