@@ -17,7 +17,7 @@ from tlstore.operations import Operations
 from tlstore.results import Receipt, SaveResult
 from tlstore.scheduling import leases
 from tlstore.scheduling.leases import Lease
-from tlstore.scheduling.queue import Ending, Outcome
+from tlstore.scheduling.queue import RELEASED_AS_FAILED, Ending, Outcome
 from tlstore.transaction.access import Access
 
 T = TypeVar("T")
@@ -92,7 +92,7 @@ class Execution(Operations):
         `failed` counts as raising does. `retry_after` hands the work back for that many seconds, and is no attempt.
         """
         if retry_after is None:
-            self._end(Ending(Outcome.FAILED) if failed else leases.DONE)
+            self._end(Ending(Outcome.FAILED, RELEASED_AS_FAILED) if failed else leases.DONE)
         elif failed:
             raise InvalidInput(f"session {self.id!r}: a run fails or is handed back; pass failed or retry_after")
         else:

@@ -270,6 +270,8 @@ def test_session_busy_names_the_holder_and_a_full_inbox_has_its_own_error():
         lambda repo: repo.queue.list(state="idle"),
         lambda repo: repo.queue.list(cursor="s"),
         lambda repo: repo.inbox.deliver("s", user("Hi"), at="tomorrow"),
+        lambda repo: repo.inbox.deliver("s", user("Hi"), at=time.time() * 1000),
+        lambda repo: repo.queue.wake("s", at=time.time() * 1000),
         lambda repo: repo.acquire_next("worker", queues="default"),
         lambda repo: repo.acquire_next("worker", queues=[]),
         lambda repo: repo.acquire("s", "run").release(retry_after=-1),
@@ -361,3 +363,36 @@ def test_a_long_wait_for_the_write_lock_is_logged(store, caplog, monkeypatch):
     monkeypatch.setattr("tlstore.storage.engine.writer._LONG_WAIT", -1)
     store.rename("s", "Slow")
     assert "s for the lock" in caplog.text
+
+
+def test_a_run_that_wakes_its_own_session_and_then_raises_still_backs_off(store):
+    store.queue.wake("s")
+    for _ in range(2):
+        with contextlib.suppress(ConnectionError), store.acquire_next("worker") as run:
+            run.queue.wake("s")
+            raise ConnectionError
+    assert entry(store).attempt == 2
+    store.queue.wake("s")
+    with store.acquire_next("worker") as run:
+        run.queue.wake("s")
+    assert (entry(store).state, entry(store).attempt) == ("ready", 0)
+
+
+def test_a_run_released_as_failed_leaves_a_reason(store):
+    store.queue.wake("s")
+    store.acquire_next("worker").release(failed=True)
+    assert "release(failed=True)" in entry(store).error
+
+
+def test_routing_and_parking_leave_a_sessions_age(store, skip_ahead):
+    before = store.load("s").updated_at
+    skip_ahead(100)
+    store.queue.assign("s", queue="batch", priority=1)
+    store.queue.park("s", "over budget")
+    assert store.load("s").updated_at == before
+
+
+def test_creating_a_store_is_not_logged_as_an_upgrade(path, caplog):
+    with caplog.at_level(logging.INFO, "tlstore"):
+        tlstore.open(path).close()
+    assert caplog.messages == []

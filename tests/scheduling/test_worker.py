@@ -339,3 +339,18 @@ def test_run_inside_an_event_loop_points_to_serve(store):
 
     with pytest.raises(tlstore.InvalidInput, match=r"await worker\.serve"):
         asyncio.run(main())
+
+
+def test_a_failure_deep_inside_a_task_group_is_reported_by_its_cause_and_the_handlers_line(store, caplog):
+    library = {}
+    exec(compile("async def get(n): await get(n - 1) if n else {}['absent']", "client.py", "exec"), library)
+
+    async def handler(run):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(library["get"](30))
+
+    store.queue.wake("s")
+    with running(store, handler, max_attempts=1):
+        until(lambda: states(store) == {"s": "parked"})
+    assert store.queue.list()[0].error == "KeyError: 'absent'"
+    assert f"raised KeyError, at {__file__}" in caplog.text and "... > client.py:1" in caplog.text

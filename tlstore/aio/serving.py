@@ -31,6 +31,7 @@ from tlstore.storage.engine.connection import Tx
 _ISOLATE_FROM = 3
 _GATE_POLL = 0.01
 _ERROR_PAUSE = 1.0
+_END_FRAMES = 5
 # How long a cancelled handler has for its cleanup, before it is fenced.
 _CLEANUP = 1.0
 # How long after the grace a thread hands the work back, if the event loop has not.
@@ -309,7 +310,12 @@ def _refuse_awaitable(result: object) -> None:
 
 def _log_failure(lease: Lease, error: BaseException) -> None:
     """The exception's text and its source lines are left out, since they may quote a message."""
-    start = lease.fence.start
-    frames = [f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_tb(error.__traceback__)]
-    where = " > ".join(frames[1:][-8:])
-    log(WARNING, "attempt %d of session %r raised %s, at %s", start.attempt, start.id, type(error).__name__, where)
+    start, cause = lease.fence.start, leases.first_cause(error)
+    stack = [*traceback.walk_tb(error.__traceback__)][1:]
+    if cause is not error:
+        stack += traceback.walk_tb(cause.__traceback__)
+    frames = [f"{frame.f_code.co_filename}:{line}" for frame, line in stack]
+    if len(frames) > 2 * _END_FRAMES:  # The user's own code is at the start, and a client library's at the end.
+        frames[_END_FRAMES:-_END_FRAMES] = ["..."]
+    where = " > ".join(frames)
+    log(WARNING, "attempt %d of session %r raised %s, at %s", start.attempt, start.id, type(cause).__name__, where)

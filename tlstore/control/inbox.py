@@ -7,7 +7,7 @@ from tlstore.errors import Conflict, InboxFull, InvalidInput, NotFound
 from tlstore.model.codec import ERASED_DIGEST, digest
 from tlstore.model.control import GUARDED, held_calls
 from tlstore.model.header import Header
-from tlstore.model.limits import PENDING_INPUTS, check_id, check_moment, shown
+from tlstore.model.limits import PENDING_INPUTS, check_id, shown
 from tlstore.model.message import Encoded, Message, MessageLike, encode_message, new_id, shared_body
 from tlstore.model.session import Session
 from tlstore.results import PendingInput, Receipt
@@ -116,7 +116,7 @@ class Inbox(Handle):
         unfiltered = fingerprint if self._access.policy is None else digest(encode_message(message, "", None).body)
         default = message.id if isinstance(message, Message) else new_id()
         key = default if message_id is None else check_id(message_id, "message id")
-        moment = check_moment(at, "at")
+        moment = queue.check_due(at)
 
         def body(session: SessionTx) -> Receipt:
             tx, header = session.tx, session.header

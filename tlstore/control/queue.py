@@ -4,9 +4,10 @@ import time
 from datetime import datetime
 
 from tlstore.errors import InvalidInput
-from tlstore.model.limits import PRIORITY, check_count, check_id, check_moment, check_text, shown
+from tlstore.model.limits import PRIORITY, check_count, check_id, check_text, shown
 from tlstore.results import QueueEntry, QueueState
 from tlstore.scheduling import entries, queue
+from tlstore.storage.tables import sessions
 from tlstore.transaction.access import Handle
 from tlstore.transaction.session import SessionTx
 
@@ -27,18 +28,27 @@ class Queue(Handle):
             header = session.header
             changes = {name: value for name, value in wanted.items() if value not in (None, getattr(header, name))}
             if changes:
-                session.touch(**changes)
+                with sessions.keeping_age(session.tx, header):
+                    session.touch(**changes)
 
         return self._access.write_session(id, body)
 
     def wake(self, id: str, *, at: float | datetime | None = None) -> None:
         """Make a session ready now, with no input. That ends a backoff or a parking, and resets `attempt`.
 
+        A run that wakes its own session gets another run after it, and its attempt still counts if it fails.
+
         With `at`, only set the session's one timer. It survives runs until it fires, and delays nothing.
         """
-        if (moment := check_moment(at, "at")) is None:
-            return self._access.write_session(id, lambda session: queue.resume(session.tx, session.header))
-        return self._access.write_session(id, lambda session: queue.set_timer(session.tx, session.header, moment))
+        moment = queue.check_due(at)
+
+        def body(session: SessionTx) -> None:
+            if moment is None:
+                queue.resume(session.tx, session.header, by_own_run=session.lease is not None)
+            else:
+                queue.set_timer(session.tx, session.header, moment)
+
+        return self._access.write_session(id, body)
 
     def park(self, id: str, reason: str) -> None:
         """Keep a session from being ready until `wake`. Its input is kept, and a run that has it carries on."""

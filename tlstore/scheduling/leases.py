@@ -105,8 +105,16 @@ class Lease:
         self._database.write(lambda tx: sessions.update(tx, self.fence.check(tx), alone=1))
 
 
+def first_cause(error: BaseException) -> BaseException:
+    """The first exception inside a group, since a task group's own text says only how many it has."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
 def failure(error: BaseException) -> Ending:
     """The ending of a run that raised."""
+    error = first_cause(error)
     try:
         text = redact_text(str(error))
     except Exception:

@@ -3,13 +3,16 @@
 import math
 import os
 from collections.abc import Collection, Iterable
+from datetime import datetime
 from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple
 
+from tlstore.errors import InvalidInput
 from tlstore.log import DEBUG, INFO, WARNING, log
 from tlstore.model.control import Fields, held_calls, is_overdue, questions_in, wait_in
 from tlstore.model.header import Header
+from tlstore.model.limits import check_moment
 from tlstore.scheduling import expiry
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import fields, inbox, sessions
@@ -17,10 +20,12 @@ from tlstore.storage.tables import queue as indexes
 
 LEASE_EXPIRED = "LeaseExpired: the run's process died or stalled"
 NO_PROGRESS = "NoProgress: the handler returned without storing anything or reading the input that woke it"
+RELEASED_AS_FAILED = "Failed: the run called release(failed=True)"
 
 _FIRST_BACKOFF, _LONGEST_BACKOFF, _JITTER = 0.5, 300.0, 0.25
 # How many sessions whose time has come one transaction makes ready.
 _DUE_BATCH = 500
+_YEAR_10000 = 253_402_300_800
 
 
 class Terms(NamedTuple):
@@ -79,6 +84,13 @@ class RunWork:
         """Set attributes, and set them back if the transaction rolls back."""
         tx.on_rollback.append(partial(vars(self).update, {name: getattr(self, name) for name in changes}))
         vars(self).update(changes)
+
+
+def check_due(at: object) -> float | None:
+    """The time of a timer or of delayed input. One in milliseconds would leave the work waiting for ever."""
+    if (moment := check_moment(at, "at")) is not None and moment >= _YEAR_10000 and not isinstance(at, datetime):
+        raise InvalidInput(f"at={at} is after the year 9999; give seconds since the epoch, not milliseconds")
+    return moment
 
 
 # A session's place, while it has no run
@@ -150,9 +162,9 @@ def has_future_work(tx: Tx, header: Header, now: float) -> bool:
     return (header.timer_at or now) > now or inbox.has_delayed(tx, header, now)
 
 
-def resume(tx: Tx, header: Header) -> None:
-    """Make the session ready now, with its failures forgotten."""
-    sessions.touch(tx, header, parked=0, error=None, retry_at=None, attempt=0)
+def resume(tx: Tx, header: Header, by_own_run: bool) -> None:
+    """Make the session ready now, with its failures forgotten. Its own run cannot forget them: it may yet fail too."""
+    sessions.touch(tx, header, parked=0, error=None, retry_at=None, attempt=header.attempt if by_own_run else 0)
     wake(tx, header, tx.now)
 
 

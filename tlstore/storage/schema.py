@@ -154,8 +154,9 @@ def version_of(cursor: Cursor, path: str) -> int:
 
 def upgrade(cursor: Cursor, path: str, to: int | None = None) -> None:
     """Climb the ladder inside the caller's write transaction, from wherever the file is by now."""
-    for version in range(version_of(cursor, path), to or len(LADDER)):
-        if version:
+    found = version_of(cursor, path)
+    for version in range(found, to or len(LADDER)):
+        if found:
             log(INFO, "upgrading %s from format %d to %d", path, version, version + 1)
         for part in LADDER[version]:
             if isinstance(part, str):
