@@ -72,6 +72,32 @@ def test_a_budget_counts_messages_that_repair_joins_as_one(stored):
     assert chat.read_messages(max_tokens=3, count_tokens=lambda body: 1) == chat.read_messages()
 
 
+REPORT = "word " * 30_000
+DOCUMENT = {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": REPORT}}
+
+
+@pytest.mark.parametrize(
+    "history",
+    [
+        [Anthropic().user([DOCUMENT])],
+        [
+            Anthropic().user(
+                [{**DOCUMENT, "source": {"type": "content", "content": [{"type": "text", "text": REPORT}]}}]
+            )
+        ],
+        [*Anthropic().calls("a"), *Anthropic().results("a", text=[DOCUMENT])],
+        [{"role": "user", "content": [{"document": {"name": "report", "source": {"text": REPORT}}}]}],
+    ],
+    ids=["text", "blocks", "in a result", "Bedrock"],
+)
+def test_a_plain_text_document_is_counted_and_converted_as_text(stored, history):
+    chat = stored(history)
+    with pytest.raises(tlstore.InvalidInput) as refusal:
+        chat.read_messages(max_tokens=10_000)
+    assert refusal.value.needed > len(REPORT) / 3
+    assert REPORT in chat.read_messages(dialect="chat")[-1]["content"]
+
+
 def test_a_budget_holds_on_real_histories(stored, real_data):
     for history in real_histories(real_data)[::6]:
         chat = stored(history)

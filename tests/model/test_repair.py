@@ -295,6 +295,8 @@ VALID = {
     "a program's running shell": [PROGRAM, SHELL],
     "a paused server tool": [ASK, assistant(SEARCH)],
     "a server tool around a client's": [assistant(SEARCH, USE), user(RESULT), assistant(FOUND, WORDS), ASK],
+    "an empty result": [assistant(USE), user({**RESULT, "content": "", "is_error": False})],
+    "LangChain's empty list of calls": [{**LangChain().say("wet"), "tool_calls": []}],
     "named by tool": [*Chat().calls("a"), {"role": "tool", "tool_name": "weather", "content": "rain"}],
     "no ids": [OLLAMA, {"role": "tool", "tool_name": "weather", "content": "rain"}],
     "no ids or names": [OLLAMA, {"role": "tool", "content": "rain"}],
@@ -318,6 +320,15 @@ REFUSED = {
         [assistant(USE), user({**RESULT, "content": [WORDS]})],
     ),
     "blank text in Bedrock": ([user({"text": ""}, {"text": "hi"})], [user({"text": "hi"})]),
+    "an empty list of calls": ([ASK, {**SAY, "tool_calls": []}, ASK], [ASK, SAY, ASK]),
+    "an empty list of calls beside blocks": ([{**assistant(WORDS), "tool_calls": []}], [assistant(WORDS)]),
+    **{
+        f"an error that says {content!r}": (
+            [assistant(USE), user({**RESULT, "is_error": True, "content": content})],
+            [assistant(USE), user({**RESULT, "is_error": True, "content": "The tool failed with no output."})],
+        )
+        for content in ("", None, [], [BLANK])
+    },
     "a lone reasoning item": ([ASK, REASONING_ITEM, ASK, REASONING_ITEM], [ASK, ASK]),
     "thinking at the end": ([assistant(WORDS, THINKING), ASK], [assistant(WORDS), ASK]),
     "a server call left behind": ([assistant(SEARCH), ASK], [assistant(SEARCH, UNAVAILABLE), ASK]),

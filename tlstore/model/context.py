@@ -122,6 +122,11 @@ def estimate_tokens(body: Body) -> int:
     for block in parsed.blocks:
         if block.kind == "result":
             texts.append(parsed.dialect.result(block).text)
+            if isinstance(block.value, list):
+                media = (item.node for item in parsed.dialect.output_blocks(block) if item.kind == "media")
+                texts += map(parsed.dialect.document_text, media)
+        elif block.kind == "media":
+            texts.append(parsed.dialect.document_text(block.node))
         elif block.kind == "unknown":
             texts.append(as_json(block.node))
         elif block.kind in ("text", "call", "compaction") and block.value is not None:

@@ -8,6 +8,7 @@ CALLS: int
 MORE_CALLS: int
 RESULTS: int
 ALL_RESULTS: int
+NULL_ONLY: object
 TEXT: object
 ID: object
 

@@ -2,9 +2,9 @@
 """Finds the few messages of a history that repair has to parse, from the shapes that dialects declare.
 
 A shape is a kind and a pattern, whose first field is a literal. In a pattern, a string matches itself, None a
-missing or empty value, TEXT a string that is not blank, and ID a non-empty one that pairs a call with its result.
-A dict matches an object's fields, and a tuple any of its members. `[each]` matches a non-empty list, and
-`[each, last]` one whose last item matches `last` instead.
+missing or empty value, NULL_ONLY a missing or null one, TEXT a string that is not blank, and ID a non-empty one that
+pairs a call with its result. A dict matches an object's fields, and a tuple any of its members. `[each]` matches a
+non-empty list, and `[each, last]` one whose last item matches `last` instead.
 """
 
 cimport cython
@@ -21,12 +21,12 @@ cpdef enum:
     ALL_RESULTS  # results that must answer every open call
 
 cdef enum Test:
-    IS_EMPTY, IS_TEXT, IS_ID, EQUALS, HAS_FIELDS, IS_ANY_OF, IS_LIST
+    IS_EMPTY, IS_NULL, IS_TEXT, IS_ID, EQUALS, HAS_FIELDS, IS_ANY_OF, IS_LIST
 
 cdef enum:
     MOST_CALLS = 64
 
-TEXT, ID = object(), object()
+NULL_ONLY, TEXT, ID = object(), object(), object()
 
 
 cdef struct Ids:
@@ -44,6 +44,8 @@ cdef class Pattern:
     def __cinit__(self, source):
         if source is None or source is TEXT or source is ID:
             self.test = IS_EMPTY if source is None else IS_TEXT if source is TEXT else IS_ID
+        elif source is NULL_ONLY:
+            self.test = IS_NULL
         elif isinstance(source, str):
             self.test, self.literal = EQUALS, source
         elif isinstance(source, dict):
@@ -66,6 +68,8 @@ cdef class Pattern:
             return True
         if self.test == IS_EMPTY:
             return value is None or value is False or (type(value) is list and not <list>value)
+        if self.test == IS_NULL:
+            return value is None
         if self.test == IS_ANY_OF:
             for index in range(len(self.children)):
                 if (<Pattern>self.children[index]).matches(value, ids):

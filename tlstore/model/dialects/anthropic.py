@@ -2,20 +2,36 @@
 
 from typing import Any
 
-from tlstore.model.dialects._scan import ID, MORE_CALLS, PROMPT, RESULTS, SPEECH, TEXT
-from tlstore.model.dialects.base import Block, Dialect, Media, Node, omit, pick, replaced, sequence, string
+from tlstore.model.dialects._scan import ID, MORE_CALLS, NULL_ONLY, PROMPT, RESULTS, SPEECH, TEXT
+from tlstore.model.dialects.base import (
+    Block,
+    Dialect,
+    Media,
+    Node,
+    field,
+    omit,
+    pick,
+    replaced,
+    sequence,
+    string,
+    text_under,
+)
 
 _SEALED = ("signature", "encrypted_content", "encrypted_index", "encrypted_stdout")
 _TEXT = {"type": "text", "text": TEXT}
 _SAID = (_TEXT, {"type": "thinking"}, {"type": "redacted_thinking"})
 _USE = {"type": "tool_use", "id": ID}
-_OUTPUT = (None, "", TEXT, [(_TEXT, {"type": "image"})])
-_RESULT = {"type": "tool_result", "tool_use_id": ID, "status": None, "content": _OUTPUT}
+_ANSWER = {"type": "tool_result", "tool_use_id": ID, "status": None}
+_RESULT = (
+    {**_ANSWER, "content": (TEXT, [(_TEXT, {"type": "image"})])},
+    {**_ANSWER, "content": (None, ""), "is_error": None},
+)
+_NO_OUTPUT = "The tool failed with no output."
 _CHAT_FIELDS = (
     "tool_calls", "function_call", "refusal", "audio", "images", "provider_specific_fields",
     "reasoning_content", "reasoning", "thinking", "thinking_blocks", "reasoning_details",
 )  # fmt: skip
-_NO_CHAT_CALLS = {"tool_calls": None, "function_call": None}
+_NO_CHAT_CALLS = {"tool_calls": NULL_ONLY, "function_call": None}
 
 
 class Anthropic(Dialect):
@@ -79,7 +95,16 @@ class Anthropic(Dialect):
     def without_blank_output(self, node: Node) -> Node:
         blocks = self.content_blocks(sequence(node, "content"))
         blank = {id(block.node): None for block in blocks if block.kind == "text" and self.is_blank(block.value)}
-        return replaced(node, blank) if blank.keys() - {id(None)} else node
+        if blank.keys() - {id(None)}:
+            node = replaced(node, blank)
+        is_empty_error = node.get("is_error") is True and node.get("content") in (None, "", [])
+        return {**node, "content": _NO_OUTPUT} if is_empty_error else node
+
+    def document_text(self, node: Any) -> str:
+        source = field(node, "source")
+        if field(source, "type") == "text":
+            return string(source, "data") or ""
+        return text_under(source, "content", "text") if isinstance(source, dict) else ""
 
     def with_empty_arguments(self, node: Node) -> Node:
         return {**node, "input": {}}

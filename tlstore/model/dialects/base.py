@@ -194,12 +194,16 @@ class Dialect:
         """The text and media that a result holds."""
         return self.content_blocks(result.value) if isinstance(result.value, list) else []
 
+    def document_text(self, node: Any) -> str:
+        """The text of a media node that holds a document as plain text."""
+        return ""
+
     def is_blank(self, text: str) -> bool:
         """Whether the provider refuses a block with this text."""
         return False
 
     def without_blank_output(self, node: Node) -> Node:
-        """A result node without the blank text that the provider refuses in it; the same object if it has none."""
+        """A result node without the blank text or empty error that the provider refuses; the same object if none."""
         return node
 
     def with_empty_arguments(self, node: Node) -> Node:

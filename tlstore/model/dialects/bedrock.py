@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tlstore.model.dialects._scan import ALL_RESULTS, CALLS, ID, PROMPT, SPEECH, TEXT
+from tlstore.model.dialects._scan import ALL_RESULTS, CALLS, ID, NULL_ONLY, PROMPT, SPEECH, TEXT
 from tlstore.model.dialects.base import Block, Dialect, Media, Node, ToolResult, as_json, field, string, text_under
 
 _MEDIA = ("image", "document", "video", "audio")
@@ -26,8 +26,8 @@ class Bedrock(Dialect):
     shapes = (
         (ALL_RESULTS, {"role": "user", "content": [{"toolResult": {"toolUseId": ID, "type": None}}]}),
         (PROMPT, {"role": "user", "content": [_TEXT]}),
-        (CALLS, {"role": "assistant", "content": [(_USE, *_SAID), _USE]}),
-        (SPEECH, {"role": "assistant", "content": [_SAID, _TEXT], "tool_calls": None}),
+        (CALLS, {"role": "assistant", "content": [(_USE, *_SAID), _USE], "tool_calls": NULL_ONLY}),
+        (SPEECH, {"role": "assistant", "content": [_SAID, _TEXT], "tool_calls": NULL_ONLY}),
     )
 
     def claims(self, message: Node) -> bool:
@@ -69,6 +69,9 @@ class Bedrock(Dialect):
 
     def result(self, block: Block) -> ToolResult:
         return super().result(block._replace(node=block.node["toolResult"]))
+
+    def document_text(self, node: Any) -> str:
+        return text_under(field(field(node, "document"), "source"), "content", "text")
 
     def is_blank(self, text: str) -> bool:
         return not text.strip()

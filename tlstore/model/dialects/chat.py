@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from tlstore.model.dialects._scan import CALLS, ID, PROMPT, RESULTS, SPEECH, TEXT
+from tlstore.model.dialects._scan import CALLS, ID, NULL_ONLY, PROMPT, RESULTS, SPEECH, TEXT
 from tlstore.model.dialects.anthropic import Anthropic
 from tlstore.model.dialects.base import Block, Dialect, Media, Node, Shapes, field, omit, pick, sequence, string
 
@@ -24,7 +24,7 @@ class Chat(Dialect):
         (PROMPT, {"role": "user", "content": TEXT}),
         (PROMPT, {"role": "system", "content": TEXT}),
         (CALLS, {"role": "assistant", "tool_calls": [{"id": ID}], "content": (None, "", TEXT)}),
-        (SPEECH, {"role": "assistant", "content": TEXT, "tool_calls": None, "function_call": None}),
+        (SPEECH, {"role": "assistant", "content": TEXT, "tool_calls": NULL_ONLY, "function_call": None}),
         (RESULTS, {"role": "tool", "tool_call_id": ID}),
     )
 

@@ -78,15 +78,17 @@ class Conversion:
             self._response = None
         elif parsed.role == "assistant":
             self._add_output(parsed)
-        elif parts := self._parts(parsed.blocks):
+        elif parts := self._parts(parsed, parsed.blocks):
             role = "user" if parsed.role in (None, "user") else "system"
             is_text = role == "system" or all("text" in part for part in parts)
             self.messages.append({"role": role, "content": self._text(parts, "the instructions") if is_text else parts})
 
-    def _parts(self, blocks: list[Block]) -> list[Node]:
+    def _parts(self, parsed: Parsed, blocks: list[Block]) -> list[Node]:
         parts = []
         for block in blocks:
-            if block.kind == "media":
+            if block.kind == "media" and (text := parsed.dialect.document_text(block.node)):
+                parts.append(_text_part(_note(f"document {block.value.name or ''}".rstrip(), text)))
+            elif block.kind == "media":
                 parts.append(_media_part(block.value))
             elif block.kind == "text" and block.value.strip():
                 parts.append(_text_part(block.value))
@@ -111,7 +113,7 @@ class Conversion:
         for block in parsed.of("compaction"):
             self.messages.append({"role": "user", "content": _note("summary of the conversation so far", block.value)})
             self._response = None
-        text = self._text(self._parts(parsed.blocks), "the assistant")
+        text = self._text(self._parts(parsed, parsed.blocks), "the assistant")
         calls = [self._call(block) for block in parsed.of("call")]
         if not text and not calls:
             return
@@ -148,7 +150,7 @@ class Conversion:
     def _add_result(self, parsed: Parsed, block: Block) -> None:
         result, id = parsed.dialect.result(block), self._take_call(block)
         extras = [item for item in parsed.dialect.output_blocks(block) if item.kind in ("media", "other")]
-        text = joined((result.text, self._text(self._parts(extras), f"call {id or result.call_id}")))
+        text = joined((result.text, self._text(self._parts(parsed, extras), f"call {id or result.call_id}")))
         if result.is_error and not text.startswith(ERROR_PREFIX):
             text = ERROR_PREFIX + text
         if id is None:  # chat takes one result a call

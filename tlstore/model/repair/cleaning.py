@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
-from tlstore.model.dialects.base import Block, Node, replaced
-from tlstore.model.dialects.parsing import Parsed, parse
+from tlstore.model.dialects.base import Block, Node, omit, replaced
+from tlstore.model.dialects.parsing import UNKNOWN, Parsed, parse
 from tlstore.model.dialects.views import is_prompt
 
 UNKNOWN_OUTCOME = (
@@ -60,6 +60,10 @@ class Excerpt:
             if not (position and dialect.needs_empty(self.bodies[position - 1], parsed.message)):
                 self.messages[position] = None
             return
+        message = parsed.message
+        if message.get("tool_calls") == [] and message.get("role") == "assistant" and dialect is not UNKNOWN:
+            # vLLM and some SDK helpers write an empty list of calls, which OpenAI refuses.
+            parsed = self.messages[position] = parse(parsed.with_message(omit(message, "tool_calls")))
         edits: dict[int, Node | None] = {}
         for block in parsed.blocks:
             if block.kind == "text" and block.node is not None and dialect.is_blank(block.value):
