@@ -58,6 +58,7 @@ HARMLESS = {
         "postgres://user:<password>@localhost/db redis://app:$REDIS_PASS@db",
         "curl -u user:$TOKEN https://example.com",
         '{"api_key": "OPENAI_API_KEY"}',
+        '{"Authorization": "Basic <user>:<password>", "url": "https://app:REDACTED@db"}',
         "api_key: os.environ/AZURE_API_KEY\n",
         "PRIVATE_KEY=~/.ssh/id_ed25519",
     ],

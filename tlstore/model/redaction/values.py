@@ -73,11 +73,12 @@ _SCHEME = r"(?i:bearer|basic|token) +"
 _UNMISTAKABLE = (
     r"\$\{.+\}|\$\([a-z].*\)|\{\{.+\}\}|\{%.+%\}|<%.+%>|ENC[\[(].+|%(?:\(\w+\))?s|\{\d?\}"
     r"|[*•]+|\.{3}|…|[xX]{3,}|(?:[A-Za-z]{2,8}[_-]){1,3}(?:\*{3,}|\.{3}|…|[xX]{4,})\w{0,4}"
-    r"|[\[<(*_]++(?i:redacted|masked|hidden|filtered|omitted|removed)[\]>)*_]+"
+    r"|REDACTED|[\[<(*_]++(?i:redacted|masked|hidden|filtered|omitted|removed)[\]>)*_]+"
 )
 # Nor one of these, as long as its words are readable.
 _UNMISTAKABLE_IF_READABLE = (
-    r"<[A-Za-z][A-Za-z _.-]*>|#?\{[A-Za-z_][A-Za-z_.]*(?:![rs])?\}|%[A-Z_]+%|(?:os\.environ/|process\.env\.|env:)\w+"
+    r"(?:<[A-Za-z][A-Za-z _.-]*>:?)+|#?\{[A-Za-z_][A-Za-z_.]*(?:![rs])?\}|%[A-Z_]+%"
+    r"|(?:os\.environ/|process\.env\.|env:)\w+"
     r"|\$(?:(?:[A-Z][A-Z\d]*_)+[A-Z\d]+|[A-Z]*(?:PASSWORD|TOKEN|KEY|SECRET))|(?:[A-Z]+_)+API_KEY"
     r"|(?i:(?:[a-z]+[ _-])?your[ _-](?:[a-z]+[ _-]){0,3}(?:password|key|token|secret)(?:[ _-](?:goes[ _-])?here)?)"
 )
