@@ -117,6 +117,16 @@ def test_neither_restore_nor_export_replaces_the_wal_of_a_store(crashed, backup)
     assert history(crashed) == ["old", "new"]
 
 
+def test_erase_and_scrub_name_the_copy_that_a_restore_kept(crashed, backup):
+    kept = tlstore.restore(backup, crashed)
+    with tlstore.open(crashed) as repo:
+        assert kept in repo.scrub("zqabsent").residue
+        assert f"{kept}-wal" in repo.erase("nobody").residue
+        os.remove(kept)
+        os.remove(f"{kept}-wal")
+        assert repo.scrub("zqabsent").residue is repo.erase("nobody").residue is None
+
+
 def test_restore_says_that_an_empty_backup_is_useless(crashed, backup):
     backup.write_bytes(b"")
     with pytest.raises(tlstore.Unsupported, match="use another backup"):

@@ -5,7 +5,7 @@ from functools import partial
 from tlstore.errors import InvalidInput
 from tlstore.maintenance.delete import remove_family
 from tlstore.maintenance.prune import in_batches
-from tlstore.maintenance.purge import listed, purge
+from tlstore.maintenance.purge import left_by_restores, listed, purge
 from tlstore.maintenance.references import referring_to
 from tlstore.maintenance.walk import each_session
 from tlstore.model.control import METADATA
@@ -38,6 +38,7 @@ def erase(access: Access, owner: str | None, where: Where | None, dry_run: bool)
         unpurged = None if dry_run else purge(access.database)
     survivors = referring_to(access, owner, counts.keys(), pending=dry_run)
     left = [survivors and f"an erased name is still in what was not erased: {listed(survivors)}", unpurged]
+    left.append(left_by_restores(access.database))
     return Deletion(list(counts), sum(counts.values()), [], "; ".join(text for text in left if text) or None)
 
 

@@ -5,7 +5,8 @@ from functools import partial
 
 from tlstore.errors import Error
 from tlstore.maintenance import leftovers
-from tlstore.storage.engine import pages
+from tlstore.storage.engine import pages, replacing
+from tlstore.storage.engine.connection import MEMORY
 from tlstore.storage.engine.database import Database
 
 # Between attempts to empty a WAL that a reader is using, other writers get the lock.
@@ -17,6 +18,12 @@ _NAMED = 10
 def listed(places: list[str]) -> str:
     """Places as a residue names them."""
     return ", ".join(places[:_NAMED]) + (f" and {len(places) - _NAMED} more" if len(places) > _NAMED else "")
+
+
+def left_by_restores(database: Database) -> str | None:
+    """The residue in the copies that restores have kept. Nobody asked for those, so they are easy to forget."""
+    copies = [] if database.path == MEMORY else replacing.kept_copies(database.path)
+    return f"the old text may be in what a restore kept, until you delete it: {listed(copies)}" if copies else None
 
 
 def purge(database: Database) -> str | None:

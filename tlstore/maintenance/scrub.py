@@ -9,7 +9,7 @@ from itertools import takewhile
 
 from tlstore.errors import SessionBusy, SessionDeleted
 from tlstore.maintenance.masker import RowMasker
-from tlstore.maintenance.purge import listed, purge
+from tlstore.maintenance.purge import left_by_restores, listed, purge
 from tlstore.maintenance.walk import each_session
 from tlstore.model import dialects
 from tlstore.model.codec import ERASED_DIGEST, digest
@@ -51,6 +51,8 @@ def scrub(access: Access, text: str | None, id: str | None, dry_run: bool, progr
     # Even with nothing to mask, an edit or a removal may have left the text in the files.
     if not dry_run and (residue := purge(access.database)):
         left.append(residue)
+    if copies := left_by_restores(access.database):
+        left.append(copies)
     return Scrubbed(list(job.ids), job.count, "; ".join(left) or None)
 
 

@@ -214,7 +214,9 @@ def damaged(path: str, cause: object) -> DamageError:
 
 
 def not_a_database(path: str) -> Unsupported:
-    return Unsupported(f"{path} is not a SQLite database; give tlstore a file of its own")
+    return Unsupported(
+        f"{path} is not a SQLite database; give tlstore a file of its own, or if it was a store, run `tlstore recover`"
+    )
 
 
 def failed_commit(error: apsw.Error, tx: Tx) -> Error:

@@ -4,6 +4,7 @@ One rename decides it. The new file is marked as `RESTORED`, so if the old WAL o
 """
 
 import contextlib
+import glob
 import itertools
 import os
 import stat
@@ -16,6 +17,7 @@ from tlstore.storage.engine import files, restores
 from tlstore.storage.engine.connection import FAILURES, LATEST_REVISION, private
 
 _LOCK_WAIT = 0.25
+_KEPT = ".replaced-"
 
 
 def _mark_restored(path: str) -> None:
@@ -55,12 +57,18 @@ def replace(staged: str, path: str) -> str | None:
     return kept
 
 
+def kept_copies(path: str) -> list[str]:
+    """The files in which restores have kept what they replaced."""
+    found = glob.glob(f"{glob.escape(path)}{_KEPT}[0-9]*")
+    return sorted(name for name in found if not name.endswith(("-shm", "-lock")))
+
+
 def _keep_copy(path: str, old: os.stat_result | None) -> str | None:
     """Copy, since a rename would leave no store for a moment, and a hard link would leave one that `open` refuses."""
     suffixes = [suffix for suffix in ("-wal", "-journal", "") if files.size_of(path + suffix)]
     if not suffixes:
         return None
-    stem = f"{path}.replaced-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}"
+    stem = f"{path}{_KEPT}{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}"
     names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
     kept = next(name for name in names if not any(os.path.lexists(name + end) for end in ("", "-wal", "-journal")))
     try:
