@@ -146,6 +146,11 @@ def test_a_session_that_lost_an_inbox_item_and_an_archive_event_is_saved(path, n
         assert contents([item.message for item in repo.inbox.pending("a")]) == ["two"]
 
 
+def test_a_store_whose_first_two_pages_are_zeroed_is_recovered_whole(sound, path, new):
+    path.write_bytes(bytes(2 * PAGE) + sound.read_bytes()[2 * PAGE :])
+    assert transfer.recover(path, new) == (40, 1000, [])
+
+
 def test_commits_that_are_only_in_the_wal_are_recovered(repo, path, new, tmp_path):
     repo.durable("a").append([user("logged")])
     repo.durable("gone").delete()

@@ -40,7 +40,7 @@ def _definitions(version: int) -> dict[str, tuple[int, str | None]]:
 
 def layout_of(path: str, header: bytes, trees: Trees) -> Layout:
     """Raises `Unsupported` for a foreign or newer file."""
-    rows = [values for _, values in trees.records(1, has_rowid=True) if len(values) == 5]
+    rows = trees.schema_rows()
     found = {name: (root, sql) for _, name, _, root, sql in rows if isinstance(root, int)}
     models = {version: _definitions(version) for version in range(1, len(schema.LADDER) + 1)}
     statements = {version: {sql for _, sql in model.values() if sql} for version, model in models.items()}

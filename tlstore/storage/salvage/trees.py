@@ -10,6 +10,7 @@ from typing import Any
 from tlstore.storage.salvage.pages import Pages
 
 _INTERIOR = 2, 5
+_TABLE_LEAF = 13
 _MALFORMED = (ValueError, IndexError, struct.error)
 _INTEGER_SIZES = {1: 1, 2: 2, 3: 3, 4: 4, 5: 6, 6: 8}
 _CONSTANTS = {0: None, 8: 0, 9: 1}
@@ -56,6 +57,18 @@ class Trees:
                 yield from found
                 if not whole:
                     self.damaged[root].add(number)
+
+    def schema_rows(self) -> list[list[Any]]:
+        """The rows of `sqlite_schema`. If page 1 and its pointer map are both lost, nothing links to their pages."""
+        if rows := [values for _, values in self.records(1, has_rowid=True) if len(values) == 5]:
+            return rows
+        unlinked = (number for number in range(2, self._pages.count + 1) if number not in self.parents)
+        leaves = (number for number in unlinked if self._pages.read(number)[0] == _TABLE_LEAF)
+        found = (values for number in leaves for _, values in self._leaf_records(number))
+        return [values for values in found if len(values) == 5 and values[0] in ("table", "index")]
+
+    def _leaf_records(self, number: int) -> list[Record]:
+        return self._page_records(self._pages.read(number), number, True, False, False)[0]
 
     def _page_records(
         self, page: bytes, number: int, has_rowid: bool, interior: bool, checksummed: bool
