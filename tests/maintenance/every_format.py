@@ -34,7 +34,7 @@ import tlstore
 from tests.adapters import test_adk as adk
 from tests.adapters.langgraph import graphs
 from tests.maintenance.files import sql
-from tests.model.histories import DIALECTS, REASONING_ITEM, THINKING
+from tests.model.histories import DIALECTS, REASONING_ITEM, THINKING, as_sent
 from tlstore.adapters.adk import TLStoreSessionService
 from tlstore.adapters.claude_agent import TLStoreSessionStore
 from tlstore.adapters.langgraph import TLStoreSaver
@@ -192,8 +192,8 @@ def outline(history):
 def check_dialects(repo, text):
     for name, history in histories():
         stored = repo.durable(name).read_messages()
-        assert stored[0] == history[0]
-        assert outline(stored) == outline(history)
+        assert repo.durable(name).read_messages(repair=False)[0] == history[0]
+        assert outline(stored) == outline(as_sent(history))
         assert text not in dialects.text(stored[-1]).replace("[REDACTED]", "\0")
         if "Gemini" in name:
             assert all(types.Content.model_validate_json(json.dumps(body)).parts for body in stored)
