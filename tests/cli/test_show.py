@@ -50,3 +50,14 @@ def test_show_pages_in_a_terminal_unless_told_not_to(db):
 
     assert "paged:\x1b[2m  \x1b[0mBuy milk" in shown()
     assert "paged:" not in shown("--no-pager")
+
+
+def test_show_names_a_regenerate_that_failed_before_its_first_message(run, repo, path):
+    chat = repo.durable("s")
+    _, first = chat.commit_turn("t1", [user("Name a city"), assistant("Oslo")]).entry_ids
+    repo.branch("s", before=first)
+    chat.finalize_turn("t2", [], outcome=tlstore.TurnOutcome.ERROR)
+    chat.commit_turn("t3", [])
+    out = run("show", path, "s").out
+    assert "1 message · 1 line set aside" in out
+    assert out.endswith("Name a city\n\n── turn failed and stored no message: t2 ──\n")

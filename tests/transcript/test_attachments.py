@@ -113,3 +113,26 @@ def test_a_set_aside_attachment_is_awaited(repo, path, chat):
             return await (await awaited.durable("s")).attachment(id, 0)
 
     assert asyncio.run(fetch()) == RAW
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "data:image/svg+xml;utf8,<svg/>?",
+        "data:image/svg+xml,%3Csvg%2F%3E%3F",
+        "data:image/svg+xml;base64,PHN2Zy8%2BPw%3D%3D",
+        "data:image/svg+xml;base64,PHN2\tZy8-\r\nPw",
+        "DATA:IMAGE/SVG+XML;BASE64,PHN2Zy8+Pw==",
+    ],
+)
+def test_every_form_of_data_url_gives_its_bytes(chat, url):
+    (id,) = chat.append([holding({"type": "image_url", "image_url": {"url": url}})]).entry_ids
+    assert chat.transcript()[0].attachments == [Attachment("image", "image/svg+xml", None, 7, None)]
+    assert chat.attachment(id, 0) == b"<svg/>?"
+
+
+@pytest.mark.parametrize("data", ["!!!!", "aGk=aGk=", "[omitted]", "aGké"])
+def test_broken_base64_is_refused_and_not_decoded_in_part(chat, data):
+    (id,) = chat.append([holding(image(data))]).entry_ids
+    with pytest.raises(tlstore.InvalidInput, match="base64"):
+        chat.attachment(id, 0)

@@ -234,6 +234,7 @@ class BranchMachine(RuleBasedStateMachine):
             while page := chat.transcript(seen[-1].entry_id if seen else None, limit, reverse=reverse, line=node.id):
                 seen += page
             assert self.shown(seen[::-1] if reverse else seen) == self.expected(line)
+            assert {e.entry_id for e in seen if e.archived} == {each.id for one in line for each in one.covers}
         ids, page = [each.id for each in line], [e.entry_id for e in chat.transcript(limit=limit, around=node.id)]
         start = max(0, min(ids.index(node.id) - limit // 2, len(ids) - limit))
         assert page == ids[start : start + limit]

@@ -90,6 +90,10 @@ def test_bad_arguments_are_named_and_write_nothing(repo, chat, ids):
         (tlstore.InvalidInput, lambda: chat.annotate(ids[0], ["rating"])),
         (tlstore.InvalidInput, lambda: chat.annotate(ids[0], {"big": "x" * 70_000})),
         (tlstore.InvalidInput, lambda: chat.transcript(ids[0], around=ids[0])),
+        (tlstore.InvalidInput, lambda: chat.transcript(reveal="false")),
+        (tlstore.InvalidInput, lambda: chat.transcript(reverse=None)),
+        (tlstore.InvalidInput, lambda: chat.messages(reverse="yes")),
+        (tlstore.InvalidInput, lambda: repo.update("s", lambda session: session.metadata.update(a=1), touch="no")),
     ]
     for kind, refused in refusals:
         with pytest.raises(kind):
@@ -182,3 +186,43 @@ def test_changing_lines_never_makes_a_damaged_message_look_sound(repo, path, ids
     with pytest.raises(tlstore.StorageError, match="is damaged"):
         repo.switch("s", to=ids[1])
     assert "checksum" in {problem.kind for problem in repo.check()}
+
+
+def test_a_line_is_paged_with_the_archives_that_a_switch_gives_it(repo, chat):
+    def archived(**line):
+        return [entry.content for entry in chat.transcript(**line) if entry.archived]
+
+    _, first = chat.append([user("Name a city"), assistant("Oslo")]).entry_ids
+    repo.branch("s", before=first)
+    (second,) = chat.append([assistant("Lima")]).entry_ids
+    staged = (base := repo.load("s")).copy()
+    staged.archive(second, tlstore.Message(user("A city was named")))
+    repo.checkpoint_retrieval_window(base, staged)
+    assert archived(line=first) == []
+    repo.switch("s", to=first)
+    assert archived(line=second) == ["Name a city", "Lima"]
+
+
+def test_alternatives_made_within_one_clock_tick_keep_their_order(repo, chat, monkeypatch):
+    chat.append([user("Name a city")])
+    made = []
+    monkeypatch.setattr("time.time", lambda: 1_800_000_000.0)
+    for number in range(8):
+        made += chat.append([assistant(str(number))]).entry_ids
+        repo.branch("s", before=made[-1])
+    entries = [chat.transcript(line=id)[-1] for id in made]
+    assert len({entry.timestamp for entry in entries}) == 1
+    assert entries[0].alternatives == made
+
+
+def test_rewinding_a_set_aside_summary_unarchives_what_it_covered(repo, chat):
+    turn = [user("Name a city"), assistant("Oslo")]
+    _, reply = chat.append(turn).entry_ids
+    staged, summary = (base := repo.load("s")).copy(), tlstore.Message(user("A city was named"))
+    staged.archive(reply, summary)
+    repo.checkpoint_retrieval_window(base, staged)
+    repo.branch("s", before=reply)
+    repo.rewind("s", before=summary.id)
+    assert [entry.archived for entry in chat.transcript(line=reply)] == [False, False]
+    repo.switch("s", to=reply)
+    assert (chat.read_messages(), repo.check()) == (turn, [])

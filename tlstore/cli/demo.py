@@ -90,7 +90,7 @@ def demo(db: str | None) -> int:
         claims = _play(repo)
         print()
         tail, printer = Tail(repo, SESSION, None), Printer()
-        printer.heading(tail.header)
+        printer.heading(tail.header, tail.lines_set_aside())
         for shown in tail.unread():
             printer.message(shown)
     print()

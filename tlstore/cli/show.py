@@ -55,7 +55,7 @@ def _print_json(repo: tlstore.SessionRepository, tail: Tail, follow: bool, revea
 
 
 def _print_text(repo: tlstore.SessionRepository, tail: Tail, follow: bool, printer: Printer) -> None:
-    printer.heading(tail.header)
+    printer.heading(tail.header, tail.lines_set_aside())
     for _ in _changes(repo, tail, follow):
         before, unread = tail.header, tail.unread()
         first = next(unread, None)
@@ -66,6 +66,7 @@ def _print_text(repo: tlstore.SessionRepository, tail: Tail, follow: bool, print
         for shown in () if first is None else chain([first], unread):
             printer.message(shown)
         printer.end_archive()
+        printer.empty_failures(tail.empty_failures())
         id = tail.header.id
         # A draft that is followed would be printed again for every chunk.
         printer.unfinished(

@@ -13,7 +13,7 @@ from tlstore.model.history import Shown
 from tlstore.model.message import shared_body
 from tlstore.model.redaction import redact
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables import messages, sessions
+from tlstore.storage.tables import messages, sessions, set_aside, turns
 from tlstore.transaction.session import SessionTx
 from tlstore.transcript import lines, snapshots, viewing
 
@@ -45,6 +45,14 @@ class Tail:
         page = messages.between(session.tx, self.header, self.position, limit=_PAGE)
         return viewing.shown(session, page, lines.Path(session))
 
+    def lines_set_aside(self) -> int:
+        return self._access.read_session(self.header, lambda session: len(set_aside.lines(session.tx, session.header)))
+
+    def empty_failures(self) -> list[tuple[str, str]]:
+        return self._access.read_session(
+            self.header, lambda session: turns.failed_without_messages(session.tx, session.header)
+        )
+
     def unread(self) -> Iterator[Shown]:
         while page := self._access.read_session(self.header, self._page):
             self.position = page[-1].message.position
@@ -62,13 +70,15 @@ class Printer:
         self._day = ""
         self._archived = 0
         self._waiting: set[tuple[str, str]] = set()
+        self._failures: set[str] = set()
 
-    def heading(self, header: Header) -> None:
+    def heading(self, header: Header, lines_set_aside: int) -> None:
         print(styled(label(header.title or header.id), "bold"))
         facts = [
             header.id if header.title else None,
             counted(header.message_count, "message"),
             header.archived_count and f"{header.archived_count:,} archived",
+            lines_set_aside and f"{counted(lines_set_aside, 'line')} set aside",
             header.model,
             header.status != "idle" and header.status,
             header.pinned and "pinned",
@@ -107,6 +117,13 @@ class Printer:
             print(f"\n{styled(label(speaker), _ROLE_STYLES.get(speaker, 'bold yellow'))}  {details}")
         for part in parts:
             self._part(part, spoken=role in ("user", "assistant"), faint=message.archived)
+
+    def empty_failures(self, failures: list[tuple[str, str]]) -> None:
+        """The failed turns that have no message to carry the mark. Each is printed once."""
+        for id, outcome in failures:
+            if id not in self._failures:
+                self._failures.add(id)
+                self.rule(f"{_OUTCOMES[tlstore.TurnOutcome(outcome)]} and stored no message: {label(id)}")
 
     def unfinished(
         self, drafts: dict[str, str], questions: list[tlstore.Question], inputs: list[tlstore.PendingInput]

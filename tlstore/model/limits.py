@@ -51,6 +51,13 @@ def check_count(value: object, what: str, least: int = 0) -> int:
     return value
 
 
+def check_flag(value: object, what: str) -> bool:
+    """Return a truth value. Text such as "false" would otherwise count as true."""
+    if value not in (True, False):
+        raise InvalidInput(f"{what} must be True or False, not {shown(value)}")
+    return bool(value)
+
+
 def check_seconds(value: object, what: str) -> float:
     """Return a duration, which may be infinite."""
     if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:

@@ -27,7 +27,7 @@ def rewind(access: Access, id: str, before: str) -> int:
         tx, header, (line, cut) = session.tx, session.header, lines.locate(session, before)
         session.check_lease()
         if line is not None:
-            rewinding.forget(tx, header, removed := set_aside.remove(tx, header, line, cut))
+            rewinding.forget(tx, header, removed := set_aside.rewind(tx, header, line, cut))
             session.touch()
             return len(removed)
         total = counted if header.head == head else count(session)[1]
@@ -99,7 +99,7 @@ def restore(session: SessionTx, restored: list[Message], archives: Archives, *, 
 
     Without `whole` they are only the start of a line, for a fork, which applies the policy.
     """
-    tx, header, ids = session.tx, session.header, {message.id for message in restored}
+    tx, header = session.tx, session.header
     policy = None if whole else session.access.policy
     with session.edit() as edit:
         for turn_id, run in groupby(restored, lambda message: message.turn_id):
@@ -109,9 +109,8 @@ def restore(session: SessionTx, restored: list[Message], archives: Archives, *, 
         covered: dict[int, list[str]] = {}
         for stored, earlier in archives:
             event = ArchiveEvent(**stored)
-            if whole or (event.summary_id or event.through) in ids:
-                fields.put(tx, header, ARCHIVES, str(event.number), stored)
-                covered[event.number] = list(earlier)
+            fields.put(tx, header, ARCHIVES, str(event.number), stored)
+            covered[event.number] = list(earlier)
         for message in restored:
             if message.archived:
                 covered.setdefault(messages.marks_of(message)[0], []).append(message.id)

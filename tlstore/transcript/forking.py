@@ -90,7 +90,7 @@ def _copy_line(source: SessionTx, copy: SessionTx, line: set_aside.Line, through
     """Give a fork the start of a line that is set aside, with its notes and the turns that end there."""
     tx, part = source.tx, set_aside.between(source.tx, source.header, line, before=through + 1)
     set_aside.require_sound(tx, source.header, line)
-    branches.restore(copy, part, set_aside.archives(tx, source.header, line), whole=False)
+    branches.restore(copy, part, set_aside.archives(tx, source.header, line, through + 1), whole=False)
     for id, values in notes.get(tx, source.header, [message.id for message in part]).items():
         if messages.position_of(tx, copy.header, id)[0] is not None:
             notes.put(tx, copy.header, id, encode(copy.access.filtered(values)))

@@ -3,11 +3,14 @@
 from typing import NamedTuple
 
 from tlstore.errors import NotFound, StorageError
+from tlstore.model.control import ARCHIVES, ArchiveEvent
 from tlstore.model.limits import check_id
 from tlstore.model.message import Message
-from tlstore.storage.tables import messages, set_aside
+from tlstore.model.transcript import position_in
+from tlstore.storage.tables import fields, messages, set_aside
 from tlstore.storage.tables.keys import MAX_POSITION
 from tlstore.storage.tables.set_aside import Line
+from tlstore.transaction import rewinding
 from tlstore.transaction.session import SessionTx
 
 # Where a message is on a path: the index of its segment, and its position there.
@@ -79,6 +82,25 @@ class Path:
                 break
         return found
 
+    def with_its_archives(self, page: list[Message]) -> list[Message]:
+        """Messages of the path, archived as they would be after a switch to it."""
+        if len(self.segments) == 1:
+            return page
+        tx, header = self._session.tx, self._session.header
+        events = {int(number) for number in fields.items(tx, header, ARCHIVES)}
+        events -= set(rewinding.archives_ending_from(tx, header, self.segments[0].through + 1))
+        covered: dict[str, int] = {}
+        for line, through in self.segments[1:]:
+            assert line is not None
+            for stored, earlier in set_aside.archives(tx, header, line, through + 1):
+                events.add(number := ArchiveEvent(**stored).number)
+                covered |= dict.fromkeys(earlier, number)
+        marks = (messages.marks_of(message)[0] for message in page)
+        return [
+            message._with(archived=mark if mark in events else covered.get(message.id, 0))
+            for message, mark in zip(page, marks, strict=True)
+        ]
+
 
 def alternatives(session: SessionTx, predecessor: str | None) -> list[str]:
     """The ids of the messages that follow one, or that start the session, oldest first; none unless there are two."""
@@ -87,4 +109,6 @@ def alternatives(session: SessionTx, predecessor: str | None) -> list[str]:
     line, position = Segment(None, 0) if predecessor is None else locate(session, predecessor)
     found = [(each.created_at, each.first_id) for each in lines]
     found += [(each.created_at, each.id) for each in read(session, line, position, MAX_POSITION, 1)]
-    return [id for _, id in sorted(found)] if len(found) > 1 else []
+    # A coarse clock gives several messages one time. A minted id ends in a position, which only grows.
+    found.sort(key=lambda each: (each[0], position_in(each[1]), each[1]))
+    return [id for _, id in found] if len(found) > 1 else []

@@ -8,7 +8,7 @@ from tlstore.errors import NotFound
 from tlstore.model import context, copies
 from tlstore.model.control import held_calls
 from tlstore.model.header import Header
-from tlstore.model.limits import check_count, check_id
+from tlstore.model.limits import check_count, check_flag, check_id
 from tlstore.model.message import Body, Message
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import messages, sessions
@@ -66,4 +66,5 @@ def page(
         return messages.between(session.tx, session.header, after, before, limit, reverse=reverse, active=active)
 
     check_count(limit, "limit")
+    check_flag(reverse, "reverse")
     return access.read_session(known, body)

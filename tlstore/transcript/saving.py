@@ -8,7 +8,7 @@ from tlstore._fastmerge import diff, merge, same
 from tlstore.errors import Conflict, InvalidInput, SessionDeleted
 from tlstore.model.control import GUARDED, METADATA, STAGED_TASKS, Fields
 from tlstore.model.header import Header
-from tlstore.model.limits import check_id
+from tlstore.model.limits import check_flag, check_id
 from tlstore.model.merge import SCALARS, Content, LostEdit, State, lost_metadata, merge_scalars, replay, scalars_of
 from tlstore.model.session import Pending, Session
 from tlstore.model.transcript import Transcript
@@ -265,7 +265,7 @@ def update(access: Access, id: str, mutate: Callable[[Session], object], touch: 
         run_callback(lambda: mutate(snapshot), "mutate")
         job = Save(access, snapshot, keep=False)
         header = job.begin(tx).header
-        with nullcontext() if touch else sessions.keeping_age(tx, header):
+        with nullcontext() if check_flag(touch, "touch") else sessions.keeping_age(tx, header):
             job.apply()
         job.publish()
         return snapshot

@@ -9,7 +9,7 @@ from tlstore.model import attachments, history
 from tlstore.model.codec import encode, freeze
 from tlstore.model.header import Header
 from tlstore.model.history import Shown, TranscriptEntry
-from tlstore.model.limits import NOTES_BYTES, check_count
+from tlstore.model.limits import NOTES_BYTES, check_count, check_flag
 from tlstore.model.message import Message
 from tlstore.results import Branch, TurnOutcome
 from tlstore.storage.tables import notes, set_aside, turns
@@ -33,6 +33,7 @@ def transcript(
     reveal: bool,
 ) -> list[TranscriptEntry]:
     check_count(limit, "limit")
+    reverse, reveal = check_flag(reverse, "reverse"), check_flag(reveal, "reveal")
     if around is not None and cursor is not None:
         raise InvalidInput("pass `around` for the first page and `cursor` for the next ones, not both")
 
@@ -43,7 +44,7 @@ def transcript(
         else:
             page = path.page(None if cursor is None else path.place(cursor), limit, reverse)
             page = page[::-1] if reverse else page
-        return shown(session, page, path)
+        return shown(session, path.with_its_archives(page), path)
 
     found = [entry for one in access.read_session(known, body) for entry in history.entries_for(one, reveal=reveal)]
     return found[::-1] if reverse else found

@@ -148,10 +148,16 @@ def length(tx: Tx, header: Header, line: Line) -> int:
     return int(tx.value(f"SELECT count(*) {_ROWS}", header.sid, line.number, 0))
 
 
-def archives(tx: Tx, header: Header, line: Line) -> Archives:
+def archives(tx: Tx, header: Header, line: Line, before: int = MAX_POSITION) -> Archives:
+    """A line's archives whose summary, or else whose last message, comes before a number."""
+
+    def end(event: ArchiveEvent) -> int:
+        places = (find(tx, header, id) for id in (event.summary_id, event.through) if id is not None)
+        return next((place[1] for place in places if place is not None and place[0] == line), 0)
+
     raw = tx.value("SELECT archives FROM set_aside WHERE at = ?", at_of(header.sid, line.number))
     found: Archives = decoded(raw, f"the line of message {line.first_id!r}")
-    return found
+    return [each for each in found if end(ArchiveEvent(**each[0])) < before]
 
 
 def add(tx: Tx, header: Header, after: str | None, moved: Iterable[Message], undone: Archives) -> None:
@@ -175,6 +181,13 @@ def add(tx: Tx, header: Header, after: str | None, moved: Iterable[Message], und
 def remove(tx: Tx, header: Header, line: Line, first: int = 0) -> list[tuple[str, str | None]]:
     """Delete a line's rows from a number on, and return their ids and turns."""
     return tx.rows(f"DELETE {_ROWS} RETURNING id, turn_id", header.sid, line.number, at_of(header.sid, first) - 1)
+
+
+def rewind(tx: Tx, header: Header, line: Line, first: int) -> list[tuple[str, str | None]]:
+    """`remove`, along with the archives that end in those rows. A mark of an archive that is gone means nothing."""
+    kept = TABLE.encode({"archives": archives(tx, header, line, first)})
+    TABLE.rewrite(tx, header, (at_of(header.sid, line.number),), kept)
+    return remove(tx, header, line, first)
 
 
 def remove_descendants(tx: Tx, header: Header, ids: Iterable[str | None]) -> list[tuple[str, str | None]]:

@@ -108,6 +108,12 @@ def outcomes(tx: Tx, header: Header, rows: list[tuple[str, str | None]]) -> dict
     return found
 
 
+def failed_without_messages(tx: Tx, header: Header) -> list[tuple[str, str]]:
+    """The id and outcome of each turn that failed or was cancelled and stored nothing, oldest first."""
+    sql = "SELECT id, outcome FROM turns WHERE sid = ? AND outcome IN ('error', 'cancelled') AND entries = ?"
+    return tx.rows(f"{sql} ORDER BY head, id", header.sid, encode([]))
+
+
 def void(tx: Tx, header: Header, rows: list[tuple[str, str | None]]) -> None:
     """Mark as rewound every turn that has one of these messages. It keeps its other entries."""
     ids = {id for id, _ in rows}
