@@ -6,7 +6,7 @@ from heapq import merge
 from itertools import islice
 
 from tlstore.errors import InvalidInput, StorageError, Timeout
-from tlstore.model.limits import LARGEST_INTEGER, check_count, check_id, shown
+from tlstore.model.limits import LARGEST_INTEGER, check_count, check_flag, check_id, shown
 from tlstore.model.message import shared_body
 from tlstore.model.redaction import redact_text
 from tlstore.results import SearchHit
@@ -40,9 +40,7 @@ def find(
     check_count(limit, "limit")
     if per_session is not None:
         check_count(per_session, "per_session", least=1)
-    for name, flag in ("partial", partial), ("set_aside", set_aside):
-        if not isinstance(flag, bool):
-            raise InvalidInput(f"{name} must be True or False, not {shown(flag)}")
+    partial, set_aside = check_flag(partial, "partial"), check_flag(set_aside, "set_aside")
     if cursor is not None and not isinstance(cursor, SearchHit):
         raise InvalidInput(f"cursor must be the last hit of the previous page, not {shown(cursor)}")
 
