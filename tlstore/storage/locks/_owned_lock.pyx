@@ -10,7 +10,7 @@ cdef class OwnedLock:
     cdef object lock_acquire, lock_release
     cdef unsigned long owner, depth
 
-    def __init__(self):
+    def __cinit__(self):
         lock = RLock()
         self.lock_acquire, self.lock_release = lock.acquire, lock.release
 
