@@ -309,3 +309,24 @@ def test_a_catch_up_that_read_before_a_scrub_does_not_bring_the_text_back(repo, 
     monkeypatch.setattr(index.IndexBatch, "texts", meddle)
     repo.search("anything")
     assert b"zqcanary" not in stored_bytes(path)
+
+
+@pytest.mark.parametrize(
+    ("given", "stored"),
+    [
+        ("zqcolour", "zq\x1b[01;31m\x1b[Kcolour"),
+        ("zqcolour", "z\x1b[1mqcol\x1b[0mour and zqcolour"),
+        ("Zqjos\u00e9", "Zqjose\u0301"),
+        ("Zqjose\u0301", "Zqjos\u00e9"),
+    ],
+)
+def test_a_text_is_scrubbed_wherever_a_person_would_read_it(repo, path, given, stored):
+    chat = repo.durable("s")
+    chat.append([user(f"see {stored}."), call("c", arguments=json.dumps({"q": stored})), result("c", stored)])
+    repo.rename("s", stored)
+    assert repo.search(given)
+    assert repo.scrub(given).residue is None
+    assert chat.transcript()[0].content.startswith(f"see {MASK}")
+    assert json.loads(chat.transcript()[1].tool_calls[0].arguments)["q"].startswith(MASK)
+    assert not repo.search(given)
+    assert not any(part in stored_bytes(path) for part in (b"qjos", b"qcol", b"Kcolour"))

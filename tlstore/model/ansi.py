@@ -17,6 +17,11 @@ def has_codes(text: str) -> bool:
     return "\x1b" in text or ("\\" in text and re.search(_SPELLED_ESCAPE, text) is not None)
 
 
+def may_have_codes(raw: bytes) -> bool:
+    """A quick test of JSON or UTF-8."""
+    return b"\x1b" in raw or (b"\\" in raw and any(form in raw for form in (b"u001b", b"u001B", b"x1b", b"x1B")))
+
+
 def without_colours(text: str) -> str:
     """The text as a person should see it. A code that is only spelled out, as in source code, stays."""
     return re.sub(f"\x1b{_COLOUR}", "", text) if "\x1b" in text else text

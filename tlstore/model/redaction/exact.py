@@ -3,12 +3,15 @@
 import json
 import os
 import re
+import unicodedata
 from bisect import bisect_left, bisect_right
 from hashlib import blake2b
 
 from tlstore.errors import InvalidInput
+from tlstore.model import ansi
 from tlstore.model.limits import KEY_CHARACTERS
 from tlstore.model.redaction.rule import MASK
+from tlstore.model.redaction.text import Uncoloured
 
 _JSON_SCALAR = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"|-?\d[\d.eE+-]*+'
 _DATA_URL = r"data:[\w/+.;=-]{0,100};base64,[\w+/=-]*+"
@@ -42,6 +45,16 @@ def is_json(text: str) -> bool:
     return True
 
 
+def _merged(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    merged: list[tuple[int, int]] = []
+    for start, end in sorted(spans):
+        if merged and start < merged[-1][1]:
+            merged[-1] = merged[-1][0], max(end, merged[-1][1])
+        else:
+            merged.append((start, end))
+    return merged
+
+
 class ExactText:
     """A text to remove. Raises `InvalidInput` if it is empty."""
 
@@ -49,24 +62,47 @@ class ExactText:
         if not isinstance(text, str) or not text:
             raise InvalidInput("the text to remove must be a non-empty string")
         self.text, self.encoded = text, text.encode(errors="surrogatepass")
-        # JSON writers escape none of these characters, so every spelling of the text has this part.
-        self.core: str = max(re.findall(r"[\w .,:;@#%*()!?~-]*", text, re.ASCII), key=len)
-        self._forms = escaped_forms(text)
+        # An accent may be a character of its own, as in a file name from macOS, and look just the same.
+        self._spellings = {text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)}
+        self._encoded_spellings = [spelling.encode(errors="surrogatepass") for spelling in self._spellings]
+        # JSON writers escape none of these characters, so every form of the text has this part.
+        runs = re.findall(r"[\w .,:;@#%*()!?~-]*", unicodedata.normalize("NFC", text), re.ASCII)
+        self._core: str = max((run for run in runs if run in text), key=len)
+        self._encoded_core = self._core.encode()
+        self._forms = [form for spelling in self._spellings for form in escaped_forms(spelling)]
         # Matching the mask as well keeps a text such as "RED" out of earlier masks.
         longest_first = sorted({*self._forms, MASK}, key=lambda form: (-len(form), form))
         self._pattern = re.compile("|".join(map(re.escape, longest_first)))
         # It is never stored, so nobody can test a guess against the suffix of a masked key.
         self._salt = os.urandom(16)
 
+    def may_be_in(self, raw: bytes) -> bool:
+        """A quick test of JSON or UTF-8."""
+        if self._encoded_core in raw and (b"\\" in raw or any(form in raw for form in self._encoded_spellings)):
+            return True
+        return ansi.may_have_codes(raw)
+
     def is_in(self, string: str) -> bool:
-        return any(form in string for form in self._forms)
+        uncoloured = ansi.without_codes(string)
+        return any(form in string or (uncoloured is not string and form in uncoloured) for form in self._forms)
 
     def spans(self, string: str) -> list[tuple[int, int]]:
-        """Where the text is, outside earlier masks and base64."""
-        found = [match.span() for match in self._pattern.finditer(string) if match[0] != MASK]
+        """Where the text is, outside earlier masks and base64. Colour codes may split it, as grep's do."""
+        found = self._matches(string)
+        if ansi.has_codes(string):
+            plain = Uncoloured(string)
+            found = _merged(found + [plain.original(span) for span in self._matches(plain.text)])
         if found and (media := self._media(string)):
             return [(start, end) for start, end in found if not any(a <= start and end <= b for a, b in media)]
         return found
+
+    def _matches(self, string: str) -> list[tuple[int, int]]:
+        return [match.span() for match in self._pattern.finditer(string) if match[0] != MASK]
+
+    def _may_hold(self, string: str) -> bool:
+        if self._core in string and ("\\" in string or any(spelling in string for spelling in self._spellings)):
+            return True
+        return ansi.has_codes(string)
 
     def _media(self, string: str) -> list[tuple[int, int]]:
         spans = [url.span() for url in re.finditer(_DATA_URL, string, re.ASCII)] if ";base64," in string else []
@@ -76,7 +112,7 @@ class ExactText:
 
     def masked(self, string: str) -> str:
         """The string with the text masked; the same object if nothing changes. JSON stays valid JSON."""
-        if self.core not in string or not (self.text in string or "\\" in string):
+        if not self._may_hold(string):
             return string
         masked = self._masked_json(string) if is_json(string) else self._masked_plain(string)
         return string if masked == string else masked
@@ -116,7 +152,7 @@ class ExactText:
 
         It gains a suffix, so that keys that mask alike keep a value each. One key gets one suffix throughout a scrub.
         """
-        if self.core not in key or self._is_letters_of_field(key):
+        if not self._may_hold(key) or self._is_letters_of_field(key):
             return key
         name = re.sub(r"#[0-9a-f]{16,32}\Z", "", key) if MASK in key else key
         if (masked := self._masked_plain(name)) == name:

@@ -49,8 +49,7 @@ class Masker:
     """
 
     def __init__(self, text: str | None) -> None:
-        self._exact = exact = None if text is None else ExactText(text)
-        self._core = b"" if exact is None else exact.core.encode()
+        self._exact = None if text is None else ExactText(text)
         self._may_be_number = text is not None and not text.strip("0123456789.-+e")
         self.has_text = text is not None
         self.left: list[Left] = []
@@ -59,7 +58,7 @@ class Masker:
         """A quick test of encoded JSON or UTF-8 for the given text, or for ciphertext that could hide it."""
         if self._exact is None or structure.may_be_sealed(raw):
             return True
-        return self._core in raw and (self._exact.encoded in raw or b"\\" in raw)
+        return self._exact.may_be_in(raw)
 
     def has_no_credential(self, body: Any) -> bool:
         """A quick test. `redact` passes over signed text and media, so a body with any needs a closer look."""
