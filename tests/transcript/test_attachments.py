@@ -32,6 +32,12 @@ BODIES = {
         holding({"type": "file", "file": {"filename": "a.pdf", "file_data": f"data:application/pdf;base64,{DATA}"}}),
         PDF,
     ),
+    "chat video": (
+        holding({"type": "video_url", "video_url": {"url": f"data:video/mp4;base64,{DATA}"}}),
+        PNG._replace(kind="video", media_type="video/mp4"),
+    ),
+    "mcp": (holding({"type": "image", "data": DATA, "mimeType": "image/png"}), PNG),
+    "langchain block": (holding({"type": "image", "base64": DATA, "mime_type": "image/png"}), PNG),
     "responses": (holding({"type": "input_image", "image_url": URL}), PNG),
     "responses bare file": (
         holding({"type": "input_file", "filename": "a.pdf", "file_data": DATA}),

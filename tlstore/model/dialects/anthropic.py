@@ -67,6 +67,10 @@ class Anthropic(Dialect):
                 return Block("result", node, node.get("content"), id, open_ended=running)
             case "thinking" | "redacted_thinking":
                 return Block("reasoning", node, string(node, "thinking"))
+            case "image" if "source" not in node:  # as MCP and LangChain write one
+                media_type = string(node, "mimeType") or string(node, "mime_type")
+                data = string(node, "data") or string(node, "base64")
+                return Block("media", node, Media("image", media_type, None, data, string(node, "url")))
             case "image" | "document" as kind:
                 source = node.get("source")
                 held = {string(source, "type"): string(source, "data")}

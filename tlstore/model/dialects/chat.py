@@ -82,8 +82,9 @@ class Chat(Dialect):
         label = string(node, "type")
         inner = field(node, label or "")
         match label:
-            case "image_url":
-                return Block("media", node, Media.at("image", string(inner, "url") or string(node, label)))
+            case "image_url" | "video_url" | "audio_url":
+                url = string(inner, "url") or string(node, label)
+                return Block("media", node, Media.at(label.removesuffix("_url"), url))
             case "input_audio":
                 format = string(inner, "format")
                 return Block("media", node, Media("audio", format and f"audio/{format}", None, string(inner, "data")))
