@@ -237,7 +237,9 @@ cdef Py_ssize_t _footprint(value, int depth) except -1:
         _untrack(value)
         size = 96 + 32 * len(<dict>value)
         while PyDict_Next(value, &i, &key, &item):
-            size += PyUnicode_GET_LENGTH(<object>key) + _footprint(<object>item, depth + 1)
+            size += _footprint(<object>item, depth + 1)
+            if type(<object>key) is str:
+                size += PyUnicode_GET_LENGTH(<object>key)
         return size
     if type(value) is list:
         _untrack(value)
