@@ -190,7 +190,7 @@ NATIVE = [name for name, value in vars(_fastmerge).items() if inspect.isroutine(
 def test_a_native_function_runs_on_hostile_arguments_and_changes_only_its_own(name):
     returned = []
 
-    @settings(max_examples=60)
+    @settings(max_examples=200)
     @given(st.tuples(*ARGUMENTS[name]))
     def run(arguments):
         kept = arguments[name in CHANGE_THEIR_FIRST_ARGUMENT :]
