@@ -19,6 +19,7 @@ from tlstore.model.limits import (
 )
 from tlstore.model.where import Where
 from tlstore.results import SessionSummary
+from tlstore.scheduling import expiry
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import fields, selection
 from tlstore.storage.tables.selection import ORDERS, Selection
@@ -91,6 +92,8 @@ def summaries(
     def summary(tx: Tx, header: Header) -> SessionSummary:
         values = [*_COLUMNS(vars(header)), cached.preview(cache, tx, header), metadata(tx, header) if keys else {}]
         values[_PINNED] = bool(header.pinned)
+        if header.run_id is not None and not expiry.is_leased(tx, header):
+            values[_RUN_ID] = None
         return SessionSummary._make(values)
 
     return access.read(
