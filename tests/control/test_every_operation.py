@@ -57,7 +57,7 @@ CALLS = {
     },
     "questions.claim": {"id": ID, "question_id": ("q", NOT_IDS)},
     "questions.cancel": {"id": ID, "question_id": ("q", NOT_IDS)},
-    "questions.pending": {"id": ID},
+    "questions.pending": {"id": ("a", OPTIONAL_ID)},
     "children.wait": {
         "parent_id": ("s", NOT_IDS),
         "child_ids": (["a"], [None, "a", {"a": 1}, [], [7], ["s"]]),
@@ -94,7 +94,7 @@ CALLS = {
     "loops.epoch": {"id": ID},
     "usage.append": {"id": ID, "record": ({}, [*NOT_JSON, None, "{", "[1]", "{}\n{}"]), "key": ("k", OPTIONAL_ID)},
     "usage.records": {"id": ID},
-    "usage.totals": {"id": ("a", OPTIONAL_ID), "by": ("model", ["day", 1])},
+    "usage.totals": {"id": ("a", OPTIONAL_ID), "by": ("model", ["week", 1])},
     "state.set": {"namespace": ("n", NOT_IDS), "key": ("k", [None, 7]), "value": (1, NOT_JSON)},
     "state.get": {"namespace": ("n", NOT_IDS), "key": ("k", [None, 7])},
     "state.delete": {"namespace": ("n", NOT_IDS), "key": ("k", [None, 7])},

@@ -251,7 +251,11 @@ def test_serve_returns_while_cancelled_handlers_still_fill_the_loops_executor(st
     asyncio.run(main())
 
 
-def test_a_third_ctrl_c_interrupts_a_handler_that_will_not_end(store):
+def test_a_third_ctrl_c_interrupts_a_handler_that_will_not_end(store, request):
+    # A shell starts a background job with Ctrl-C ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+
     async def handler(run):
         for _ in range(3):
             signal.raise_signal(signal.SIGINT)

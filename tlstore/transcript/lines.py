@@ -97,7 +97,7 @@ class Path:
                 covered |= dict.fromkeys(earlier, number)
         marks = (messages.marks_of(message)[0] for message in page)
         return [
-            message._with(archived=mark if mark in events else covered.get(message.id, 0))
+            messages.under_archive(message, mark if mark in events else covered.get(message.id, 0))
             for message, mark in zip(page, marks, strict=True)
         ]
 

@@ -60,6 +60,11 @@ def with_summary_mark(entry: Encoded, original: Message) -> Encoded:
     return entry._replace(message=original._with(archived=0))
 
 
+def under_archive(message: Message, event: int) -> Message:
+    """The message as it would be under an archive event, or with 0 under none."""
+    return message._with(archived=event)
+
+
 def from_encoded(placed: list[tuple[int, bytes]]) -> list[Message]:
     """Body-only messages from the positions and JSON of rows just written."""
     return decode_rows(Message, [(position, raw, 0) for position, raw in placed], decode_plain, decode_stdlib)
