@@ -11,7 +11,7 @@ from tlstore.errors import InvalidInput
 from tlstore.model import ansi
 from tlstore.model.limits import KEY_CHARACTERS
 from tlstore.model.redaction.rule import MASK
-from tlstore.model.redaction.text import Uncoloured
+from tlstore.model.redaction.text import Uncoloured, merged_spans
 
 _JSON_SCALAR = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"|-?\d[\d.eE+-]*+'
 _DATA_URL = r"data:[\w/+.;=-]{0,100};base64,[\w+/=-]*+"
@@ -43,16 +43,6 @@ def is_json(text: str) -> bool:
     except (ValueError, RecursionError):
         return False
     return True
-
-
-def _merged(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    merged: list[tuple[int, int]] = []
-    for start, end in sorted(spans):
-        if merged and start < merged[-1][1]:
-            merged[-1] = merged[-1][0], max(end, merged[-1][1])
-        else:
-            merged.append((start, end))
-    return merged
 
 
 class ExactText:
@@ -91,7 +81,7 @@ class ExactText:
         found = self._matches(string)
         if ansi.has_codes(string):
             plain = Uncoloured(string)
-            found = _merged(found + [plain.original(span) for span in self._matches(plain.text)])
+            found = merged_spans(found + [plain.original(span) for span in self._matches(plain.text)])
         if found and (media := self._media(string)):
             return [(start, end) for start, end in found if not any(a <= start and end <= b for a, b in media)]
         return found
