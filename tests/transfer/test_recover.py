@@ -114,6 +114,14 @@ def test_a_file_cut_short_keeps_every_message_before_the_cut(sound, path, new):
     assert result.lost
 
 
+def test_a_cell_pointer_bit_that_sqlite_ignores_costs_nothing(sound, path, new):
+    page, _ = pages_of(sound, "messages", "leaf")[41]
+    raw = bytearray(sound.read_bytes())
+    raw[(page - 1) * PAGE + 10] ^= 0x80  # The top bit of the second pointer.
+    path.write_bytes(raw)
+    assert recovered(path, new) == (40, 1000, [])
+
+
 def test_a_garbled_title_costs_only_the_title(sound, path, new):
     path.write_bytes(sound.read_bytes().replace(b"My own title", b"My \xefwn title"))
     assert recovered(path, new) == (40, 1000, [("header", "s3", "its title cannot be read")])

@@ -122,10 +122,10 @@ def _start(number: int) -> int:
 
 
 def _cell_offsets(page: bytes, start: int, count: int) -> list[int]:
-    """Up to `count`, stopping at the unused space or the first cell."""
+    """Up to `count`, stopping at the unused space or the first cell. Like SQLite, it ignores bits beyond the page."""
     offsets, first_cell = [], len(page)
     for at in range(start, min(start + 2 * count, len(page) - 1), 2):
-        if at >= first_cell or not (offset := page[at] << 8 | page[at + 1]):
+        if at >= first_cell or not (offset := (page[at] << 8 | page[at + 1]) % len(page)):
             break
         offsets.append(offset)
         if offset > start + 2 * count or count == len(page):
