@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 import tlstore
 from tests.maintenance.files import sql
 from tests.messages import user
+from tests.stress import damage
 from tlstore import transfer
 from tlstore.adapters.interface import Backend
 from tlstore.transcript import turns
@@ -22,6 +24,21 @@ def test_seeded_damage_breaks_no_promise():
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
     assert done.returncode == 0, done.stdout + done.stderr
     assert "files: 8\n" in done.stdout
+
+
+def test_check_reports_garbled_text_in_any_column(path, tmp_path):
+    damage.build(sound := tmp_path / "sound.db")
+    tables = "SELECT t.name, c.name FROM pragma_table_list t, pragma_table_info(t.name) c WHERE t.type = 'table'"
+    missed, tried = [], 0
+    for table, column in sql(sound, f"{tables} AND t.name NOT LIKE 'sqlite%'"):
+        shutil.copy(sound, path)
+        garble = f"UPDATE {table} SET {column} = {column} || x'ad' WHERE typeof({column}) = 'text' RETURNING 1"
+        if sql(path, garble):
+            tried += 1
+            with tlstore.open(path) as repo:
+                missed += [] if repo.check() else [f"{table}.{column}"]
+    assert missed == []
+    assert tried > 30
 
 
 @pytest.fixture

@@ -203,6 +203,12 @@ RULES = (
         "SELECT s.sid, s.parent_id FROM sessions s LEFT JOIN sessions p ON p.id = s.parent_id "
         "WHERE s.parent_id NOT NULL AND (p.sid IS NULL OR p.root_id != s.root_id OR p.born >= s.born)",
     ),
+    Rule(
+        "integrity",
+        "a setting, or a lease's clock, has a garbled name",
+        "SELECT NULL FROM (SELECT name FROM settings UNION ALL SELECT clock FROM lease_holders) "
+        "WHERE typeof(name) != 'text' OR name GLOB '*[^ -~]*'",
+    ),
     Rule("parent", "it has no parent, but is not its own root", f"{_HEADERS} parent_id IS NULL AND root_id != id"),
 )
 

@@ -57,6 +57,7 @@ class SessionRow(Row, tag="session"):
 
 class DeletionRow(Row, tag="deletion"):
     id: Annotated[str, Content.NAME]
+    uuid: str
 
 
 _AS_EXPORTED = {
