@@ -1,10 +1,13 @@
 PYTHON ?= python3
 NATIVE := pyproject.toml setup.py $(shell find tlstore -name '*.pyx' -o -name '*.pxi' -o -name '*.pxd')
 
-.PHONY: demo test lint bench stress asan wheel clean
+.PHONY: demo docs test lint bench stress asan wheel clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/tlstore demo
+
+docs: .venv/installed
+	.venv/bin/python docs/reference.py
 
 test: .venv/installed
 	.venv/bin/pytest $(ARGS)

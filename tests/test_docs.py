@@ -1,6 +1,7 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,9 +9,19 @@ from pathlib import Path
 import pytest
 
 import tlstore
+from docs import reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FIRST_RELEASE = "7f204c7"
+FIRST_RELEASE_PAGES = [
+    "README.md",
+    "docs/cli.md",
+    "docs/concurrency.md",
+    "docs/durability.md",
+    "docs/frameworks.md",
+    "docs/guide.md",
+]
 
 RUNNER = """
 import ast, asyncio, inspect, sys
@@ -21,37 +32,61 @@ if inspect.iscoroutine(outcome):
 """
 
 
-def examples(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE))
+def read(page):
+    return page.read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_the_examples_run(page, tmp_path):
-    command = [sys.executable, "-c", RUNNER, page.name]
-    done = subprocess.run(command, input=examples(page), cwd=tmp_path, capture_output=True, encoding="utf-8")
+def examples(text):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
+
+
+def run_examples(text, name, folder):
+    command = [sys.executable, "-c", RUNNER, name]
+    done = subprocess.run(command, input=examples(text), cwd=folder, capture_output=True, encoding="utf-8")
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(read(page))], ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path):
+    run_examples(read(page), page.name, tmp_path)
+
+
+@pytest.mark.parametrize("name", FIRST_RELEASE_PAGES)
+def test_the_examples_of_the_first_release_still_run(name, tmp_path):
+    command = ["git", "show", f"{FIRST_RELEASE}:{name}"]
+    if not shutil.which("git") or (shown := subprocess.run(command, cwd=ROOT, capture_output=True)).returncode:
+        pytest.skip("it needs git and the project's history")
+    assert examples(shown.stdout.decode())
+    run_examples(shown.stdout.decode(), name, tmp_path)
+
+
+def anchors(page):
+    """As GitHub makes them."""
+    headings = re.findall(r"^#+ (.*)", read(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    broken = []
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", read(page)):
+        target = page.parent / (name or page.name)
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{name}#{anchor}")
+    assert broken == []
 
 
 def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text(encoding="utf-8")
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in read(PAGES[0])] == []
 
 
-def test_the_api_page_has_every_public_name(repo):
-    documented = set(re.findall(r"`(?:tlstore)?\.?(\w+)", (ROOT / "docs" / "api.md").read_text(encoding="utf-8")))
+def test_the_api_reference_has_every_public_name(repo):
+    documented = set(re.findall(r"\w+", " ".join(re.findall(r"```pyi(.*?)```", reference.render(), re.DOTALL))))
     session = repo.create("chat")
     with repo.acquire("chat", "run") as run:
         things = [repo, run, repo.durable("chat"), session, tlstore.Message({})]
-        things += [value for name, value in vars(repo).items() if name not in ("_access", "persistence")]
+        things += [value for name, value in vars(repo).items() if not name.startswith("_")]
         names = {name for thing in things for name in dir(thing) if not name.startswith("_")}
     for name in tlstore.__all__:
-        exported = getattr(tlstore, name)
-        if not (isinstance(exported, type) and issubclass(exported, tlstore.Error)):
-            names |= {name, *getattr(exported, "_fields", ())}
+        names |= {name, *getattr(getattr(tlstore, name), "_fields", ())}
     assert names - documented == set()

@@ -32,7 +32,7 @@ from tlstore.transcript.feed import Feed
 
 
 class Operations(Handle):
-    """Each call is one transaction, and may be made from any thread.
+    """The calls that a repository and a run share. Each is one transaction, and may be made from any thread.
 
     A write raises `Timeout` if the lock stays taken, and `StorageError` if the disk fails. A change to a
     transcript raises `SessionBusy` while another run holds its lease. Saving a snapshot of a deleted session

@@ -26,6 +26,8 @@ FAILED_STATES = ("error", "failed", "incomplete")
 
 
 class ToolCall(NamedTuple):
+    """A model's call of a tool, in one shape for every dialect."""
+
     id: str
     name: str
     arguments: Any
