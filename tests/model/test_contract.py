@@ -7,7 +7,7 @@ import pytest
 
 import tlstore
 from tests.model.histories import as_sent
-from tests.model.providers import DATA_URL, Chat, each_provider, generate
+from tests.model.providers import DATA_URL, Bedrock, Chat, Gemini, each_provider, generate
 from tlstore.model.context import estimate_tokens
 
 pytestmark = each_provider
@@ -102,14 +102,17 @@ def test_a_budget_holds_and_what_it_keeps_is_accepted(provider, sessions, dialec
         assert read == whole
 
 
-def test_an_archive_at_any_point_is_accepted_and_keeps_later_results(provider, sessions):
+@pytest.mark.parametrize("summary", ["so far", None])
+def test_an_archive_at_any_point_is_accepted_and_keeps_later_results(provider, sessions, summary):
     repo, pairs = sessions
     for chat, history in pairs[:3]:
         base = repo.load(chat.id)
         for message in base.messages[2:]:
             staged = base.copy()
-            staged.archive(through=message.id, summary="so far")
+            staged.archive(through=message.id, summary=summary)
             provider.check(read := staged.read_messages())
+            if isinstance(provider, Bedrock | Gemini):
+                assert [body["role"] for body in read[:1]] in ([], ["user"])
             assert read == as_sent(staged.read_messages(repair=False))
             assert_results_kept(read, history)
 

@@ -6,16 +6,24 @@ from typing import NamedTuple
 from tlstore._fastmerge import bodies
 from tlstore.errors import InvalidInput, NotFound
 from tlstore.model import dialects
+from tlstore.model.dialects.parsing import parse
 from tlstore.model.message import Message, MessageLike
 from tlstore.model.repair import safe_cut
 
 # The number of an archive event until the store gives it one.
 STAGED = -1
+_OPENING = "[Earlier messages are not shown.]"
 
 
 def is_archivable(message: Message) -> bool:
     """Instructions stay in the context, but an earlier summary goes whatever its role."""
     return not message._archived and bool(message._summary or not dialects.is_instruction(message._body))
+
+
+def _needs_opening(last_covered: Message, first_kept: Message | None) -> bool:
+    """Whether the model's message would come first, now or once it replies, for a provider that refuses that."""
+    parsed = parse((first_kept or last_covered)._body)
+    return parsed.dialect.starts_with_user and (parsed.role == "assistant") == (first_kept is not None)
 
 
 def archive(
@@ -36,6 +44,9 @@ def archive(
     staged = messages[:]
     for index in covered:
         staged[index] = messages[index]._with(archived=STAGED)
+    kept = (messages[index] for index in active[cut:] if is_archivable(messages[index]))
+    if summary is None and _needs_opening(messages[covered[-1]], next(kept, None)):
+        summary = _OPENING
     if summary is not None:
         if isinstance(summary, str):
             summary = dialects.summary_message(summary, reversed(history))

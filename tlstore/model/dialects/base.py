@@ -146,6 +146,8 @@ class Dialect:
     unique_call_ids: ClassVar[bool] = False
     # Whether two messages in a row may not have the same role.
     alternates_roles: ClassVar[bool] = False
+    # Whether a request may not start with the model's message.
+    starts_with_user: ClassVar[bool] = False
     # Whether a response may not end in reasoning.
     refuses_lone_reasoning: ClassVar[bool] = False
     # Whether the provider's compaction keeps the user's messages, and puts its summary after them.

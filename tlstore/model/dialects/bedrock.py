@@ -22,6 +22,7 @@ def _key(node: object) -> str | None:
 class Bedrock(Dialect):
     results_field = "content"
     results_lead = results_together = refuses_lone_reasoning = unique_call_ids = alternates_roles = True
+    starts_with_user = True
     opaque_fields = ("signature", "bytes", "redactedContent")
     shapes = (
         (ALL_RESULTS, {"role": "user", "content": [{"toolResult": {"toolUseId": ID, "type": None}}]}),

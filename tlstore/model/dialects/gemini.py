@@ -35,7 +35,7 @@ def _payload_key(part: Node) -> str:
 
 class Gemini(Dialect):
     results_field = "parts"
-    spans_messages = results_together = True
+    spans_messages = results_together = starts_with_user = True
     opaque_fields = (*_SIGNATURES, "data")
     shapes = (
         (ALL_RESULTS, {"role": "user", "parts": [_RESULT], "content": None}),
