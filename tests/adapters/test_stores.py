@@ -13,7 +13,7 @@ import tlstore.aio
 from tests.adapters.running import on_asyncio, python, write_lock_held
 from tlstore.adapters.adk import TLStoreSessionService
 from tlstore.adapters.claude_agent import TLStoreSessionStore
-from tlstore.adapters.interface.sharing import resolve
+from tlstore.adapters.interface import Backend
 from tlstore.adapters.openai_agents import TLStoreSession
 from tlstore.transfer import export, import_paths
 
@@ -67,6 +67,10 @@ class ADK:
 @pytest.fixture(params=[OpenAI, Claude, ADK])
 def adapter(request):
     return request.param
+
+
+def resolve(path):
+    return Backend(path)._sessions
 
 
 def on_disk(path):

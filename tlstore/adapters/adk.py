@@ -1,8 +1,8 @@
 """A session service for Google's Agent Development Kit."""
 
 from collections.abc import Mapping
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Self, TypeVar
 
 from tlstore.adapters.interface import (
     MESSAGE_BYTES,
@@ -16,9 +16,12 @@ from tlstore.adapters.interface import (
     encode_json,
     join_key,
     missing_extra,
+    no_connection,
+    one_store,
     same,
     split_key,
 )
+from tlstore.errors import Unsupported
 
 try:
     from google.adk.errors import StaleSessionError
@@ -32,11 +35,13 @@ try:
     from google.adk.sessions.session import Session
     from google.adk.sessions.state import State
 except ImportError as error:
-    raise missing_extra("adk", error) from error
+    raise missing_extra("adk", error, "google.adk") from error
 
 T = TypeVar("T")
 
 _ROOT = "adk"
+# SQLAlchemy's options that only tune or log connections. tlstore has no such pool, so they change nothing.
+_ENGINE_TUNING = ("pool", "max_overflow", "echo", "connect_args", "future", "hide_parameters", "logging_name")
 
 
 class _Delta(NamedTuple):
@@ -57,15 +62,48 @@ class _Incoming(NamedTuple):
 
 
 class TLStoreSessionService(BaseSessionService):
-    """Stands in for `SqliteSessionService`.
+    """Stands in for `SqliteSessionService`, and for `DatabaseSessionService` on SQLite.
 
     A session is the store's session `adk/<app>/<user>/<id>`, with its events as messages and its state as metadata.
     App and user state are in `repo.state`, under `adk/<app>` and `adk/<app>/<user>`. It raises ADK's own errors
     where ADK has them, and otherwise `tlstore.Error`.
     """
 
-    def __init__(self, store: Store) -> None:
-        self._backend = Backend(store)
+    db_engine = database_session_factory = property(no_connection)
+
+    def __init__(
+        self,
+        db_path: Store | None = None,
+        db_engine: Any = None,
+        *,
+        db_url: str | None = None,
+        store: Store | None = None,
+        **engine_options: Any,
+    ) -> None:
+        """`db_path`, `db_url` and `store` are three names for one argument. An engine raises `Unsupported`."""
+        for name in engine_options:
+            if not name.startswith(_ENGINE_TUNING):
+                raise Unsupported(f"tlstore has no engine option {name!r}; pass a repository from tlstore.open(path)")
+        self._store = one_store(db_path=db_path, db_url=db_url, store=store, db_engine=db_engine)
+        self._backend = Backend(self._store, framework=_ROOT)
+
+    @cached_property
+    def _backend(self) -> Backend:
+        return Backend(self._store, framework=_ROOT)
+
+    async def prepare_tables(self) -> None:
+        """The store was made ready when it was opened."""
+
+    async def close(self) -> None:
+        """Close a file that was given by name, unless another adapter still uses it. The next call opens it again."""
+        if (backend := vars(self).pop("_backend", None)) is not None:
+            await backend.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.close()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -117,7 +155,7 @@ class TLStoreSessionService(BaseSessionService):
         found = await self._backend.aread(body)
         return ListSessionsResponse(sessions=sorted(found, key=lambda s: (s.last_update_time, s.user_id, s.id)))
 
-    async def delete_session(self, *, app_name: str, user_id: str, session_id: str) -> None:
+    async def delete_session(self, app_name: str, user_id: str, session_id: str) -> None:
         """Delete a session, if it exists, as `SessionRepository.delete` does. App and user state stay."""
         id = join_key(_ROOT, app_name, user_id, session_id.strip())
         await self._backend.run_writes(partial(self._backend.delete, id))

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, TypeVar, cast
 
 from tlstore.adapters.interface import (
+    MEMORY,
     TITLE_CHARACTERS,
     Backend,
     Body,
@@ -34,7 +35,7 @@ try:
         fold_session_summary,
     )
 except ImportError as error:
-    raise missing_extra("claude-agent", error) from error
+    raise missing_extra("claude-agent", error, "claude_agent_sdk") from error
 
 T = TypeVar("T")
 
@@ -51,8 +52,8 @@ class TLStoreSessionStore(SessionStore):
     Failures are `tlstore.Error`.
     """
 
-    def __init__(self, store: Store) -> None:
-        self._backend = Backend(store)
+    def __init__(self, store: Store = MEMORY) -> None:
+        self._backend = Backend(store, framework=_ROOT)
         self._ordered = _OrderedCalls()
 
     async def append(self, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
@@ -125,6 +126,27 @@ class TLStoreSessionStore(SessionStore):
         """Delete one subpath, or a main transcript with all of its subpaths, as `SessionRepository.delete` does."""
         call = partial(self._backend.delete, _id(key))
         await (self._backend.run_writes(call) if _on_asyncio() else self._ordered.run(call))
+
+    def get_entries(self, key: SessionKey) -> list[SessionStoreEntry]:
+        """`load` without an event loop, and `[]` for None."""
+        return cast(list[SessionStoreEntry], self._backend.bodies(_id(key)))
+
+    @property
+    def size(self) -> int:
+        """How many main transcripts there are, in all projects."""
+        return len(self._main_ids())
+
+    def clear(self) -> None:
+        """Delete every transcript of the SDK's. The store's other sessions stay."""
+        for id in self._main_ids():
+            self._backend.delete(id)
+
+    def close(self) -> None:
+        """Close a file that was given by name, unless another adapter still uses it."""
+        self._backend.close()
+
+    def _main_ids(self) -> list[str]:
+        return self._backend.read(lambda store: [log.id for log in store.roots(f"{_ROOT}/") if log.framework == _ROOT])
 
     def _project(self, store: StoreTx, project_key: str) -> list[tuple[str, StoredSession]]:
         logs = store.roots(join_key(_ROOT, project_key, ""))

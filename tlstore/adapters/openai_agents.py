@@ -1,9 +1,11 @@
 """A session for the OpenAI Agents SDK."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, TypeVar, cast
 
 from tlstore.adapters.interface import (
+    MEMORY,
     Backend,
     Message,
     Store,
@@ -12,17 +14,29 @@ from tlstore.adapters.interface import (
     Uncancellable,
     check_id,
     missing_extra,
+    one_store,
 )
+from tlstore.errors import InvalidInput, Unsupported
 
 try:
     from agents.items import TResponseInputItem
     from agents.memory.session import SessionABC, _CompactionSnapshot
     from agents.memory.session_settings import SessionSettings, coerce_session_settings, resolve_session_limit
 except ImportError as error:
-    raise missing_extra("openai-agents", error) from error
+    raise missing_extra("openai-agents", error, "agents") from error
 
 T = TypeVar("T")
 Items = list[TResponseInputItem]
+
+_TABLES = "agent_sessions", "agent_messages"
+
+
+class SessionClosed(InvalidInput, RuntimeError):
+    """The session was used after `close`, for which `SQLiteSession` raises `RuntimeError`."""
+
+
+class InvalidItem(InvalidInput, TypeError):
+    """An item cannot be stored. For one that is not JSON, `SQLiteSession` raises `TypeError`."""
 
 
 class TLStoreSession(SessionABC):
@@ -35,13 +49,35 @@ class TLStoreSession(SessionABC):
     _preserves_history_on_append = True
 
     def __init__(
-        self, session_id: str, store: Store, session_settings: SessionSettings | dict[str, Any] | None = None
+        self,
+        session_id: str,
+        db_path: Store | None = None,
+        sessions_table: str | SessionSettings | dict[str, Any] | None = _TABLES[0],
+        messages_table: str = _TABLES[1],
+        session_settings: SessionSettings | dict[str, Any] | None = None,
+        *,
+        store: Store | None = None,
     ) -> None:
+        """`store` is another name for `db_path`, which defaults to memory. The settings may also come third."""
+        if not isinstance(sessions_table, str):
+            session_settings = session_settings or sessions_table
+            sessions_table = _TABLES[0]
+        if (sessions_table, messages_table) != _TABLES:
+            raise Unsupported(
+                "tlstore has its own tables; to keep sets of sessions apart, give each a file or a prefix for its ids"
+            )
+        self.sessions_table, self.messages_table = _TABLES
+        self.db_path = one_store(MEMORY, db_path=db_path, store=store)
         self.session_id = check_id(session_id)
         self.session_settings = (
             SessionSettings() if session_settings is None else coerce_session_settings(session_settings)
         )
-        self._backend = Backend(store)
+        self._backend = Backend(self.db_path)
+
+    @cached_property
+    def _backend(self) -> Backend:
+        """This is reached only once `close` has removed the attribute."""
+        raise SessionClosed(f"session {self.session_id!r} is closed; make a new TLStoreSession")
 
     async def get_items(self, limit: int | None = None) -> Items:
         """The last `limit` items, oldest first. None means the settings' limit, and a negative one means all."""
@@ -56,9 +92,13 @@ class TLStoreSession(SessionABC):
 
     async def add_items(self, items: Items) -> None:
         """Append all of the items or none. Equal items and batches are all kept."""
-        id = self.session_id
-        if entries := self._backend.encode_all(items):
-            await self._backend.awrite(lambda store: store.open(id).append(entries))
+        id, backend = self.session_id, self._backend
+        try:
+            entries = backend.encode_all(items)
+        except InvalidInput as error:
+            raise InvalidItem(*error.args) from None
+        if entries:
+            await backend.awrite(lambda store: store.open(id).append(entries))
 
     async def pop_item(self) -> TResponseInputItem | None:
         """Remove and return the last item, or None if there is none."""
@@ -87,7 +127,9 @@ class TLStoreSession(SessionABC):
         await self._change(StoredSession.clear, None)
 
     def close(self) -> None:
-        """Accepted as on `SQLiteSession`. There is nothing to release: the store is shared, or is the caller's."""
+        """Refuse later calls, and close a file that was given by name, unless another adapter still uses it."""
+        if (backend := vars(self).pop("_backend", None)) is not None:
+            backend.close()
 
     async def _get_compaction_snapshot(
         self, limit: int, *, prune_prefix: Callable[[TResponseInputItem], bool] | None = None
@@ -130,7 +172,8 @@ class TLStoreSession(SessionABC):
     def _transforms_items(self) -> bool:
         """Whether a subclass stands between items and the store, which the compaction hooks must not bypass."""
         kind = type(self)
-        return kind.get_items is not TLStoreSession.get_items or kind.add_items is not TLStoreSession.add_items
+        names = "get_items", "add_items", "pop_item", "clear_session"
+        return any(getattr(kind, name) is not getattr(TLStoreSession, name) for name in names)
 
     def _if_present(self, body: Callable[[StoredSession], T], absent: T) -> Callable[[StoreTx], T]:
         id = self.session_id

@@ -143,7 +143,7 @@ class Dispatcher:
     """Runs the sync interface off the event loop, for one database. Each method returns a future."""
 
     def __init__(self, database: Database) -> None:
-        self._database = weakref.proxy(database)
+        self._database = weakref.ref(database)  # A dead proxy would break `isinstance` for whoever walks the heap.
         self._timeout = database.options.timeout
         self._writes = _Workers(1, self._write_group)
         self._reads = _Workers(4, lambda job: self._run_alone(self._reads, job))
@@ -215,9 +215,10 @@ class Dispatcher:
 
     def _commit_together(self, jobs: list[_Job]) -> int:
         """Run jobs in one transaction, each under a savepoint, and return how many have their outcome."""
-        started = 0
+        started, database = 0, self._database()
         try:
-            with self._database.transaction(max(0.0, jobs[0].deadline - time.monotonic())) as tx:
+            assert database is not None
+            with database.transaction(max(0.0, jobs[0].deadline - time.monotonic())) as tx:
                 for job in jobs:
                     started += 1
                     job.run()

@@ -6,6 +6,7 @@ from tlstore._fastmerge import same
 from tlstore.errors import Conflict, InboxFull, InvalidInput, NotFound
 from tlstore.model.codec import ERASED_DIGEST, digest
 from tlstore.model.control import GUARDED, held_calls
+from tlstore.model.frameworks import Action
 from tlstore.model.header import Header
 from tlstore.model.limits import PENDING_INPUTS, check_id, shown
 from tlstore.model.message import Encoded, Message, MessageLike, encode_message, new_id, shared_body
@@ -80,6 +81,7 @@ def _admit(session: SessionTx) -> list[Message]:
     items = [item for item in inbox.pending(tx, header, INPUT, due_by=tx.now) if only in (None, item.id)]
     if not items or _call_is_open(session):
         return []
+    session.allow(Action.ADMIT)
     with session.edit() as edit:
         ids = set(edit.append([entry for item in items if (entry := _entry(session, item))]))
     for item in items:

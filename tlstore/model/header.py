@@ -57,6 +57,7 @@ class Header:
     retry_at: float | None = None  # the end of a backoff or a hand-back
     queued_at: float | None = None  # since when it has been running, waiting or parked
     alone: int = 0  # whether its run, or the one that died, had a worker's process to itself
+    framework: str | None = None  # whose adapter keeps it, if that limits the repository's calls
 
     # Not stored: set on a snapshot's copy when the transaction that it was read in rolls back.
     void = False

@@ -129,13 +129,33 @@ CREATE INDEX sessions_parked ON sessions (queue, queued_at, id) WHERE parked = 1
 ALTER TABLE inbox ADD COLUMN due_at REAL;
 DROP INDEX inbox_pending;
 CREATE INDEX inbox_pending ON inbox (sid, kind, at, wake, due_at, state) WHERE state = 'pending';
+
+ALTER TABLE sessions ADD COLUMN framework TEXT;
+"""
+
+# Format 1 and its exports do not say whose a session is, so that is told from what the adapters of that time wrote.
+MARK_FRAMEWORKS = """
+UPDATE sessions SET framework = CASE
+    WHEN EXISTS (SELECT 1 FROM records WHERE sid = sessions.sid AND space = 'lg.h') THEN 'langgraph'
+    WHEN id GLOB 'claude/*/*' AND EXISTS (
+        SELECT 1 FROM sessions root JOIN fields USING (sid)
+        WHERE root.id = sessions.root_id AND space = 'metadata' AND key = 'claude_summary'
+    ) THEN 'claude'
+    WHEN id GLOB 'adk/*/*/*' AND EXISTS (
+        SELECT 1 FROM messages
+        WHERE at BETWEEN sid << 32 AND (sid << 32) + 4294967295 AND instr(body, '"invocation_id"')
+    ) THEN 'adk'
+END
 """
 
 # SQL scripts and functions, which run in order inside one transaction. A function fills in what SQL cannot compute.
 Step = tuple[str | Callable[[Cursor], object], ...]
 
 # Step n turns format n into format n + 1. A released step never changes.
-LADDER: tuple[Step, ...] = ((_FORMAT_1,), (_FORMAT_2, checksums.add_to_format_1, terms.add_to_format_1))
+LADDER: tuple[Step, ...] = (
+    (_FORMAT_1,),
+    (_FORMAT_2, checksums.add_to_format_1, terms.add_to_format_1, MARK_FRAMEWORKS),
+)
 
 
 def version_of(cursor: Cursor, path: str) -> int:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 from tlstore._fastmerge import copy_tree
 from tlstore.errors import InvalidInput
 from tlstore.model.control import METADATA, Fields
+from tlstore.model.frameworks import Action, require_allowed
 from tlstore.model.header import Header
 from tlstore.model.limits import METADATA_BYTES, check_text
 from tlstore.model.message import Encoded, Message
@@ -86,6 +87,10 @@ class SessionTx:
         if (header.run_id is not None or tx.require_lease) and self.lease is None:
             leases.check_outsider(tx, header, tx.require_lease and self._needs_lease and not only_if_held)
 
+    def allow(self, action: Action) -> None:
+        """Raise `Unsupported` if the session is a framework's, and that could not follow such a change."""
+        require_allowed(self.header, action)
+
     def edit(self) -> Edit:
         """Change messages in a `with` block, under one new head. Raises `SessionBusy`."""
         self.check_lease()
@@ -93,6 +98,8 @@ class SessionTx:
 
     def append(self, entries: list[Encoded], turn_id: str | None = None) -> list[str]:
         """Add messages under a new head, and return their ids. Raises `SessionBusy`."""
+        if self.header.framework is not None:
+            self.allow(Action.ADD)
         before = self.header.head
         with self.edit() as edit:
             ids = edit.append(entries, turn_id)

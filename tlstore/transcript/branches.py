@@ -5,6 +5,7 @@ from itertools import groupby
 
 from tlstore.errors import Conflict
 from tlstore.model.control import ARCHIVES, ArchiveEvent
+from tlstore.model.frameworks import Action
 from tlstore.model.limits import check_id
 from tlstore.model.message import Message, encode_message
 from tlstore.storage.tables import fields, messages, set_aside, turns
@@ -25,6 +26,7 @@ def rewind(access: Access, id: str, before: str) -> int:
 
     def body(session: SessionTx) -> int:
         tx, header, (line, cut) = session.tx, session.header, lines.locate(session, before)
+        session.allow(Action.REWIND)
         session.check_lease()
         if line is not None:
             rewinding.forget(tx, header, removed := set_aside.rewind(tx, header, line, cut))
@@ -70,6 +72,7 @@ def switch(session: SessionTx, to: str) -> None:
 def _as_rewind(session: SessionTx, change: Callable[[], None]) -> None:
     """Snapshots from before the change can add nothing after it, and no late reply lands on the wrong line."""
     tx, header = session.tx, session.header
+    session.allow(Action.BRANCH)
     session.check_lease()
     session.update(context_epoch=header.context_epoch + 1, branched=1)
     change()

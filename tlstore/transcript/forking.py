@@ -6,6 +6,7 @@ from typing import Any
 
 from tlstore.errors import Conflict
 from tlstore.model.codec import encode
+from tlstore.model.frameworks import Action
 from tlstore.model.header import Header
 from tlstore.model.limits import check_id
 from tlstore.model.merge import State
@@ -47,6 +48,9 @@ def _copy(id: str, before: str | None, staged: Staged) -> Generator[None, None, 
     """The fork is of the source as the first step finds it. Later appends to it do not disturb the copy."""
     access, target = staged.access, staged.header
     session = SessionTx.get(access, staged.tx, id)
+    session.allow(Action.FORK)
+    if before is not None:
+        session.allow(Action.BRANCH)
     source = staged.source = session.header.copy()
     _require_free(staged)
     *upper, (last_line, last) = (
@@ -74,7 +78,7 @@ def _copy(id: str, before: str | None, staged: Staged) -> Generator[None, None, 
     if upper and _path_to(SessionTx.get(access, staged.tx, id), before or "") != [*upper, (last_line, last)]:
         raise Restart
     title, model = access.filtered([source.title, source.model])
-    kept = {"title_by_person": source.title_by_person, "context_epoch": source.context_epoch}
+    kept = {name: getattr(source, name) for name in ("title_by_person", "context_epoch", "framework")}
     copy = staged.publish(None, title=title, model=model, **kept).without_lease()
     for line, through in segments[1:]:
         assert line is not None

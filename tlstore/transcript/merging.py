@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from tlstore._fastmerge import diff, locate, same, tail_after
 from tlstore.errors import InvalidInput
 from tlstore.model.codec import encode
+from tlstore.model.frameworks import Action
 from tlstore.model.limits import MESSAGE_BYTES
 from tlstore.model.merge import Content, LostEdit, has_body, lost_message, rewound
 from tlstore.model.message import Encoded, Message, encode_message
@@ -93,6 +94,11 @@ class TranscriptMerge:
             raise rewound(header)
         if header.rewound > self.base.head and self._policy is not None:
             self._drop_rewound_unstored()
+        if header.framework is not None:
+            if self._appended or self._inserted:
+                self._session.allow(Action.ADD)
+            if self._edits or self._removed:
+                self._session.allow(Action.EDIT)
         if self:
             with ExitStack() as self._edit_block:
                 self._apply_changes(first)

@@ -6,6 +6,7 @@ from tlstore._fastmerge import diff, same
 from tlstore.errors import Conflict, InvalidInput
 from tlstore.model import dialects, staging
 from tlstore.model.control import ARCHIVES, CONSUMED, ArchiveEvent
+from tlstore.model.frameworks import Action
 from tlstore.model.message import Encoded, Message, encode_message
 from tlstore.model.session import Session
 from tlstore.model.staging import STAGED
@@ -71,6 +72,7 @@ class _Rewrite:
                     )
             self.save.apply(first)
             if changes_context:
+                session.allow(Action.EDIT if archive is None else Action.ARCHIVE)
                 session.update(context_epoch=session.header.context_epoch + 1)
                 with session.edit() as editor:
                     for id, entry in entries:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from tlstore._fastmerge import same
 from tlstore.errors import Conflict, InvalidInput, TurnConflict
 from tlstore.model.codec import ERASED_DIGEST, digest
+from tlstore.model.frameworks import Action
 from tlstore.model.header import Header
 from tlstore.model.limits import MESSAGE_BYTES, check_count, check_id, check_text, shown
 from tlstore.model.message import Body, Encoded, MessageLike, encode_messages, shared_body
@@ -178,6 +179,7 @@ def pop(access: Access, known: Header) -> Body | None:
     def body(session: SessionTx) -> Body | None:
         tx, header = session.tx, session.header
         for last in messages.between(tx, header, limit=1, reverse=True, active=True):
+            session.allow(Action.REWIND)
             with session.edit() as edit:
                 edit.remove(last)
             return last.to_dict()

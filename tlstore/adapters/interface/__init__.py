@@ -1,6 +1,7 @@
 """All that an adapter needs of tlstore. The four in this package use nothing else; docs/adapters.md is the guide."""
 
 from tlstore._fastmerge import copy_tree, footprint, same
+from tlstore.adapters.interface.arguments import MEMORY, no_connection, one_store
 from tlstore.adapters.interface.backend import Backend, StoreTx, Uncancellable
 from tlstore.adapters.interface.naming import join_key, missing_extra, split_key
 from tlstore.adapters.interface.session import StoredSession
@@ -15,9 +16,9 @@ from tlstore.model.redaction import marks_credential, redact, redact_text
 from tlstore.model.redaction.masker import Embedded, Left, Masker
 
 __all__ = [
-    "MESSAGE_BYTES", "TITLE_CHARACTERS", "Backend", "Body", "Embedded", "Encoded", "Left", "Masker", "Message",
-    "PersistencePolicy", "Store",
+    "MEMORY", "MESSAGE_BYTES", "TITLE_CHARACTERS", "Backend", "Body", "Embedded", "Encoded", "Left", "Masker",
+    "Message", "PersistencePolicy", "Store",
     "StoreTx", "StoredSession", "Uncancellable", "check_id", "check_key", "copy_tree", "decode_json", "encode_json",
     "encode_message", "exact_copy", "filter_message", "footprint", "join_key", "marks_credential", "missing_extra",
-    "redact", "redact_text", "same", "shared_body", "split_key",
+    "no_connection", "one_store", "redact", "redact_text", "same", "shared_body", "split_key",
 ]  # fmt: skip

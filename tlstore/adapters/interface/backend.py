@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from tlstore._fastmerge import copy_tree
 from tlstore.adapters.interface.checks import EncodedValues, Scope, check_values
 from tlstore.adapters.interface.session import StoredSession
-from tlstore.adapters.interface.sharing import Store, resolve
+from tlstore.adapters.interface.sharing import Store, release, resolve
 from tlstore.aio.dispatch import Dispatcher, dispatcher_for
 from tlstore.errors import InvalidInput
 from tlstore.model.codec import digest
@@ -40,7 +40,7 @@ class StoreTx:
         """The session, created if it is absent."""
         columns: dict[str, Any] = {} if created_at is None else {"created_at": check_moment(created_at, "created_at")}
         scope, id = self._scope, check_id(id)
-        tx = scope.writing(id)
+        tx, columns["framework"] = scope.writing(id), scope.framework
         return StoredSession(scope, sessions.find(tx, id) or SessionTx.create(scope.access, tx, id, **columns).header)
 
     def roots(self, prefix: str) -> list[StoredSession]:
@@ -89,16 +89,29 @@ class Uncancellable(Generic[T]):
 
 
 class Backend:
-    """A store, given as a path, a repository of either kind or a run. All paths to one file share one repository.
+    """A store, given as a path, a SQLite URL, a repository of either kind or a run.
+
+    All paths to one file share one repository. With `framework`, each session that is written is marked as that
+    framework's, and the repository then refuses the changes that `model/frameworks.py` does not allow.
 
     The awaited calls run in threads, and writes that wait together share a commit. One rule covers cancellation:
     a write that has been called lands or fails first, and only then is the cancellation raised.
     """
 
-    def __init__(self, store: Store) -> None:
-        self._sessions = resolve(store)
+    def __init__(self, store: Store, *, framework: str | None = None) -> None:
+        self._framework = None if framework is None else check_id(framework, "framework")
+        self._sessions = resolve(store, self)
         self._access = self._sessions._access
         self.policy = self._access.policy
+
+    def close(self) -> None:
+        """Close a file that was given by name, unless another adapter still uses it. A repository is the caller's."""
+        release(self)
+
+    async def aclose(self) -> None:
+        """`close`, once the awaited writes that have been called are done."""
+        await self._dispatcher.drain()
+        await asyncio.to_thread(self.close)
 
     @property
     def _dispatcher(self) -> Dispatcher:
@@ -131,7 +144,7 @@ class Backend:
         return self._access.write(partial(self._call, body, True))
 
     def _call(self, body: Callable[[StoreTx], T], writes: bool, tx: Tx) -> T:
-        scope = Scope(self._access, tx, writes)
+        scope = Scope(self._access, tx, writes, self._framework)
         try:
             result = body(StoreTx(scope))
         finally:

@@ -11,10 +11,10 @@ from tlstore.transaction.access import Access
 class Scope:
     """One call of a body. Its connection goes on to serve other transactions, so nothing may use it afterwards."""
 
-    __slots__ = ("access", "tx", "writes")
+    __slots__ = ("access", "framework", "tx", "writes")
 
-    def __init__(self, access: Access, tx: Tx, writes: bool) -> None:
-        self.access, self.writes = access, writes
+    def __init__(self, access: Access, tx: Tx, writes: bool, framework: str | None) -> None:
+        self.access, self.writes, self.framework = access, writes, framework
         self.tx: Tx | None = tx
 
     def reading(self, id: str | None = None) -> Tx:

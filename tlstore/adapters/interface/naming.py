@@ -1,4 +1,6 @@
-"""Session ids for a framework's keys, and the error for a framework that is missing."""
+"""Session ids for a framework's keys, and the error for a framework that cannot be imported."""
+
+from importlib.util import find_spec
 
 from tlstore.errors import InvalidInput
 from tlstore.model.limits import check_id
@@ -17,8 +19,21 @@ def split_key(id: str) -> list[str]:
     return [part.replace("%2F", "/").replace("%25", "%") for part in id.split("/")]
 
 
-def missing_extra(extra: str, error: ImportError) -> ImportError:
+def missing_extra(extra: str, error: ImportError, package: str | None = None) -> ImportError:
+    """The error for a failed import of a framework. If its `package` is there, a name that the adapter needs is not."""
+    if package is not None and _is_installed(package) and _is_installed((error.name or package).partition(".")[0]):
+        return ImportError(
+            f"this version of {package} is not supported ({error}); "
+            f"upgrade tlstore, or install the version that tlstore[{extra}] names"
+        )
     return ImportError(
         f"this adapter needs its framework ({error}); install tlstore[{extra}]: "
         f'in a clone of tlstore, run pip install ".[{extra}]"'
     )
+
+
+def _is_installed(package: str) -> bool:
+    try:
+        return find_spec(package) is not None
+    except ImportError:
+        return False

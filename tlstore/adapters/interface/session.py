@@ -7,7 +7,8 @@ from operator import attrgetter
 from typing import Generic, Self, TypeVar, cast
 
 from tlstore.adapters.interface.checks import Scope, check_entries, check_values
-from tlstore.errors import InvalidInput, NotFound
+from tlstore.errors import Conflict, InvalidInput, NotFound
+from tlstore.model.frameworks import Action, name_of
 from tlstore.model.header import Header
 from tlstore.model.limits import check_count, check_id
 from tlstore.model.message import Body, Encoded, Message, shared_body
@@ -44,6 +45,7 @@ class StoredSession(SessionTx):
     revision = _Column[int]()
     head = _Column[int]()
     context_epoch = _Column[int]()
+    framework = _Column[str | None]()
 
     def __init__(self, scope: Scope, header: Header) -> None:
         self._scope = scope
@@ -62,6 +64,17 @@ class StoredSession(SessionTx):
         # Every change to messages or records starts here.
         self._scope.writing(self.header.id)
         super().check_lease(only_if_held=only_if_held)
+        if self.header.framework != self._scope.framework:
+            self._claim()
+
+    def _claim(self) -> None:
+        """Mark the session as this adapter's, unless it is another's."""
+        if (owner := self.header.framework) is not None:
+            raise Conflict(f"session {self.id!r} belongs to {name_of(owner)}; use another id, or another store")
+        sessions.update(self.tx, self.header, framework=self._scope.framework)
+
+    def allow(self, action: Action) -> None:
+        """An adapter may make any change to its own sessions, and `check_lease` keeps it from another's."""
 
     def edit(self) -> "_CheckedEdit":
         self.check_lease()
@@ -97,7 +110,9 @@ class StoredSession(SessionTx):
 
     def child(self, id: str) -> "StoredSession":
         """A child, created if it is absent. A lease on this session covers it, unless it has a run of its own."""
-        found = SessionTx.open(self.access, self._scope.writing(self.id), check_id(id), self.header)
+        found = SessionTx.open(
+            self.access, self._scope.writing(self.id), check_id(id), self.header, framework=self._scope.framework
+        )
         child = StoredSession(self._scope, found.header)
         covered = self.lease and child.header.parent_id == self.id and child.header.run_id is None
         return child.without_lease() if covered else child

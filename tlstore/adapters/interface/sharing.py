@@ -5,10 +5,11 @@ import contextlib
 import os
 import threading
 from collections import OrderedDict
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 from tlstore import aio
-from tlstore.errors import Error, InvalidInput
+from tlstore.adapters.interface.arguments import MEMORY, locate, refusal
+from tlstore.errors import Error
 from tlstore.execution import Execution
 from tlstore.operations import Operations
 from tlstore.repository import SessionRepository, open
@@ -23,20 +24,41 @@ _Identity = tuple[int, int]
 _lock = threading.Lock()
 _shared: WeakValueDictionary[_Identity, SessionRepository] = WeakValueDictionary()
 _recent: OrderedDict[str, SessionRepository] = OrderedDict()
+# The repository that was opened for each user, and those that their last user has closed.
+_users: WeakKeyDictionary[object, SessionRepository] = WeakKeyDictionary()
+_released: WeakSet[SessionRepository] = WeakSet()
 
 
-def resolve(store: Store) -> Operations:
+def resolve(store: Store, user: object) -> Operations:
     """The sync interface behind a store. Every path to one file gives the same repository."""
     if isinstance(store, Operations):
         return store
     if isinstance(store, str | os.PathLike):
-        return open(store) if os.fspath(store) == ":memory:" else _share(os.fspath(store))
+        path, readonly = locate(store)
+        if path != MEMORY and not readonly:
+            return _share(path, user)
+        private = open(path, readonly=readonly)
+        with _lock:
+            _users[user] = private
+        return private
     if isinstance(store, aio.SessionRepository | aio.Execution):
         return store.sync
-    raise InvalidInput(f"store must be a path, a repository or a run, not {type(store).__name__}")
+    raise refusal(store)
 
 
-def _share(path: str) -> SessionRepository:
+def release(user: object) -> None:
+    """Close the repository that `resolve` opened for a user, unless it has others."""
+    with _lock:
+        repository = _users.pop(user, None)
+        if repository is None or repository in _users.values():
+            return
+        _released.add(repository)
+        if _recent.get(repository.path) is repository:
+            del _recent[repository.path]
+    repository.close()
+
+
+def _share(path: str, user: object) -> SessionRepository:
     repository = _already_open(path)
     if repository is None:
         # Opening can wait, and must not hold up those who want another file.
@@ -46,19 +68,21 @@ def _share(path: str) -> SessionRepository:
                 _shared[identity] = repository
         repository = first or repository
     with _lock:
-        # Keyed by path, so that a file made anew displaces the one that was deleted.
-        displaced = [_recent.pop(repository.path, None)]
-        _recent[repository.path] = repository
-        if len(_recent) > _KEPT_OPEN:
-            displaced.append(_recent.popitem(last=False)[1])
+        if usable := repository not in _released:
+            _users[user] = repository
+            # Keyed by path, so that a file made anew displaces the one that was deleted.
+            displaced = [_recent.pop(repository.path, None)]
+            _recent[repository.path] = repository
+            if len(_recent) > _KEPT_OPEN:
+                displaced.append(_recent.popitem(last=False)[1])
     # Dropping the last reference closes a file, so that happens here, outside the lock.
-    return repository
+    return repository if usable else _share(path, user)
 
 
 def _already_open(path: str) -> SessionRepository | None:
     identity = _identity(path)
     repository = None if identity is None else _shared.get(identity)
-    if repository is None or repository._access.database.closed:
+    if repository is None or repository in _released or repository._access.database.closed:
         return None
     # The file may have been moved, or its number given to another.
     return repository if repository.path == path or _identity(repository.path) == identity else None

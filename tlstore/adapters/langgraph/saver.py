@@ -2,10 +2,10 @@
 
 import builtins
 import os
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Generator, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -28,6 +28,8 @@ from tlstore.adapters.interface import (
     StoreTx,
     check_id,
     encode_message,
+    no_connection,
+    one_store,
     shared_body,
 )
 from tlstore.adapters.langgraph import pruning, transcripts
@@ -39,6 +41,7 @@ from tlstore.adapters.langgraph.thread import NewCheckpoint, Thread, config_of
 from tlstore.adapters.langgraph.values import encode
 from tlstore.errors import Conflict, InvalidInput
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -61,29 +64,59 @@ def _several(ids: Sequence[str], what: str) -> Sequence[str]:
     return ids
 
 
+class _Done:
+    """The result of a call that is plain on `SqliteSaver`, and awaited on `AsyncSqliteSaver`."""
+
+    def __await__(self) -> Generator[Any, None, None]:
+        yield from ()
+
+
 class TLStoreSaver(BaseCheckpointSaver[str]):
     """A checkpointer, sync and async, that keeps each thread as the session with the thread's id.
 
-    `store` is a path, an open repository of either kind, or a run. With any `serde` but LangGraph's own, every
+    `conn`, or `store`, is a path, a repository of either kind, or a run. With any `serde` but LangGraph's own, every
     value is stored only as that serializer's bytes, and the session has no readable transcript. A write raises
     `SessionBusy` while another run holds the thread's lease, and a call that fails stores nothing.
     """
 
-    def __init__(self, store: Store, *, serde: SerializerProtocol | None = None) -> None:
+    conn = cursor = lock = property(no_connection)
+    is_setup, _closes_on_exit = True, False
+
+    def __init__(
+        self, conn: Store | None = None, *, serde: SerializerProtocol | None = None, store: Store | None = None
+    ) -> None:
         super().__init__(serde=serde)
-        self._backend = Backend(store)
+        self._backend = Backend(one_store(conn=conn, store=store), framework="langgraph")
+
+    @classmethod
+    def from_conn_string(cls, conn_string: str) -> Self:
+        """A saver for `with` or `async with`, which closes it."""
+        saver = cls(conn_string)
+        saver._closes_on_exit = True
+        return saver
+
+    def setup(self) -> _Done:
+        """The store was made ready when it was opened. This may be awaited or not."""
+        return _Done()
+
+    def close(self) -> _Done:
+        """Close a file that was given by name, unless another adapter still uses it. This may be awaited or not."""
+        self._backend.close()
+        return _Done()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        """The store stays open, since others may share it."""
+        if self._closes_on_exit:
+            self.close()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *error: object) -> None:
-        """The store stays open, since others may share it."""
+        if self._closes_on_exit:
+            await self._backend.aclose()
 
     def _thread(self, session: StoredSession) -> Thread:
         # Compiling a graph may copy the saver with another serializer, so the encoder is not kept.
@@ -259,8 +292,14 @@ class TLStoreSaver(BaseCheckpointSaver[str]):
         count = str(current or 0).partition(".")[0]
         return f"{int(count) + 1:0{max(len(count), 9)}}.{os.urandom(4).hex()}"
 
+    def _blocking(self, method: Callable[Concatenate["TLStoreSaver", P], T]) -> Callable[P, T]:
+        """The method that an awaited call runs. A subclass's is left out if it has an awaited form of its own."""
+        kind, name = type(self), method.__name__
+        overrides_both = getattr(kind, f"a{name}") is not getattr(TLStoreSaver, f"a{name}")
+        return partial(method, self) if overrides_both else getattr(self, name)
+
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        return await self._backend.run_reads(lambda: self.get_tuple(config))
+        return await self._backend.run_reads(lambda: self._blocking(TLStoreSaver.get_tuple)(config))
 
     async def alist(
         self,
@@ -270,7 +309,7 @@ class TLStoreSaver(BaseCheckpointSaver[str]):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> AsyncIterator[CheckpointTuple]:
-        found = self.list(config, filter=filter, before=before, limit=limit)
+        found = self._blocking(TLStoreSaver.list)(config, filter=filter, before=before, limit=limit)
         while (checkpoint := await self._backend.run_reads(lambda: next(found, None))) is not None:
             yield checkpoint
 
@@ -282,7 +321,9 @@ class TLStoreSaver(BaseCheckpointSaver[str]):
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         if type(self).put is not TLStoreSaver.put:
-            return await self._backend.run_writes(partial(self.put, config, checkpoint, metadata, new_versions))
+            return await self._backend.run_writes(
+                partial(self._blocking(TLStoreSaver.put), config, checkpoint, metadata, new_versions)
+            )
         return await self._backend.awrite_prepared(
             partial(self._prepare_put, config, checkpoint, metadata, new_versions)
         )
@@ -291,7 +332,9 @@ class TLStoreSaver(BaseCheckpointSaver[str]):
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
         if type(self).put_writes is not TLStoreSaver.put_writes:
-            return await self._backend.run_writes(partial(self.put_writes, config, writes, task_id, task_path))
+            return await self._backend.run_writes(
+                partial(self._blocking(TLStoreSaver.put_writes), config, writes, task_id, task_path)
+            )
         return await self._backend.awrite_prepared(
             partial(self._prepare_put_writes, config, writes, task_id, task_path)
         )
@@ -302,10 +345,12 @@ class TLStoreSaver(BaseCheckpointSaver[str]):
     async def aget_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        return await self._backend.run_reads(lambda: self.get_delta_channel_history(config=config, channels=channels))
+        return await self._backend.run_reads(
+            lambda: self._blocking(TLStoreSaver.get_delta_channel_history)(config=config, channels=channels)
+        )
 
     async def adelete_thread(self, thread_id: str) -> None:
-        await self._backend.run_writes(lambda: self.delete_thread(thread_id))
+        await self._backend.run_writes(lambda: self._blocking(TLStoreSaver.delete_thread)(thread_id))
 
     async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
         await self._backend.run_writes(lambda: self.delete_for_runs(run_ids))

@@ -56,6 +56,15 @@ def nodes_of(checkpoint: Frame) -> list[Node]:
     return [*outline["values"].values(), outline["metadata"], *fields]
 
 
+def _matches(metadata: Any, key: str, wanted: object) -> bool:
+    """As in `SqliteSaver`, a dotted key is a path, a missing value is None, and a value such as a UUID is its text."""
+    found = metadata
+    for part in [key] if key in metadata else key.split("."):
+        found = found.get(part) if isinstance(found, dict) else None
+    is_json = wanted is None or isinstance(wanted, str | int | float | dict | list)
+    return bool(found == wanted or (not is_json and found == str(wanted)))
+
+
 class NewCheckpoint:
     """A checkpoint, serialized before the lock is taken."""
 
@@ -122,7 +131,7 @@ class Thread:
         if id is None or (frame := self.frames.get(CHECKPOINTS, key_of(ns, id))) is None:
             return None
         metadata = self.metadata(frame)
-        if wanted and any(metadata.get(key) != value for key, value in wanted.items()):
+        if wanted and not all(_matches(metadata, key, value) for key, value in wanted.items()):
             return None
         values = {name: decode(self.pool, frame.blobs, node) for name, node in frame.outline["values"].items()}
         thread_id, parent = self.frames.session.id, frame.outline["parent"]

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from tlstore.errors import NotFound, SessionDeleted, StorageError
 from tlstore.model.header import COLUMNS, DEFAULT_QUEUE, Header, Status
 from tlstore.storage.engine.connection import LATEST_REVISION, Tx
+from tlstore.storage.schema import MARK_FRAMEWORKS
 from tlstore.storage.tables import detached
 from tlstore.storage.tables.keys import MAX_SID, span, sql_beyond
 from tlstore.storage.tables.registry import Table, register
@@ -53,6 +54,7 @@ class SessionRow(Row, tag="session"):
     timer_at: Time | None = None
     retry_at: Time | None = None
     queued_at: Time | None = None
+    framework: Id | None = None
 
 
 class DeletionRow(Row, tag="deletion"):
@@ -241,6 +243,12 @@ def keeping_age(tx: Tx, header: Header) -> Iterator[None]:
     yield
     if header.updated_at != updated_at:
         update(tx, header, updated_at=updated_at)
+
+
+def mark_framework(tx: Tx, header: Header) -> None:
+    """Give an imported session the mark that an export of format 1 lacks."""
+    if header.framework is None:
+        header.framework = tx.value(f"{MARK_FRAMEWORKS} WHERE sid = ? RETURNING framework", header.sid)
 
 
 def children(tx: Tx, id: str) -> list[str]:

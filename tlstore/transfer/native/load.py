@@ -24,6 +24,7 @@ from tlstore.transfer.native.dump import Row
 _SCHEDULE = "woken_at", "ready_at", "epoch", "attempt", "parked", "error", "retry_at", "queued_at"
 # What it keeps wherever it goes.
 _CARRIED = [name for name in sessions.TABLE.columns if name not in (*_SCHEDULE, "revision", "parent_uuid")]
+_COMPARED = {*_CARRIED} - {"framework"}
 # How much one transaction loads, and what a row counts for beside its bytes.
 _STEP_BYTES, _ROW_BYTES = 1 << 20, 1000
 
@@ -95,7 +96,7 @@ def _equal(ours: Iterable[Row], theirs: Iterable[Row]) -> bool:
 
 
 def _is_same(tx: Tx, stored: Header, columns: dict[str, Any], rows: Iterable[Row]) -> bool:
-    alike = all(getattr(stored, name) == value for name, value in columns.items() if name in _CARRIED)
+    alike = all(getattr(stored, name) == value for name, value in columns.items() if name in _COMPARED)
     return alike and _equal(islice(dump.rows(tx, stored), 1, None), rows)
 
 
@@ -127,6 +128,7 @@ def _insert(staged: Staged, rows: Iterable[Row]) -> Generator[None, None, None]:
 
 def _settle(session: SessionTx) -> None:
     """Bring the header in line with the session's fields."""
+    sessions.mark_framework(session.tx, session.header)
     tx, header = session.tx, session.header
     session.check_metadata_size()
     header.holds = 1
