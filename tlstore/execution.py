@@ -32,7 +32,7 @@ class Execution(Operations):
     """
 
     def __init__(self, access: Access, lease: Lease) -> None:
-        super().__init__(self._access_under(access, lease))
+        super().__init__(Access(access.database, access.policy, lease))
         start = lease.fence.start
         self.id: str = start.id
         self.run_id: str = start.run_id or ""
@@ -40,9 +40,6 @@ class Execution(Operations):
         self.attempt: int = start.attempt
         self._lease = lease
         self._receipt: Receipt | None = None
-
-    def _access_under(self, access: Access, lease: Lease) -> Access:
-        return Access(access.database, access.policy, lease)
 
     @property
     def inherited_child_wait(self) -> ChildWait | None:

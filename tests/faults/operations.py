@@ -6,8 +6,11 @@ repository too, so that it can be retried on a recovered copy.
 
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import tlstore
+from tests.faults.children import wait_until
 from tests.messages import assistant, call, result, system, user
 from tlstore import Message
 
@@ -179,10 +182,41 @@ def async_group(repo):
 
     async def write(repo):
         turn = (await repo.durable("other")).commit_turn("third", [user("five"), assistant("six")])
-        outcomes = await together(repo, repo.save(session), turn, repo.rename("child", "Scout"))
-        errors = [outcome for outcome in outcomes if isinstance(outcome, BaseException)]
-        assert len(errors) in (0, len(outcomes))
-        if errors:
-            raise errors[0]
+        _all_or_none(await together(repo, repo.save(session), turn, repo.rename("child", "Scout")))
 
     return lambda repo: asyncio.run(write(tlstore.aio.SessionRepository(repo))), [session]
+
+
+def queued(repo):
+    """How many writes are waiting to share a commit."""
+    return len(repo._access.database.groups._jobs)
+
+
+def in_one_commit(repo, *calls):
+    """Make blocking writes, each on its own thread, that are sure to share a commit. Returns results or errors."""
+    with ThreadPoolExecutor(len(calls)) as pool:
+        futures = []
+        with repo.transaction():
+            for write in calls:
+                before = queued(repo)
+                futures.append(pool.submit(write))
+                wait_until(lambda before=before: queued(repo) > before or futures[-1].done())
+        return [future.exception() or future.result() for future in futures]
+
+
+@example
+def thread_group(repo):
+    session = edited(repo)
+
+    def write(repo):
+        turn = partial(repo.durable("other").commit_turn, "third", [user("five"), assistant("six")])
+        _all_or_none(in_one_commit(repo, lambda: repo.save(session), turn, lambda: repo.rename("child", "Scout")))
+
+    return write, [session]
+
+
+def _all_or_none(outcomes):
+    errors = [outcome for outcome in outcomes if isinstance(outcome, BaseException)]
+    assert len(errors) in (0, len(outcomes))
+    if errors:
+        raise errors[0]

@@ -127,7 +127,7 @@ def test_without_a_writer_thread_the_event_loop_stops_ticking(path, monkeypatch)
         dispatch._resolve([job])
         return job.future
 
-    monkeypatch.setattr(dispatch._Workers, "submit", in_place)
+    monkeypatch.setattr(dispatch.Dispatcher, "_queue", in_place)
     assert asyncio.run(ticks_behind_a_held_lock(path, 0.02))[0] == 0
 
 

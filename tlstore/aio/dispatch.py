@@ -1,26 +1,19 @@
-"""The threads behind the async interface, and group commit."""
+"""The threads behind the async interface. Its writes go to `storage/engine/groups.py`."""
 
 import asyncio
-import concurrent.futures
 import contextlib
-import contextvars
 import os
 import queue
 import threading
-import time
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
-from tlstore.errors import Conflict, Error, NotFound, Timeout
+from tlstore.errors import Error
 from tlstore.storage.engine.database import Database
+from tlstore.storage.engine.groups import IDLE_SECONDS, Job
 
 T = TypeVar("T")
-
-_LARGEST_GROUP = 128
-_IDLE_SECONDS = 2.0
-# A lone write skips the savepoint and counts its timeout afresh, unless that would make it later than this.
-_LATENESS = 0.02
 
 
 class _ReturnableFuture(asyncio.Future[Any]):
@@ -40,37 +33,29 @@ class _ReturnableFuture(asyncio.Future[Any]):
             discard(result)
 
 
-_Future = asyncio.Future[Any] | concurrent.futures.Future[Any]
+class _Job(Job):
+    __slots__ = ("future",)
 
-
-class _Job:
-    __slots__ = ("call", "context", "deadline", "error", "future", "loop", "needs_encoding", "result")
-
-    def __init__(self, call: Callable[[], Any], timeout: float, future: _Future | None = None) -> None:
-        self.call, self.needs_encoding = call, False
-        self.context = contextvars.copy_context()
-        self.deadline = time.monotonic() + timeout
+    def __init__(self, call: Callable[[], Any], timeout: float, future: "asyncio.Future[Any] | None" = None) -> None:
+        Job.__init__(self, call, timeout)
         self.future = asyncio.get_running_loop().create_future() if future is None else future
-        self.loop = self.future.get_loop() if isinstance(self.future, asyncio.Future) else None
-        self.result: Any = None
-        self.error: BaseException | None = None
-
-    def encode(self) -> None:
-        """Run the first half of a call that returns its write."""
-        if self.needs_encoding:
-            self.needs_encoding = False
-            self.run()
-            self.call, self.result = self.result, None
 
     def run(self) -> None:
-        """Make the call, unless its caller has gone or it has failed. Once begun, it finishes."""
-        if not self.future.cancelled() and self.error is None:
-            try:
-                self.result = self.context.run(self.call)
-            except StopIteration as error:  # A future refuses it.
-                self.error = RuntimeError(f"the callback raised {error!r}")
-            except BaseException as error:
-                self.error = error
+        """Make the call, unless its caller has gone. Once begun, it finishes."""
+        if not self.future.cancelled():
+            Job.run(self)
+
+    @staticmethod
+    def report(jobs: list["_Job"]) -> None:
+        """Wake each event loop once for all of its jobs."""
+        by_loop: dict[asyncio.AbstractEventLoop, list[_Job]] = {}
+        for job in jobs:
+            if job.afterwards:
+                job.run_hooks(job.afterwards[::-1])
+            by_loop.setdefault(job.future.get_loop(), []).append(job)
+        for loop, own in by_loop.items():
+            with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+                loop.call_soon_threadsafe(_resolve, own)
 
 
 def _resolve(jobs: list[_Job]) -> None:
@@ -80,27 +65,18 @@ def _resolve(jobs: list[_Job]) -> None:
                 job.future.give_back(job.result)
         elif job.error is None:
             job.future.set_result(job.result)
+        elif isinstance(job.error, StopIteration):  # A future refuses it.
+            job.future.set_exception(RuntimeError(f"the callback raised {job.error!r}"))
         else:
             job.future.set_exception(job.error)
-
-
-def _report(jobs: list[_Job]) -> None:
-    """Wake each event loop once for all of its jobs."""
-    for loop in {job.loop for job in jobs}:
-        own = [job for job in jobs if job.loop is loop]
-        if loop is None:
-            _resolve(own)
-        else:
-            with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
-                loop.call_soon_threadsafe(_resolve, own)
 
 
 class _Workers:
     """Threads that start on demand and end when idle."""
 
-    def __init__(self, size: int, serve: Callable[[_Job], None]) -> None:
+    def __init__(self, size: int) -> None:
         self.jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        self._size, self._serve = size, serve
+        self._size = size
         self._lock = threading.Lock()
         self._threads = self._unfinished = 0
 
@@ -112,12 +88,7 @@ class _Workers:
                 self._threads += 1
             self._unfinished += 1
             self.jobs.put(job)
-        return cast("asyncio.Future[Any]", job.future)
-
-    def finish(self, jobs: list[_Job]) -> None:
-        with self._lock:
-            self._unfinished -= len(jobs)
-        _report(jobs)
+        return job.future
 
     def stop(self) -> None:
         for _ in range(self._threads):
@@ -126,11 +97,14 @@ class _Workers:
     def _work(self) -> None:
         while True:
             try:
-                job = self.jobs.get(timeout=_IDLE_SECONDS)
+                job = self.jobs.get(timeout=IDLE_SECONDS)
             except queue.Empty:
                 job = None
             if job is not None:
-                self._serve(job)
+                job.run()
+                with self._lock:
+                    self._unfinished -= 1
+                job.report([job])
                 del job  # An idle thread keeps no result, and no repository, alive.
                 continue
             with self._lock:
@@ -143,11 +117,8 @@ class Dispatcher:
     """Runs the sync interface off the event loop, for one database. Each method returns a future."""
 
     def __init__(self, database: Database) -> None:
-        self._database = weakref.ref(database)  # A dead proxy would break `isinstance` for whoever walks the heap.
-        self._timeout = database.options.timeout
-        self._writes = _Workers(1, self._write_group)
-        self._reads = _Workers(4, lambda job: self._run_alone(self._reads, job))
-        self._long = _Workers(16, lambda job: self._run_alone(self._long, job))
+        self._groups, self._timeout = database.groups, database.options.timeout
+        self._reads, self._long = _Workers(4), _Workers(16)
 
     def read(self, call: Callable[[], T]) -> "asyncio.Future[T]":
         """For a call that never waits for the write lock."""
@@ -165,19 +136,13 @@ class Dispatcher:
         if discard is not None:
             future = _ReturnableFuture(loop=asyncio.get_running_loop())
             future.discard = discard
-        return self._writes.submit(_Job(call, self._timeout, future))
-
-    def write_blocking(self, call: Callable[[], T]) -> T:
-        """`write` for a thread that has no event loop, and waits for the result."""
-        future: concurrent.futures.Future[T] = concurrent.futures.Future()
-        self._writes.submit(_Job(call, self._timeout, future))
-        return future.result()
+        return self._queue(_Job(call, self._timeout, future))
 
     def encode_then_write(self, encode: Callable[[], Callable[[], T]]) -> "asyncio.Future[T]":
         """`write` for the call that `encode` returns. A group runs each `encode` before it takes the lock."""
         job = _Job(encode, self._timeout)
         job.needs_encoding = True
-        return self._writes.submit(job)
+        return self._queue(job)
 
     def long(self, call: Callable[[], T]) -> "asyncio.Future[T]":
         """For a call that takes the write lock as it needs it, and so cannot share a commit."""
@@ -189,66 +154,19 @@ class Dispatcher:
             await self.write(lambda: None)
 
     def stop(self) -> None:
-        for workers in (self._writes, self._reads, self._long):
-            workers.stop()
+        self._reads.stop()
+        self._long.stop()
 
-    @staticmethod
-    def _run_alone(workers: _Workers, job: _Job) -> None:
-        job.encode()
-        job.run()
-        workers.finish([job])
-
-    def _write_group(self, first: _Job) -> None:
-        workers, jobs = self._writes, [first]
-        if workers.jobs.empty() and first.deadline - time.monotonic() > self._timeout - _LATENESS:
-            self._run_alone(workers, first)
-            return
-        while len(jobs) < _LARGEST_GROUP and not workers.jobs.empty():
-            if (job := workers.jobs.get()) is not None:
-                jobs.append(job)
-        for job in jobs:
-            job.encode()
-        while jobs:
-            done = self._commit_together(jobs)
-            workers.finish(jobs[:done])
-            del jobs[:done]
-
-    def _commit_together(self, jobs: list[_Job]) -> int:
-        """Run jobs in one transaction, each under a savepoint, and return how many have their outcome."""
-        started, database = 0, self._database()
-        try:
-            assert database is not None
-            with database.transaction(max(0.0, jobs[0].deadline - time.monotonic())) as tx:
-                for job in jobs:
-                    started += 1
-                    job.run()
-                    if tx.failure is not None:
-                        break
-        except Timeout as error:
-            now = time.monotonic()
-            started = max(started, 1, sum(job.deadline <= now for job in jobs))
-            _fail(jobs[:started], error)
-        except BaseException as error:
-            # With none started, there is no transaction to share, and each call reports for itself.
-            if not started:
-                jobs[0].run()
-                return 1
-            _fail(jobs[:started], error)
-        return started
-
-
-def _fail(jobs: list[_Job], error: BaseException) -> None:
-    for job in jobs:
-        # A refusal may rest on an earlier write of the group, which has now never happened.
-        if job.error is None or (job is not jobs[0] and isinstance(job.error, Conflict | NotFound)):
-            job.result, job.error = None, type(error)(*error.args) if isinstance(error, Error) else error
+    def _queue(self, job: _Job) -> "asyncio.Future[Any]":
+        self._groups.submit(job)
+        return job.future
 
 
 _dispatchers: "weakref.WeakKeyDictionary[Database, Dispatcher]" = weakref.WeakKeyDictionary()
 
 
 def dispatcher_for(database: Database) -> Dispatcher:
-    """The one dispatcher of a database, so that all who write to it share commits."""
+    """The one dispatcher of a database."""
     return _dispatchers.get(database) or _dispatchers.setdefault(database, Dispatcher(database))
 
 

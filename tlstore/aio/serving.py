@@ -18,7 +18,6 @@ from typing import Any
 from tlstore import execution, repository
 from tlstore.aio import waiting
 from tlstore.aio.dispatch import dispatcher_for
-from tlstore.aio.grouping import GroupedExecution
 from tlstore.aio.repository import Execution
 from tlstore.errors import Error, InvalidInput, StorageError, Timeout
 from tlstore.log import INFO, WARNING, log
@@ -261,12 +260,11 @@ class Service:
 
     def _call_plain(self, lease: Lease) -> "asyncio.Future[BaseException | None]":
         future: asyncio.Future[BaseException | None] = self._loop.create_future()
-        run_type = GroupedExecution if self._concurrency > 1 else execution.Execution
 
         def call() -> None:
             raised = None
             try:
-                _refuse_awaitable(self._handler(run_type(self._access, lease)))
+                _refuse_awaitable(self._handler(execution.Execution(self._access, lease)))
             except BaseException as error:
                 raised = error
             with contextlib.suppress(RuntimeError):  # The loop has closed: this run was fenced long ago.

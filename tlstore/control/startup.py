@@ -98,4 +98,4 @@ def confirm_bootstrap(access: Access, lease: Lease, proof: BootstrapProof, publi
             raise Conflict(f"session {header.id!r} got input or new messages after the proof; admit them first")
         return run_callback(publish, "publish")
 
-    return access.write(body)
+    return access.write(body, shared=False)

@@ -92,7 +92,7 @@ class Lease:
             queue.end_run(tx, header, self.work, ending)
 
         try:
-            self._database.write(body)
+            self._database.write(body, shared=True)
         finally:
             self.abandon()
 
@@ -220,7 +220,7 @@ def try_acquire(database: Database, id: str, terms: Terms, force: bool, refusals
     def take(tx: Tx) -> Lease | None:
         return Lease(database, tx, sessions.get(tx, id), terms) if is_free(tx) else None
 
-    return database.write(take) if database.read(is_free) else None
+    return database.write(take, shared=True) if database.read(is_free) else None
 
 
 def take_next(database: Database, terms: Terms, tx: Tx) -> Lease | None:
@@ -238,7 +238,7 @@ def take_next(database: Database, terms: Terms, tx: Tx) -> Lease | None:
 def try_acquire_next(database: Database, terms: Terms) -> Lease | None:
     """With nothing ready, it takes no lock."""
     while not database.read(Ready(terms.queues).delay):
-        if lease := database.write(partial(take_next, database, terms)):
+        if lease := database.write(partial(take_next, database, terms), shared=True):
             return lease
     return None
 

@@ -43,10 +43,13 @@ class Access:
         except Unfinished:
             return None
 
-    def write(self, body: Callable[[Tx], T]) -> T:
+    def write(self, body: Callable[[Tx], T], shared: bool = True) -> T:
+        """A body that calls a user's code must not be `shared`, so that it stays on the caller's thread."""
+        if self.lease is not None:
+            body = partial(_fenced, self.lease, body)
         while True:
             try:
-                return self.database.write(body if self.lease is None else partial(_fenced, self.lease, body))
+                return self.database.write(body, shared)
             except Unfinished as unfinished:
                 rewinding.finish(self.database, unfinished.header)
 
@@ -106,8 +109,8 @@ class DeferredAccess(Access):
     A call that ends by returning the result of its one write can so do its encoding ahead of a shared transaction.
     """
 
-    def write(self, body: Callable[[Tx], T]) -> Any:
-        return partial(super().write, body)
+    def write(self, body: Callable[[Tx], T], shared: bool = True) -> Any:
+        return partial(super().write, body, shared)
 
 
 class Handle:

@@ -71,7 +71,7 @@ def build(access: Access, id: str, steps: Callable[[Staged], Generator[None, Non
         return []
 
     try:
-        while not (result := access.write(step)):
+        while not (result := access.write(step, shared=False)):
             pass
     except BaseException:
         with contextlib.suppress(Error):
@@ -87,7 +87,7 @@ def until_settled(access: Access, attempt: Callable[[], T]) -> T:
     for _ in range(_ATTEMPTS):
         with contextlib.suppress(Restart):
             return attempt()
-    return access.write(lambda _: attempt())
+    return access.write(lambda _: attempt(), shared=False)
 
 
 def sweep(database: Database) -> None:

@@ -273,4 +273,4 @@ def update(access: Access, id: str, mutate: Callable[[Session], object], touch: 
     if not callable(mutate):
         raise InvalidInput(f"mutate must be a function of the session, not {type(mutate).__name__}")
     # Loading first leaves only the latest changes to be read under the lock.
-    return None if snapshots.load(access, check_id(id)) is None else access.write(body)
+    return None if snapshots.load(access, check_id(id)) is None else access.write(body, shared=False)

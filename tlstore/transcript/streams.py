@@ -153,7 +153,7 @@ class _Flusher:
 
         try:
             if due:
-                due[0]._access.database.write(body)
+                due[0]._access.database.write(body, shared=True)
         except Error as error:
             for stream in due:
                 stream._failure = stream._failure or error

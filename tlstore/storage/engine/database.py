@@ -33,6 +33,7 @@ class Database:
         self.draft_watchers: dict[tuple[int, str], Callable[[str], None]] = {}
         self._connections = Connections(options, self.cache)
         self._writer, self._readers = self._connections.writer, self._connections.readers
+        self.groups = self._connections.groups
         # Given a session's id and a read, it describes damage that it finds, looking at that session first.
         self.diagnose: Callable[[str | None, Tx], str | None] | None = None
         self.afterwards = self._writer.afterwards
@@ -156,8 +157,11 @@ class Database:
         finally:
             complete(writer.end)
 
-    def write(self, body: Callable[[Tx], T]) -> T:
-        """Run `body` in a `BEGIN IMMEDIATE` transaction, or under a savepoint of this thread's own."""
+    def write(self, body: Callable[[Tx], T], shared: bool = False) -> T:
+        """Run `body` in a `BEGIN IMMEDIATE` transaction, or under a savepoint of this thread's own.
+
+        A `shared` write that would have to wait joins a group instead, so its body may run on another thread.
+        """
         writer = self._writer
         if writer.mutex.is_mine():
             savepoint = Savepoint(writer.current())
@@ -172,6 +176,8 @@ class Database:
             finally:
                 complete(savepoint.end)
             return result
+        if shared and (self.groups.active or writer.mutex.is_held()) and self.groups.can_wait():
+            return self.groups.write(partial(self.write, body))
         try:
             result = body(writer.begin(self.options.timeout))
             writer.commit()

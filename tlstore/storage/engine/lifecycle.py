@@ -7,6 +7,7 @@ import time
 from tlstore.errors import InvalidInput, StorageError
 from tlstore.storage.engine.cache import Cache
 from tlstore.storage.engine.connection import FAILURES, MEMORY, Options, Tx
+from tlstore.storage.engine.groups import Groups
 from tlstore.storage.engine.opening import connect, prepare
 from tlstore.storage.engine.readers import ReaderPool
 from tlstore.storage.engine.writer import Writer
@@ -32,6 +33,7 @@ class Connections:
         self._options, self._path, self._cache = options, options.path, cache
         self.closed = self._closed_by_fork = self._forked_in_use = False
         self.writer, self.readers = Writer(options, self.check_usable), ReaderPool(options, self.check_usable)
+        self.groups = Groups(options, self.writer)
 
     def check_usable(self) -> None:
         if self.closed:
@@ -58,6 +60,8 @@ class Connections:
     def close(self, *, wait: bool) -> None:
         """Wait for the writes in progress, and close. With `wait`, wait for reads and other processes too."""
         writer, readers = self.writer, self.readers
+        if wait:
+            self.groups.close()
         with writer.gate, writer.mutex, readers.gate:
             try:
                 was_open, self.closed, readers.max_idle = not self.closed, True, 0
@@ -116,6 +120,7 @@ class Connections:
                 _inherited.add(self._path)
             for tx in stranded:
                 tx.writing = False
+        self.groups.reset()
         writer.reset_locks()
         readers.reset_locks()
         writer.queue.abandon()

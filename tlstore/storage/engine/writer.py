@@ -27,7 +27,7 @@ from tlstore.storage.engine.wal import Wal
 from tlstore.storage.locks._owned_lock import OwnedLock
 from tlstore.storage.locks.writer_queue import WriterQueue
 
-_Hooks = list[Callable[[], object]]
+Hooks = list[Callable[[], object]]
 _MAX_CACHED_HEADERS = 1024
 _LONG_WAIT = 5.0
 
@@ -43,9 +43,9 @@ class Writer:
         self._identity: FileIdentity | None = None
         self.task: object = None  # The task whose `transaction()` block is open. Others on its thread stay out of it.
         self.last_revision = 0  # The store's revision after this process's last commit.
-        self._due: _Hooks = []  # The hooks of the transaction that has just ended, last first.
+        self._due: Hooks = []  # The hooks of the transaction that has just ended, last first.
         # A commit hook may add work here. The same thread does it once the lock is free, so it may write.
-        self.afterwards: _Hooks = []
+        self.afterwards: Hooks = []
         self.reset_locks()
 
     def reset_locks(self) -> None:
@@ -93,13 +93,18 @@ class Writer:
             if tx.roll_back() and not identity.has_successor():
                 pages.empty_wal(tx)
 
-    def lock(self, timeout: float) -> Tx:
-        """Exclude other threads, then other processes, and return the connection. Even if this raises, call `end`."""
-        options, gate, mutex, deadline = self._options, self.gate, self.mutex, time.monotonic() + timeout
+    def exclude_threads(self, timeout: float) -> bool:
+        """Take the mutex in turn, and return whether that was in time."""
+        gate, mutex, deadline = self.gate, self.mutex, time.monotonic() + timeout
         try:
-            locked = gate.acquire(timeout) and (mutex.acquire(0) or mutex.acquire(deadline - time.monotonic()))
+            return gate.acquire(timeout) and (mutex.acquire(0) or mutex.acquire(deadline - time.monotonic()))
         finally:
             gate.release()
+
+    def lock(self, timeout: float) -> Tx:
+        """Exclude other threads, then other processes, and return the connection. Even if this raises, call `end`."""
+        options, deadline = self._options, time.monotonic() + timeout
+        locked = self.exclude_threads(timeout)
         self._check_usable()
         try:
             if not locked or not self.queue.acquire(deadline - time.monotonic()):
@@ -192,7 +197,7 @@ class Writer:
                     self.detach(checkpoint=False)
         self.queue.release()
         if self._due:
-            _run_hooks(self._due, 0)
+            run_hooks(self._due, 0)
         if not self.afterwards:
             self.mutex.release()
             return
@@ -231,7 +236,7 @@ class Savepoint:
         if not self._open or not tx.writing:
             return
         del tx.on_commit[self._commit_hooks :]
-        _run_hooks(tx.on_rollback, self._rollback_hooks)
+        run_hooks(tx.on_rollback, self._rollback_hooks)
         tx.headers.clear()
         try:
             if tx.failure is None:
@@ -265,7 +270,7 @@ def _check_alive(tx: Tx) -> None:
         raise StorageError(f"{tx.path}: an earlier failure{cause} rolled the whole transaction back; retry it")
 
 
-def _run_hooks(hooks: _Hooks, keep: int) -> None:
+def run_hooks(hooks: Hooks, keep: int) -> None:
     """Run and remove all but the first `keep` hooks, last first. One that fails does not stop the others."""
     errors = []
     while len(hooks) > keep:

@@ -17,6 +17,9 @@ cdef class OwnedLock:
     cpdef bint is_mine(self):
         return self.depth > 0 and self.owner == <unsigned long>PyThread_get_thread_ident()
 
+    cpdef bint is_held(self):
+        return self.depth > 0
+
     cpdef bint acquire(self, timeout=None) except -1:
         """Wait up to `timeout` seconds, or for ever, and return whether the lock was taken. It is reentrant."""
         if not (self.lock_acquire(False) or self.lock_acquire(True, -1 if timeout is None else max(timeout, 0))):

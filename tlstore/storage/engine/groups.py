@@ -1,0 +1,322 @@
+"""Group commit: one thread runs the writes that are waiting together in one transaction, each under a savepoint.
+
+Awaited writes always come here, and a blocking one does when another is in its way. The thread is never a caller's,
+so Ctrl-C cannot break off somebody else's write.
+"""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextvars import copy_context
+from functools import partial
+from typing import Any, TypeVar, cast
+
+from tlstore.errors import Conflict, Error, NotFound, OutcomeUnknown, Timeout
+from tlstore.storage.engine._cleanup import complete
+from tlstore.storage.engine.connection import Options, Tx, timed_out
+from tlstore.storage.engine.writer import Hooks, Writer, run_hooks
+
+T = TypeVar("T")
+
+IDLE_SECONDS = 2.0
+_LARGEST_GROUP = 128
+# How far a write may miss its timeout. A lone one counts it afresh, and one with a shorter timeout never queues.
+_LATENESS = 0.02
+# Waiting for more writers lasts at most as long as a commit, and ends once none has come for this part of that.
+_QUIET_SHARE = 1 / 3
+_LONGEST_GATHERING = 0.01
+_LONGEST_COMMIT = 0.1
+# A sleep, because on Windows a lock's timeout is rounded up to 16 ms.
+_GATHERING_STEP = 0.0001
+
+
+class Job:
+    """A call to make on another thread, in the caller's `contextvars` context."""
+
+    __slots__ = ("_claims", "afterwards", "call", "context", "deadline", "error", "needs_encoding", "result")
+
+    # Whether it may start before the lock is taken, after which its caller can no longer withdraw it.
+    may_start_unlocked = True
+
+    def __init__(self, call: Callable[[], Any], timeout: float) -> None:
+        self.call, self.context, self.deadline = call, copy_context(), time.monotonic() + timeout
+        self.needs_encoding = False
+        self.result: Any = None
+        self.error: BaseException | None = None
+        self.afterwards: Hooks = []  # What its commit hooks have left to do once the lock is free.
+        self._claims: list[bool] = []
+
+    def claim(self) -> bool:
+        """Take the job in order to run or fail it. False if it was withdrawn first."""
+        self._claims.append(True)
+        return self._claims[0]
+
+    def withdraw(self) -> bool:
+        """Make sure that the job never runs. False if it was claimed first. It is repeatable."""
+        self._claims.append(False)
+        return not self._claims[0]
+
+    def is_withdrawn(self) -> bool:
+        return bool(self._claims) and not self._claims[0]
+
+    def encode(self) -> None:
+        """Run the first half of a call that returns its write."""
+        if self.needs_encoding:
+            self.needs_encoding = False
+            self.run()
+            self.call, self.result = self.result, None
+
+    def run(self) -> None:
+        if self.error is None:
+            try:
+                self.result = self.context.run(self.call)
+            except BaseException as error:
+                self.error = error
+
+    def run_hooks(self, hooks: Hooks) -> None:
+        """Run hooks, last first. Their failure is this job's alone."""
+        try:
+            self.context.run(run_hooks, hooks, 0)
+        except BaseException as error:
+            self.error = error
+
+    @staticmethod
+    def report(jobs: list[Any]) -> None:
+        """Give jobs of this class their outcomes."""
+        raise NotImplementedError
+
+
+class _BlockingJob(Job):
+    __slots__ = ("_done", "_pid", "_wake")
+
+    may_start_unlocked = False
+
+    def __init__(self, call: Callable[[], Any], timeout: float) -> None:
+        super().__init__(call, timeout)
+        self._done, self._wake, self._pid = False, threading.Lock(), os.getpid()
+        self._wake.acquire()
+
+    def wait(self, seconds: float) -> None:
+        self._wake.acquire(timeout=min(seconds, threading.TIMEOUT_MAX))
+
+    def settle(self) -> None:
+        """Withdraw the job, or else wait for its outcome, so that it changes nothing after its caller has left."""
+        while not self._done and not self.withdraw():
+            if self._pid != os.getpid():
+                raise OutcomeUnknown("a signal handler forked during this write, which the parent will finish")
+            self.wait(1)
+
+    @staticmethod
+    def report(jobs: list["_BlockingJob"]) -> None:
+        for job in jobs:
+            job._done = True
+            job._wake.release()
+
+
+class Groups:
+    """A database's waiting writes, and the thread that commits them. It starts on demand and ends when idle.
+
+    A caller takes no lock here, since an interrupt or a signal handler may come between any two of its steps.
+    """
+
+    def __init__(self, options: Options, writer: Writer) -> None:
+        self._options, self._writer = options, writer
+        self._linger = IDLE_SECONDS
+        self._commit_seconds = self._last_commit_seconds = 0.0
+        self.reset()
+
+    def reset(self) -> None:
+        """A forked child has neither the thread nor those who wait for it."""
+        self.active = False  # A group is forming or committing, so a write had better join one.
+        self._jobs: deque[Job] = deque()
+        self._thread: int | None = None
+        self._serving, self._bell = threading.Lock(), threading.Lock()
+
+    def submit(self, job: Job) -> None:
+        """Queue a job. If no thread can start, this raises `RuntimeError` and the job never runs."""
+        self._jobs.append(job)
+        self._ring()
+        if self._thread is None:
+            try:
+                threading.Thread(target=self._serve, name="tlstore-commits", daemon=True).start()
+            except RuntimeError:
+                if job.withdraw():
+                    raise
+
+    def can_wait(self) -> bool:
+        """Whether the calling thread may wait for the group's thread."""
+        return not (
+            self._thread == threading.get_ident()
+            or self._writer.gate.is_mine()  # A signal handler has interrupted this thread's wait for the lock.
+            or self._options.timeout < _LATENESS
+            or sys.is_finalizing()
+        )
+
+    def write(self, call: Callable[[], T]) -> T:
+        """Make a write in a shared commit, and return once that is durable."""
+        options = self._options
+        job = _BlockingJob(call, options.timeout)
+        settle = job.settle
+        try:
+            try:
+                self.submit(job)
+            except RuntimeError:
+                if job.withdraw():
+                    return call()
+            job.wait(options.timeout)
+        finally:
+            complete(settle)
+        if job.withdraw():
+            raise timed_out(options.path, options.timeout)
+        for work in job.afterwards:
+            work()
+        try:
+            if job.error is not None:
+                raise job.error
+            return cast("T", job.result)
+        finally:
+            job.result = job.error = None  # Its traceback refers to the job.
+
+    def close(self) -> None:
+        """Wait for the writes that are queued, and let the thread end."""
+        if not all(job.is_withdrawn() for job in self._jobs.copy()) and self.can_wait():
+            with contextlib.suppress(Error):
+                self.write(lambda: None)
+        self._linger = 0
+        self._ring()
+
+    def _ring(self) -> None:
+        try:  # noqa: SIM105 (every awaited write passes here)
+            self._bell.release()
+        except RuntimeError:  # It has been rung already.
+            pass
+
+    def _serve(self) -> None:
+        # Several threads may have been started. One serves, and looks again after it has stepped down.
+        while self._jobs and self._serving.acquire(blocking=False):
+            try:
+                self._thread = threading.get_ident()
+                while self._jobs or self._bell.acquire(timeout=self._linger):
+                    if self._jobs:
+                        self._next_group()
+            finally:
+                self._thread, self.active = None, False
+                self._serving.release()
+
+    def _next_group(self) -> None:
+        jobs, writer = self._jobs, self._writer
+        self.active = True
+        if writer.mutex.is_held() and self._wait_for_holder():
+            self._gather(len(jobs) + 1)
+        while jobs and jobs[0].is_withdrawn():
+            jobs.popleft()
+        done = [] if not jobs else self._run_first() if self._is_lone() else self._commit()
+        expected = len(done) + len(jobs)
+        self.active = expected > 1
+        _report(done)
+        del done
+        if self.active:
+            self._gather(expected)
+            self.active = bool(jobs)
+
+    def _wait_for_holder(self) -> bool:
+        """Whether the thread that has the lock is soon done. It may have another write to make."""
+        try:
+            return self._writer.exclude_threads(min(_LONGEST_COMMIT, max(0, self._jobs[0].deadline - time.monotonic())))
+        finally:
+            self._writer.mutex.release()
+
+    def _is_lone(self) -> bool:
+        first = self._jobs[0]
+        on_time = first.deadline - time.monotonic() > self._options.timeout - _LATENESS
+        return len(self._jobs) == 1 and first.may_start_unlocked and on_time
+
+    def _gather(self, expected: int) -> None:
+        """Give the last commit's writers a moment to come back. Otherwise they and the rest take turns, in halves."""
+        jobs, longest = self._jobs, min(self._commit_seconds, _LONGEST_GATHERING)
+        if (quiet := longest * _QUIET_SHARE) < 2 * _GATHERING_STEP:
+            return
+        now = start = last_arrival = time.monotonic()
+        while (count := len(jobs)) < min(expected, _LARGEST_GROUP) and now < min(start + longest, last_arrival + quiet):
+            time.sleep(_GATHERING_STEP)
+            now = time.monotonic()
+            if len(jobs) > count:
+                last_arrival = now
+
+    def _run_first(self) -> list[Job]:
+        """Let the first job make its own transaction, which needs no savepoint."""
+        if not (job := self._jobs.popleft()).claim():
+            return []
+        job.encode()
+        job.run()
+        return [job]
+
+    def _commit(self) -> list[Job]:
+        """Run jobs in one transaction, and return those that have their outcome."""
+        jobs, writer, group = self._jobs, self._writer, list[Job]()
+        for index in range(min(len(jobs), _LARGEST_GROUP)):
+            jobs[index].encode()
+        try:
+            try:
+                tx = writer.begin(max(0.0, jobs[0].deadline - time.monotonic()))
+                while jobs and not jobs[0].needs_encoding and len(group) < _LARGEST_GROUP and tx.failure is None:
+                    if (job := jobs.popleft()).claim():
+                        group.append(job)
+                        self._run_in(tx, job)
+                start = time.monotonic()
+                writer.commit()
+                self._note_commit(time.monotonic() - start)
+            finally:
+                complete(writer.end)
+        except BaseException as error:
+            if not group and jobs:
+                if not isinstance(error, Timeout):
+                    return self._run_first()  # There is no transaction to share, so each call reports for itself.
+                group = self._expired()
+            _fail(group, error)
+        return group
+
+    def _run_in(self, tx: Tx, job: Job) -> None:
+        before = len(tx.on_commit)
+        job.run()
+        if hooks := tx.on_commit[before:]:
+            tx.on_commit[before:] = [partial(self._publish, job, hooks[::-1])]
+
+    def _publish(self, job: Job, hooks: Hooks) -> None:
+        job.run_hooks(hooks)
+        job.afterwards += self._writer.afterwards
+        self._writer.afterwards.clear()
+
+    def _note_commit(self, seconds: float) -> None:
+        # The lesser of two, so that one checkpoint does not pass for a slow disk.
+        self._commit_seconds, self._last_commit_seconds = min(seconds, self._last_commit_seconds), seconds
+
+    def _expired(self) -> list[Job]:
+        jobs, now = self._jobs, time.monotonic()
+        expired = [jobs.popleft()]
+        while jobs and jobs[0].deadline <= now:
+            expired.append(jobs.popleft())
+        return [job for job in expired if job.claim()]
+
+
+def _report(jobs: list[Job]) -> None:
+    """Blocking callers come first, since they do their own `afterwards`."""
+    kinds: dict[type[Job], list[Job]] = {_BlockingJob: []}
+    for job in jobs:
+        kinds.setdefault(type(job), []).append(job)
+    for kind, own in kinds.items():
+        kind.report(own)
+
+
+def _fail(jobs: list[Job], error: BaseException) -> None:
+    for job in jobs:
+        # A refusal may rest on an earlier write of the group, which has now never happened.
+        if job.error is None or (job is not jobs[0] and isinstance(job.error, Conflict | NotFound)):
+            job.result, job.error = None, error
+            if isinstance(error, Error):  # Each caller adds its own traceback.
+                job.error = type(error)(*error.args)
+                job.error.__cause__ = error.__cause__
