@@ -33,7 +33,7 @@ from tlstore.execution import Execution
 from tlstore.model.attachments import Attachment
 from tlstore.model.control import ArchiveEvent, ChildWait, Loop, PermissionSeed, Posture, Question
 from tlstore.model.dialects import ToolCall
-from tlstore.model.history import TranscriptEntry
+from tlstore.model.history import TranscriptEntry, mask
 from tlstore.model.merge import LostEdit
 from tlstore.model.message import Message
 from tlstore.model.policy import PersistencePolicy
@@ -127,6 +127,7 @@ __all__ = [
     "Unsupported",
     "Usage",
     "Worker",
+    "mask",
     "open",
     "restore",
 ]

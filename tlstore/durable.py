@@ -11,12 +11,12 @@ from tlstore.model.history import TranscriptEntry
 from tlstore.model.message import Body, Message, MessageLike
 from tlstore.model.policy import PersistencePolicy
 from tlstore.model.session import Session
-from tlstore.results import Branch, Capabilities, Deletion, Turn, TurnCommit, TurnOutcome
+from tlstore.results import Branch, Capabilities, Deletion, SessionSummary, Turn, TurnCommit, TurnOutcome
 from tlstore.storage.engine.connection import MEMORY
 from tlstore.storage.schema import LADDER
 from tlstore.storage.tables import sessions
 from tlstore.transaction.access import Access, Handle
-from tlstore.transcript import drafts, reading, snapshots, turns, viewing
+from tlstore.transcript import drafts, listing, reading, snapshots, turns, viewing
 from tlstore.transcript.streams import Stream
 
 if TYPE_CHECKING:
@@ -69,6 +69,10 @@ class DurableSession(Handle):
         """A fresh snapshot."""
         return self._access.read_session(self._header, snapshots.snapshot)
 
+    def summary(self) -> SessionSummary:
+        """What `list` gives for this session."""
+        return listing.summary(self._access, self._header)
+
     def commit_turn(
         self,
         turn_id: str,
@@ -111,6 +115,10 @@ class DurableSession(Handle):
     def committed_turn_entry_ids(self, turn_id: str) -> list[str]:
         """The turn's entry ids, less any that were rewound; one token if it had none; empty if unknown or aborted."""
         return turns.entry_ids(self._access, self._header, turn_id)
+
+    def empty_failures(self) -> dict[str, TurnOutcome]:
+        """The turns that failed or were cancelled and stored no message, so that no entry shows them. Oldest first."""
+        return self._access.read_session(self._header, viewing.empty_failures)
 
     def append(self, messages: Iterable[MessageLike], *, expected_head: int | None = None) -> TurnCommit:
         """Add messages atomically, outside any turn. The result lists the ids of those that were new.

@@ -104,6 +104,8 @@ class DurableSession(AsyncWrapper[_Durable]):
     annotate = awaited(_Durable.annotate, "encode_then_write")
     capabilities = awaited(_Durable.capabilities, "read")
     session = awaited(_Durable.session, "read")
+    summary = awaited(_Durable.summary, "read")
+    empty_failures = awaited(_Durable.empty_failures, "read")
     commit_turn = awaited(_Durable.commit_turn, "encode_then_write")
     finalize_turn = awaited(_Durable.finalize_turn, "encode_then_write")
     abort_turn = awaited(_Durable.abort_turn)

@@ -13,7 +13,7 @@ from tlstore.model.history import Shown
 from tlstore.model.message import shared_body
 from tlstore.model.redaction import redact
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables import messages, sessions, set_aside, turns
+from tlstore.storage.tables import messages, sessions, set_aside
 from tlstore.transaction.session import SessionTx
 from tlstore.transcript import lines, snapshots, viewing
 
@@ -48,10 +48,8 @@ class Tail:
     def lines_set_aside(self) -> int:
         return self._access.read_session(self.header, lambda session: len(set_aside.lines(session.tx, session.header)))
 
-    def empty_failures(self) -> list[tuple[str, str]]:
-        return self._access.read_session(
-            self.header, lambda session: turns.failed_without_messages(session.tx, session.header)
-        )
+    def empty_failures(self) -> dict[str, tlstore.TurnOutcome]:
+        return self._access.read_session(self.header, viewing.empty_failures)
 
     def unread(self) -> Iterator[Shown]:
         while page := self._access.read_session(self.header, self._page):
@@ -118,12 +116,12 @@ class Printer:
         for part in parts:
             self._part(part, spoken=role in ("user", "assistant"), faint=message.archived)
 
-    def empty_failures(self, failures: list[tuple[str, str]]) -> None:
+    def empty_failures(self, failures: dict[str, tlstore.TurnOutcome]) -> None:
         """The failed turns that have no message to carry the mark. Each is printed once."""
-        for id, outcome in failures:
+        for id, outcome in failures.items():
             if id not in self._failures:
                 self._failures.add(id)
-                self.rule(f"{_OUTCOMES[tlstore.TurnOutcome(outcome)]} and stored no message: {label(id)}")
+                self.rule(f"{_OUTCOMES[outcome]} and stored no message: {label(id)}")
 
     def unfinished(
         self, drafts: dict[str, str], questions: list[tlstore.Question], inputs: list[tlstore.PendingInput]

@@ -71,7 +71,7 @@ def _parts(parsed: Parsed, mask: bool) -> Iterator[Part]:
         yield Part("call", _arguments(call.arguments, mask), call.id, call.name)
 
 
-def _note(parsed: Parsed, mask: bool) -> str:
+def placeholder(parsed: Parsed, mask: bool) -> str:
     """What stands for a message that says nothing."""
     body = parsed.body
     if (delta := envelopes.state_change(body)) is not None:
@@ -85,6 +85,6 @@ def _note(parsed: Parsed, mask: bool) -> str:
 def parts_of(body: dict[str, Any], mask: bool = True) -> list[Part]:
     """What there is to show of a message in any dialect. The texts are printable."""
     parsed = parse(body)
-    parts = list(_parts(parsed, mask)) or [Part("note", _note(parsed, mask))]
+    parts = list(_parts(parsed, mask)) or [Part("note", placeholder(parsed, mask))]
     hide = redact_text if mask else str
     return [Part(kind, printable(hide(text)), call_id, one_line(hide(name))) for kind, text, call_id, name in parts]

@@ -1,7 +1,7 @@
 """A transcript as a person sees it."""
 
 import enum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from tlstore._fastmerge import copy_tree
 from tlstore.model import ansi
@@ -9,11 +9,15 @@ from tlstore.model.attachments import Attachment, describe
 from tlstore.model.dialects import ToolCall
 from tlstore.model.dialects.base import text_of
 from tlstore.model.dialects.parsing import parse
-from tlstore.model.dialects.views import is_prompt, media_in
+from tlstore.model.dialects.views import is_prompt, media_in, reasoning_in
+from tlstore.model.display import placeholder
 from tlstore.model.message import Message
-from tlstore.model.redaction import redact, redact_text
+from tlstore.model.redaction import redact, redact_text, split_stream
 
 _PREVIEW, _PREVIEW_SOURCE = 160, 4096
+# So few characters of an unfinished credential are hardly more than its prefix.
+_HARMLESS_TAIL = 8
+_T = TypeVar("_T")
 
 
 class TurnOutcome(enum.StrEnum):
@@ -40,6 +44,9 @@ class TranscriptEntry(NamedTuple):
     notes: dict[str, Any] = {}  # noqa: RUF012
     alternatives: list[str] = []  # noqa: RUF012
     attachments: list[Attachment] = []  # noqa: RUF012
+    reasoning: str = ""  # as much of it as a person can read
+    is_summary: bool = False
+    placeholder: str = ""  # what stands for a message that has nothing else to show, such as "[web_search_call]"
 
 
 class Shown(NamedTuple):
@@ -55,10 +62,24 @@ def _masked(text: str) -> str:
     return ansi.without_colours(redact_text(text))
 
 
+def mask(value: _T, *, partial: bool = False) -> _T:
+    """Text or a JSON value with credentials masked, as `transcript` masks them: for a title, a draft or a question.
+
+    With `partial` the text is still being written, so an end that may become a credential is replaced by "…".
+    """
+    if not isinstance(value, str):
+        return redact(value)
+    text: str = value
+    if partial:
+        settled, tail = split_stream(text)
+        text = text if len(tail) <= _HARMLESS_TAIL else settled + "…"
+    return cast(_T, _masked(text))
+
+
 def entries_for(shown: Shown, *, reveal: bool = False) -> list[TranscriptEntry]:
     """An entry for each of a message's results, then one for the rest of it. They share its id."""
     message, outcome, notes, alternatives = shown
-    parsed, mask = parse(message._body), str if reveal else _masked
+    parsed, hide = parse(message._body), str if reveal else _masked
     id, turn_id, created_at, archived = message.id, message.turn_id, message.created_at, message._archived != 0
     notes = redact(notes) if notes and not reveal else notes
 
@@ -68,7 +89,7 @@ def entries_for(shown: Shown, *, reveal: bool = False) -> list[TranscriptEntry]:
             turn_id,
             created_at,
             role,
-            mask(text),
+            hide(text),
             calls,
             call_id,
             failed,
@@ -77,10 +98,13 @@ def entries_for(shown: Shown, *, reveal: bool = False) -> list[TranscriptEntry]:
             notes,
             alternatives,
             [],
+            "",
+            message._summary != 0,
+            "",
         )
 
     entries: list[TranscriptEntry] = []
-    calls, holder = [], None
+    calls, holder, reasons = [], None, False
     for block in parsed.blocks:
         if block.kind == "result":
             if holder is None and any(inner.kind == "media" for inner in parsed.dialect.output_blocks(block)):
@@ -92,12 +116,19 @@ def entries_for(shown: Shown, *, reveal: bool = False) -> list[TranscriptEntry]:
             calls.append(ToolCall(block.id or "", block.name, arguments))
         elif block.kind == "media" and holder is None:
             holder = -1
+        elif block.kind == "reasoning":
+            reasons = True
     if len(entries) < len(parsed.blocks) or not entries:
         entries.append(entry(parsed.role, text_of(parsed.blocks), calls, None, False))
+    if reasons:
+        entries[-1] = entries[-1]._replace(reasoning=hide(reasoning_in(parsed)))
+    last = entries[-1]
+    if not (last.content or calls or last.reasoning or last.tool_call_id is not None or holder is not None):
+        entries[-1] = last._replace(placeholder=hide(placeholder(parsed, not reveal)))
     if holder is not None:
         # One entry lists them all, so that an index into its list is also an index into the message's.
         entries[holder].attachments.extend(
-            one._replace(name=one.name and mask(one.name), url=one.url and mask(one.url))
+            one._replace(name=one.name and hide(one.name), url=one.url and hide(one.url))
             for one in map(describe, media_in(parsed))
         )
     return entries

@@ -80,7 +80,7 @@ def summaries(
     limit: int,
     metadata_keys: Iterable[str] | None,
 ) -> list[SessionSummary]:
-    before, cache = _sort_key(order, cursor), access.database.cache
+    before = _sort_key(order, cursor)
     check_count(limit, "limit")
     asked = [] if metadata_keys is None else check_list(metadata_keys, "metadata_keys")
     keys = {check_text(key, "each of metadata_keys", KEY_CHARACTERS): access.filtered_key(key) for key in asked}
@@ -89,16 +89,23 @@ def summaries(
         found = ((key, fields.get(tx, header, METADATA, stored, ...)) for key, stored in keys.items())
         return {key: value for key, value in found if value is not ...}
 
-    def summary(tx: Tx, header: Header) -> SessionSummary:
-        values = [*_COLUMNS(vars(header)), cached.preview(cache, tx, header), metadata(tx, header) if keys else {}]
-        values[_PINNED] = bool(header.pinned)
-        if header.run_id is not None and not expiry.is_leased(tx, header):
-            values[_RUN_ID] = None
-        return SessionSummary._make(values)
+    def body(tx: Tx) -> list[SessionSummary]:
+        headers = map(finished, selection.page(tx, chosen, order, before, limit))
+        return [_summary(access, tx, header, metadata(tx, header) if keys else {}) for header in headers]
 
-    return access.read(
-        lambda tx: [summary(tx, finished(header)) for header in selection.page(tx, chosen, order, before, limit)]
-    )
+    return access.read(body)
+
+
+def summary(access: Access, known: Header) -> SessionSummary:
+    return access.read_session(known, lambda session: _summary(access, session.tx, session.header, {}))
+
+
+def _summary(access: Access, tx: Tx, header: Header, metadata: dict[str, Any]) -> SessionSummary:
+    values = [*_COLUMNS(vars(header)), cached.preview(access.database.cache, tx, header), metadata]
+    values[_PINNED] = bool(header.pinned)
+    if header.run_id is not None and not expiry.is_leased(tx, header):
+        values[_RUN_ID] = None
+    return SessionSummary._make(values)
 
 
 def count(access: Access, chosen: Selection) -> int:

@@ -80,6 +80,10 @@ def shown(session: SessionTx, page: list[Message], path: lines.Path) -> list[Sho
 _OUTCOMES = {outcome.value: outcome for outcome in TurnOutcome}
 
 
+def empty_failures(session: SessionTx) -> dict[str, TurnOutcome]:
+    return {id: _OUTCOMES[outcome] for id, outcome in turns.failed_without_messages(session.tx, session.header)}
+
+
 def branches(session: SessionTx) -> list[Branch]:
     tx, header, found = session.tx, session.header, []
     for line in set_aside.lines(tx, header):
