@@ -59,6 +59,7 @@ MEDIA = {
     "Bedrock": [{"image": {"format": "png", "source": {"bytes": BASE64}}}],
     "LangChain": [{"type": "image", "base64": BASE64, "mime_type": "image/png"}],
     "Interactions": [{"type": "image", "data": BASE64, "mime_type": "image/png"}],
+    "PydanticAI": [{"part_kind": "user-prompt", "content": [{"kind": "binary", "data": BASE64, "media_type": "a/b"}]}],
 }
 CLAUDE_FOLDER = "/home/bob"
 CLAUDE_KEY = {"project_key": claude.project_key_for_directory(CLAUDE_FOLDER), "session_id": str(uuid.UUID(int=10))}
@@ -109,7 +110,7 @@ def rich_graph(saver):
 def histories():
     for dialect in DIALECTS:
         name = type(dialect).__name__
-        media = {**dialect.user(""), "parts" if "Gemini" in name else "content": MEDIA[name]}
+        media = {**dialect.user(""), "parts" if "parts" in dialect.user("") else "content": MEDIA[name]}
         history = [media, dialect.user(TEXT), *dialect.calls("call_a1"), *dialect.results("call_a1", text=TEXT)]
         thought = {"Responses": [REASONING_ITEM], "Anthropic": [{"role": "assistant", "content": [THINKING]}]}
         yield name, [*history, *thought.get(name, []), dialect.say(TEXT)]

@@ -113,7 +113,25 @@ class Interactions:
         return [{"type": "function_result", "call_id": id, "result": text} for id in ids]
 
 
-DIALECTS = [Chat(), Responses(), Anthropic(), Gemini(), GeminiSnake(), Bedrock(), LangChain(), Interactions()]
+class PydanticAI:
+    def user(self, text):
+        return {"kind": "request", "parts": [{"part_kind": "user-prompt", "content": text}]}
+
+    def say(self, text):
+        return {"kind": "response", "parts": [{"part_kind": "text", "content": text}]}
+
+    def calls(self, *ids):
+        call = {"part_kind": "tool-call", "tool_name": "weather", "args": {"city": "Oslo"}}
+        return [{"kind": "response", "parts": [{**call, "tool_call_id": id} for id in ids]}]
+
+    def results(self, *ids, text="rain"):
+        result = {"part_kind": "tool-return", "tool_name": "weather", "content": text}
+        return [{"kind": "request", "parts": [{**result, "tool_call_id": id} for id in ids]}]
+
+
+DIALECTS = [
+    Chat(), Responses(), Anthropic(), Gemini(), GeminiSnake(), Bedrock(), LangChain(), Interactions(), PydanticAI(),
+]  # fmt: skip
 each_dialect = pytest.mark.parametrize("d", DIALECTS, ids=lambda d: type(d).__name__)
 
 REASONING_ITEM = {
@@ -155,11 +173,13 @@ def real_histories(folder):
 _KEYS = """role type content parts tool_calls function_call function id call_id tool_call_id tool_use_id name
     text functionCall functionResponse function_response response output arguments input message
     author thought signature data status reasoning summary additional_kwargs artifact
-    execution password toolUse toolResult toolUseId source caller async result invalid_tool_calls images""".split()  # noqa: SIM905
+    execution password toolUse toolResult toolUseId source caller async result invalid_tool_calls images
+    kind part_kind tool_name outcome media_type audio""".split()  # noqa: SIM905
 _WORDS = """user assistant tool model function system ai human tool_use tool_result text thinking reasoning
     message function_call function_call_output shell_call shell_call_output computer_call_output mcp_call
     web_search_tool_result progress error a b
-    server_tool_use program program_output compaction item_reference running""".split()  # noqa: SIM905
+    server_tool_use program program_output compaction item_reference running
+    request response tool-call tool-return retry-prompt system-prompt speech binary""".split()  # noqa: SIM905
 _scalars = st.sampled_from([*_WORDS, None, True, 0, 5, float("nan"), "", "\ud800", "{", '{"a": 1}'])
 trees = st.recursive(
     _scalars | st.text(max_size=5),
@@ -179,7 +199,7 @@ def samples(d):
     for ids in ("a", "b", "ab", "ba", "aa", "abc"):
         bodies += d.calls(*ids) + d.results(*ids)
     (result,) = d.results("a")
-    for key, text in (("content", {"type": "text", "text": "and"}), ("parts", {"text": "and"})):
+    for key, text in (("content", {"type": "text", "text": "and"}), ("parts", d.user("and").get("parts", [None])[0])):
         if isinstance(result.get(key), list):
             bodies += [{**result, key: [text, *result[key]]}, {**result, key: [*result[key], text]}]
     return bodies

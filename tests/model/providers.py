@@ -20,6 +20,7 @@ interactions = pytest.importorskip("google.genai.interactions")
 langchain = pytest.importorskip("langchain_core.messages")
 openai_chat = pytest.importorskip("openai.types.chat")
 openai_responses = pytest.importorskip("openai.types.responses")
+pydantic_ai = pytest.importorskip("pydantic_ai.messages")
 typing_extensions = pytest.importorskip("typing_extensions")
 
 PNG = "iVBORw0KGgo+/w=="
@@ -298,6 +299,33 @@ def pydantic_steps():
     return pydantic.TypeAdapter(typing.Union[tuple(known)])  # noqa: UP007
 
 
+class PydanticAI(Provider, histories.PydanticAI):
+    splits_responses = True
+    thought: typing.ClassVar = {"part_kind": "thinking", "content": "ponder", "signature": "SEALED"}
+
+    def system(self):
+        return [{"kind": "request", "parts": [{"part_kind": "system-prompt", "content": "Be brief"}]}]
+
+    def picture(self, text):
+        data = PNG.replace("+", "-").replace("/", "_")
+        return self.user([text, {"kind": "binary", "media_type": "image/png", "data": data}])
+
+    def response(self, rng, ids, text):
+        (body,) = super().response(rng, ids, text)
+        item_ids = {"text": "msg_1", "tool-call": "fc_1", "thinking": "rs_1"}
+        origin = {"provider_name": "openai"}
+        return [{**body, "parts": [{**part, "id": item_ids[part["part_kind"]], **origin} for part in body["parts"]]}]
+
+    def check_type(self, body):
+        assert "role" not in body
+        pydantic_ai.ModelMessagesTypeAdapter.validate_python([body])
+
+    def events(self, body):
+        kinds = {"tool-call": "call", "tool-return": "result"}
+        events = [(kinds.get(part["part_kind"]), part.get("tool_call_id")) for part in body["parts"]]
+        return body["kind"] == "response", events
+
+
 class Wrapped:
     """A provider's messages inside a framework's envelopes."""
 
@@ -309,7 +337,7 @@ class Wrapped:
 
 
 PROVIDERS = [
-    Chat(), Responses(), Anthropic(), Gemini(), GeminiSnake(), Bedrock(), LangChain(), Interactions(),
+    Chat(), Responses(), Anthropic(), Gemini(), GeminiSnake(), Bedrock(), LangChain(), Interactions(), PydanticAI(),
     Wrapped(
         "Claude", Anthropic(), "message", lambda body: {"type": body["role"], "message": body},
         {"type": "progress", "uuid": "u", "data": {"type": "hook_progress"}},
@@ -336,9 +364,9 @@ def generate(provider, seed):
             if rng.random() < 0.3:
                 rng.shuffle(ids)
             results = [d.results(id, text=f"real-{id}.")[0] for id in ids]
-            if results[0].get("role") == "user":
+            if results[0].get("role") == "user" or results[0].get("kind") == "request":
                 key = "parts" if "parts" in results[0] else "content"
-                results = [{"role": "user", key: [body[key][0] for body in results]}]
+                results = [{**results[0], key: [body[key][0] for body in results]}]
             history += results
         history += d.response(rng, [], f"answer-{exchange}")
     if provider is d:

@@ -36,7 +36,7 @@ def test_summary_is_in_the_dialect_of_its_neighbours(d):
 
 @each_dialect
 def test_without_content_hides_only_the_content(d):
-    labels = {key: value for key, value in d.user("x").items() if key in ("role", "type", "additional_kwargs")}
+    labels = {key: value for key, value in d.user("x").items() if key in ("role", "type", "kind", "additional_kwargs")}
     assert dialects.without_content({**d.user("x"), "name": "n"}) == {**labels, "name": "n"}
 
 
@@ -154,7 +154,7 @@ def test_malformed_bodies_neither_raise_nor_change(body):
 @pytest.mark.parametrize(
     "body",
     [
-        {"kind": "response", "parts": [{"part_kind": "text", "content": "hi"}]},
+        {"kind": "message", "parts": [{"kind": "text", "text": "hi"}]},
         {"role": "user", "parts": [{"type": "text", "text": "hi"}]},
         {"role": "toolResult", "content": "hi"},
         {"role": "assistant", "text": "hi"},

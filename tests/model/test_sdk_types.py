@@ -37,6 +37,20 @@ GEMINI_FIELDS = providers.genai.Part.model_fields
 GEMINI_DETAILS = {"media_resolution", "media_processing", "audio_transcription", "thought_signature"}
 GEMINI_DETAILS |= {f"{of}_metadata" for of in ("video", "part", "speech", "document", "spreadsheet", "audio", "image")}
 
+
+def pydantic_labels(union, key):
+    return {getattr(member, key) for member in members(union) if member is not str}
+
+
+def pydantic_part(kind):
+    return lambda label: {"kind": kind, "parts": [{"part_kind": label, "content": "hi", "tool_name": "f"}]}
+
+
+def pydantic_item(label):
+    item = {"kind": label, "content": "hi", "media_type": None}
+    return {"kind": "request", "parts": [{"part_kind": "user-prompt", "content": [item]}]}
+
+
 # For each union: its types, a body that holds one, and the types that carry nothing for tlstore to act on.
 UNIONS = {
     "Responses items": (
@@ -80,6 +94,18 @@ UNIONS = {
         block_in(type="ai"),
         {"invalid_tool_call", "tool_call", "tool_call_chunk"},
     ),
+    "Pydantic AI requests": (
+        pydantic_labels(providers.pydantic_ai.ModelRequestPart, "part_kind"),
+        pydantic_part("request"),
+        {"capability", "retry-feedback", "instruction-baseline", "instruction-delta", "model-settings-delta"}
+        | {"capability-load-delta", "tool-availability-delta"},
+    ),
+    "Pydantic AI responses": (
+        pydantic_labels(providers.pydantic_ai.ModelResponsePart, "part_kind"),
+        pydantic_part("response"),
+        set(),
+    ),
+    "Pydantic AI content": (pydantic_labels(providers.pydantic_ai.UserContent, "kind"), pydantic_item, {"cache-point"}),
 }
 
 

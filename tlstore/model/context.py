@@ -22,6 +22,7 @@ Target = Literal["chat"]
 
 # How far past the user's messages at the start to look for the provider's compaction.
 _LONGEST_HEAD = 256
+_LEADING = ("instruction", "compaction")
 # Each recount of a budget renders all that is chosen so far, so a bound keeps the time linear.
 _MOST_RECOUNTS = 8
 
@@ -81,9 +82,9 @@ def _head(oldest_first: Iterable[Message]) -> list[Message]:
         parsed = parse(message._body)
         if not passed and (message._summary or parsed.role in ("system", "developer")):
             head.append(message)
-        elif parsed.of("compaction"):
+        elif parsed.of("compaction") or parsed.of("instruction"):
             # The calls beside it have their results further on, outside the window.
-            others = {id(block.node): None for block in parsed.blocks if block.kind != "compaction"}
+            others = {id(block.node): None for block in parsed.blocks if block.kind not in _LEADING}
             alone = Message(parsed.with_message(replaced(parsed.message, others))) if others else None
             head.append(message if alone is None else message._with(content=alone))
         elif (
@@ -129,7 +130,7 @@ def estimate_tokens(body: Body) -> int:
             texts.append(parsed.dialect.document_text(block.node))
         elif block.kind == "unknown":
             texts.append(as_json(block.node))
-        elif block.kind in ("text", "call", "compaction") and block.value is not None:
+        elif block.kind in ("text", "call", *_LEADING) and block.value is not None:
             texts += [block.name, block.value if isinstance(block.value, str) else as_json(block.value)]
         elif block.kind in ("hosted_call", "hosted_result", "other"):
             texts += [block.name, views.readable(block.value)]

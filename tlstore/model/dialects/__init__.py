@@ -10,6 +10,7 @@ from tlstore.model.dialects.edits import (
     with_error_result,
     without_content,
     without_reasoning,
+    without_reasoning_ids,
     without_tool_output,
 )
 from tlstore.model.dialects.views import (
@@ -28,5 +29,5 @@ from tlstore.model.dialects.views import (
 __all__ = [
     "ToolCall", "ToolResult", "is_instruction", "is_message", "is_user_turn", "opaque_keys", "reasoning", "role",
     "searchable", "summary_message", "text", "tool_calls", "tool_results", "with_error_result", "without_content",
-    "without_reasoning", "without_tool_output",
+    "without_reasoning", "without_reasoning_ids", "without_tool_output",
 ]  # fmt: skip

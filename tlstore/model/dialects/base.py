@@ -8,6 +8,7 @@ Node = dict[str, Any]
 Shapes = tuple[tuple[int, Node], ...]
 Kind = Literal[
     "text",
+    "instruction",  # the system's text, in a message that also has a person's
     "reasoning",
     "call",
     "result",
@@ -229,6 +230,10 @@ class Dialect:
     def result_for(self, call: Block) -> Node:
         """A result node that answers a call, for `with_output` to fill."""
         raise NotImplementedError
+
+    def results_message(self, nodes: list[Node]) -> Node:
+        """A new message of result nodes. Needed with `results_field`."""
+        return {"role": "user", self.results_field or "": nodes}
 
     def with_output(self, node: Node, text: str, failed: bool) -> Node:
         """A copy of a result node that says `text` and nothing else."""

@@ -78,7 +78,13 @@ class Conversion:
             self._response = None
         elif parsed.role == "assistant":
             self._add_output(parsed)
-        elif parts := self._parts(parsed, parsed.blocks):
+        else:
+            self._add_input(parsed)
+
+    def _add_input(self, parsed: Parsed) -> None:
+        self.messages += [{"role": "system", "content": block.value} for block in parsed.of("instruction")]
+        self._add_summaries(parsed)
+        if parts := self._parts(parsed, parsed.blocks):
             role = "user" if parsed.role in (None, "user") else "system"
             is_text = role == "system" or all("text" in part for part in parts)
             self.messages.append({"role": role, "content": self._text(parts, "the instructions") if is_text else parts})
@@ -109,10 +115,13 @@ class Conversion:
             self.messages.append({"role": "user", "content": self._after_results})
             self._after_results = []
 
-    def _add_output(self, parsed: Parsed) -> None:
+    def _add_summaries(self, parsed: Parsed) -> None:
         for block in parsed.of("compaction"):
             self.messages.append({"role": "user", "content": _note("summary of the conversation so far", block.value)})
             self._response = None
+
+    def _add_output(self, parsed: Parsed) -> None:
+        self._add_summaries(parsed)
         text = self._text(self._parts(parsed, parsed.blocks), "the assistant")
         calls = [self._call(block) for block in parsed.of("call")]
         if not text and not calls:

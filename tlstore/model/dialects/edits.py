@@ -74,6 +74,10 @@ def drop_reasoning(parsed: Parsed) -> Node | None:
     return None if edited is None or ("role" in edited and parse(edited).is_empty()) else edited
 
 
+def without_reasoning_ids(body: Node) -> Node:
+    return drop_reasoning_ids(parse(body))
+
+
 def drop_reasoning_ids(parsed: Parsed) -> Node:
     """The body without the ids by which its provider would ask for reasoning that is gone."""
     edited = parsed.dialect.without_reasoning_ids(parsed.message)

@@ -2,11 +2,22 @@
 
 from typing import NamedTuple
 
-from tlstore.model.dialects import anthropic, bedrock, chat, envelopes, gemini, interactions, langchain, responses
+from tlstore.model.dialects import (
+    anthropic,
+    bedrock,
+    chat,
+    envelopes,
+    gemini,
+    interactions,
+    langchain,
+    pydantic_ai,
+    responses,
+)
 from tlstore.model.dialects.base import Block, Dialect, Kind, Node, string
 
 # The first that claims a message has it. Chat is last, since the others share its roles.
 DIALECTS = (
+    pydantic_ai.PydanticAI(),
     langchain.LangChain(),
     gemini.Gemini(),
     interactions.Interactions(),

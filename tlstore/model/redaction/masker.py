@@ -275,6 +275,8 @@ def _without_reasoning(body: Node) -> Node | None:
         return kept
     if kept is None:
         kept = {"role": body["role"], "parts" if "parts" in body else "content": []}
+    if "kind" in kept and "parts" in kept:  # Pydantic AI leaves an empty response out of its requests.
+        return dialects.without_reasoning_ids(kept)
     inner = next((key for key in ("message", "content") if isinstance(kept.get(key), dict)), None)
     if inner is not None:
         return {**kept, inner: _filled(kept[inner])}

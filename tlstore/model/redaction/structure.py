@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from tlstore.model.dialects import opaque_keys
+from tlstore.model.dialects.pydantic_ai import is_file
 
 Node = dict[Any, Any]
 
@@ -59,10 +60,22 @@ _BLOCK_TYPES = _MEDIA_TYPES | {"image_url", "input_audio", "input_image", "input
 _MEDIA_FIELDS = _MEDIA | {"data", "source", "input_audio", "mime_type", "mimeType", "media_type"}
 _CIPHERTEXT = ("encrypted_content", "encrypted_index", "encrypted_stdout")
 _REASONING_TYPES = ("thinking", "reasoning", "reasoning.text")
+# In Pydantic AI's messages and parts. Other formats have text under some of these keys.
+_PYDANTIC_NAMES = frozenset((
+    "state", "duration", "model_name", "provider_name", "provider_url", "canonical_system", "workspace_ref",
+    "history_digest", "scope", "speaker", "ui_visibility", "retry", "source", "rendering", "compaction_survival",
+    "settings", "on_change", "placement", "key", "tag", "dynamic_ref", "base_hash", "content_hash", "loaded",
+    "unloaded", "tools_added", "tools_removed", "_private_tools", "_prepared_tools", "content_file_digests",
+    "identifier", "force_download", "granularity",
+))  # fmt: skip
 
 
 def label_of(node: Node, key: str = "type") -> str:
     return label if isinstance(label := node.get(key), str) else ""
+
+
+def _type_of(node: Node) -> str:
+    return label_of(node) or label_of(node, "part_kind")
 
 
 @lru_cache(4096)
@@ -84,6 +97,8 @@ def _by_key(key: str) -> Part | None:
 def part_of(node: Node, key: str, holder: str) -> Part:
     """What one value is in an object of a format. `holder` is the key that the object is under."""
     value, part = node[key], _by_key(key)
+    if _is_pydantic(node, holder) and (own := _pydantic_part(node, key)) is not None:
+        return own
     if isinstance(value, str | bytes):
         if key == "name" and (label_of(node, "role") or label_of(node)) in ("user", "human"):
             return Part.SPEAKER
@@ -98,6 +113,24 @@ def part_of(node: Node, key: str, holder: str) -> Part:
     elif key == "output" and "author" in node:
         return Part.USER
     return part or Part.FORMAT
+
+
+def _is_pydantic(node: Node, holder: str) -> bool:
+    if "part_kind" in node or holder in ("failed_attempts", "timestamps"):
+        return True
+    kind = label_of(node, "kind")
+    return kind == "structured-content" or (kind in ("request", "response") and "parts" in node) or is_file(node)
+
+
+def _pydantic_part(node: Node, key: str) -> Part | None:
+    if key in _PYDANTIC_NAMES:
+        return Part.NAME
+    if key in ("data", "url") and is_file(node):
+        return Part.MEDIA
+    if key == "args" or (key == "content" and label_of(node, "part_kind").endswith("tool-return")):
+        # The framework's own tools have arguments and output of a fixed shape.
+        return Part.FORMAT if node.get("tool_kind") else Part.USER
+    return Part.USER if key in ("value", "vendor_metadata") else None
 
 
 def _is_media(node: Node, key: str, holder: str) -> bool:
@@ -120,6 +153,8 @@ def is_block(node: Node) -> bool:
     label = label_of(node)
     if label in _BLOCK_TYPES or "mime_type" in node or "mimeType" in node:
         return not _MEDIA_FIELDS.isdisjoint(node.keys() - {"mime_type", "mimeType"})
+    if is_file(node):
+        return True
     if label == "tool_call":
         return "args" in node
     return (label == "text" and "text" in node) or bool(label and ("call_id" in node or is_signed(node)))
@@ -134,7 +169,7 @@ def is_signed(node: Node) -> bool:
     """Whether the provider refuses this object once its text has changed."""
     if node.get("thought") is True:
         return bool(node.get("thought_signature") or node.get("thoughtSignature"))
-    label = label_of(node)
+    label = _type_of(node)
     if label not in (*_REASONING_TYPES, "compaction") and (label or "text" not in node):
         return False
     extras = node.get("extras")
@@ -147,12 +182,14 @@ def is_signed(node: Node) -> bool:
 
 def is_encrypted(node: Node) -> bool:
     """Whether an object stands for part of the conversation in a form that tlstore cannot read."""
-    is_summary = label_of(node) == "compaction" and node.get("encrypted_content") and not node.get("content")
+    is_summary = _type_of(node) == "compaction" and node.get("encrypted_content") and not node.get("content")
     return bool(is_summary) or ("__enc__" in node and "payload" in node)
 
 
 def is_encrypted_reasoning(node: Node) -> bool:
     label = label_of(node)
+    if label_of(node, "part_kind") == "thinking":
+        return bool(node.get("signature")) and not node.get("content")
     return label in ("redacted_thinking", "reasoning.encrypted") or bool(
         label == "reasoning" and node.get("encrypted_content")
     )
@@ -160,7 +197,7 @@ def is_encrypted_reasoning(node: Node) -> bool:
 
 def may_be_sealed(raw: bytes) -> bool:
     """A quick test of encoded JSON for what `is_encrypted` and `is_encrypted_reasoning` find."""
-    return b"encrypted" in raw or b"redacted_thinking" in raw or b"__enc__" in raw
+    return b"encrypted" in raw or b"redacted_thinking" in raw or b"__enc__" in raw or b'"part_kind":"thinking"' in raw
 
 
 def framework_prefix(key: str) -> str:

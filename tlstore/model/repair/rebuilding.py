@@ -73,7 +73,7 @@ def _results(group: Group, missing: dict[Call, None], carrier: Parsed | None, re
             bodies.append(source.body if call.result else envelopes.wrapped_like(source.body, node))
     carried = lists.pop(type(carrier.dialect), None) if carrier else None
     for source, nodes in lists.values():
-        bodies.append(envelopes.wrapped_like(source.body, {"role": "user", source.dialect.results_field or "": nodes}))
+        bodies.append(envelopes.wrapped_like(source.body, source.dialect.results_message(nodes)))
     if carrier and carried and (key := carrier.dialect.results_field):
         bodies.append(carrier.with_message({**carrier.message, key: carried[1] + (rest[key] if rest else [])}))
     return bodies
