@@ -5,16 +5,16 @@ import gc
 import json
 import os
 import statistics
+import sys
 from functools import partial
 from pathlib import Path
 
-import apsw
 import pytest
 
 import tlstore
 from benchmarks import report, timing
 from benchmarks.corpus import Corpus
-from benchmarks.disk import SlowDisk
+from benchmarks.slow_disk import SlowDisk
 
 os.environ.update(OPENAI_AGENTS_DISABLE_TRACING="1", LANGSMITH_TRACING="false", OTEL_SDK_DISABLED="true")
 
@@ -81,12 +81,11 @@ def repo(tmp_path):
         yield repository
 
 
-@pytest.fixture
-def disk():
-    slow = SlowDisk()
-    yield slow
-    apsw.set_default_vfs(slow.base)
-    slow.unregister()
+@pytest.fixture(scope="session")
+def disk(tmp_path_factory):
+    if sys.platform != "linux":
+        pytest.skip("the slow disk needs LD_PRELOAD")
+    return SlowDisk(tmp_path_factory.mktemp("disk"))
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""An unmodified `add_messages` graph with one node, whose reply is scripted."""
+"""An unmodified `add_messages` graph, whose replies are scripted."""
 
 from langchain_core.messages import convert_to_messages
 from langgraph.graph import END, START, MessagesState, StateGraph
@@ -8,10 +8,12 @@ def _reply(state, config):
     return {"messages": config["configurable"]["reply"]}
 
 
-def build(saver):
-    graph = StateGraph(MessagesState)
-    graph.add_node("agent", _reply)
-    graph.add_edge(START, "agent")
+def build(saver, nodes=1):
+    """The last node replies, and each one before it adds a note."""
+    notes = [(f"step {number}", lambda _: {"messages": [("ai", "Working on it")]}) for number in range(1, nodes)]
+    steps = [*notes, ("agent", _reply)]
+    graph = StateGraph(MessagesState).add_sequence(steps)
+    graph.add_edge(START, steps[0][0])
     graph.add_edge("agent", END)
     return graph.compile(checkpointer=saver)
 

@@ -14,6 +14,7 @@ class Row(NamedTuple):
     must: float | None = None
     goal: float | None = None
     ceiling: bool = False
+    syncs: tuple[float, float] | None = None
 
     @property
     def ratio(self):
@@ -42,4 +43,5 @@ def lines(rows):
         for row in rows:
             if row.table == table:
                 figures = f"{amount(row.ours, row.unit):>11} {amount(row.peer, row.unit):>11} {row.ratio:8.2f}x"
-                yield f"  {row.name:<{width}} {figures}  {row.verdict()}"
+                syncs = "" if row.syncs is None else "syncs {:.2f} and {:.2f}; ".format(*row.syncs)
+                yield f"  {row.name:<{width}} {figures}  {syncs}{row.verdict()}"

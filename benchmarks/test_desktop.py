@@ -10,6 +10,7 @@ from time import perf_counter
 import pytest
 
 import tlstore
+from benchmarks.slow_disk import syncs
 from benchmarks.timing import names
 
 CHUNKS, RATE = 600, 200
@@ -28,22 +29,26 @@ print(json.dumps(seen))
 """
 
 
-def test_stream(record, tmp_path, disk):
+def stream_chunks(tmp_path):
     with tlstore.open(tmp_path / "stream.db") as repo:
         chat, written = repo.durable("chat"), []
         command = [sys.executable, "-c", WATCHER, repo.path, str(CHUNKS)]
         with subprocess.Popen(command, stdout=subprocess.PIPE) as watcher:
             watcher.stdout.readline()
-            before, start = disk.syncs, perf_counter()
+            before, start = syncs(), perf_counter()
             with chat.stream("turn") as stream:
                 for number in range(CHUNKS):
                     time.sleep(max(0, start + number / RATE - perf_counter()))
                     written.append(time.time())
                     stream.write("x")
-            rate = (disk.syncs - before) / (perf_counter() - start)
+            rate = (syncs() - before) / (perf_counter() - start)
             seen = json.load(watcher.stdout)
+    return rate, max(then - now for now, then in zip(written, seen, strict=True))
+
+
+def test_stream(record, tmp_path, disk):
+    rate, worst = disk.run(stream_chunks, tmp_path)
     record("5 syncs a second for 200 chunks a second", rate, 1, unit="", must=25, goal=15, ceiling=True)
-    worst = max(then - now for now, then in zip(written, seen, strict=True))
     record("5 slowest chunk to reach another process / 100 ms", worst, 0.1, must=1, goal=1, ceiling=True)
 
 

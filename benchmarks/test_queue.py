@@ -7,13 +7,13 @@ import time
 import pytest
 
 import tlstore
+from benchmarks.slow_disk import syncs
 
 HELLO, REPLY = {"role": "user", "content": "hello"}, {"role": "assistant", "content": "hello to you"}
 
 
-@pytest.mark.parametrize("kind", ["plain", "async"])
-@pytest.mark.parametrize(("concurrency", "jobs", "must", "goal"), [(1, 150, 3, 2), (16, 480, 1, 0.3)])
-def test_syncs_for_a_job(record, tmp_path, disk, kind, concurrency, jobs, must, goal):
+def serve_backlog(tmp_path, kind, concurrency, jobs):
+    """The seconds and the syncs for each job."""
     finished = itertools.count(1)
 
     def plain(run):
@@ -36,15 +36,22 @@ def test_syncs_for_a_job(record, tmp_path, disk, kind, concurrency, jobs, must, 
         with repo.transaction():
             for number in range(jobs):
                 repo.inbox.deliver(repo.create(f"chat-{number}").id, HELLO)
-        worker, before = (
-            tlstore.Worker(repo, plain if kind == "plain" else awaited, concurrency=concurrency),
-            disk.syncs,
-        )
+        worker = tlstore.Worker(repo, plain if kind == "plain" else awaited, concurrency=concurrency)
+        before, start = syncs(), time.perf_counter()
         worker.run()
-        syncs = (disk.syncs - before) / jobs
+        seconds, count = time.perf_counter() - start, syncs() - before
         assert repo.queue.list() == []
-    name, table = f"{kind} handler, concurrency {concurrency}", "Syncs for a job that admits and finalizes"
-    record(name, syncs, 1, table=table, unit="", must=must, goal=goal, ceiling=True)
+    return seconds / jobs, count / jobs
+
+
+@pytest.mark.parametrize("kind", ["plain", "async"])
+@pytest.mark.parametrize(("concurrency", "jobs", "must", "goal"), [(1, 150, 3, 2), (16, 960, 1, 0.3)])
+def test_syncs_for_a_job(record, tmp_path, disk, kind, concurrency, jobs, must, goal):
+    seconds, count = disk.run(serve_backlog, tmp_path, kind, concurrency, jobs)
+    name = f"{kind} handler, concurrency {concurrency} ({seconds * 1e3:.1f} ms a job)"
+    record(
+        name, count, 1, table="Syncs for a job that admits and finalizes", unit="", must=must, goal=goal, ceiling=True
+    )
 
 
 def build(path, count):
