@@ -162,6 +162,28 @@ def test_a_fork_gives_up_on_another_threads_long_transaction(repo, path, monkeyp
     assert texts_in(path) == ["one", "two"]
 
 
+def test_a_child_forked_while_a_thread_first_searches_can_search(path, spawn):
+    source = """
+        import os, signal, sys, threading, time, tlstore
+
+        class Slow:
+            def find_spec(self, name, *_):
+                if name == "tlstore.search.windows":
+                    importing.set()
+                    time.sleep(0.3)
+
+        repo, importing = tlstore.open(sys.argv[1]), threading.Event()
+        sys.meta_path.insert(0, Slow())
+        threading.Thread(target=repo.search, args=["word"]).start()
+        assert importing.wait(30)
+        if not os.fork():
+            signal.alarm(20)
+            os._exit(len(repo.search("word")))
+        sys.exit(os.wait()[1] != 0)
+    """
+    assert spawn(source, path).wait() == 0
+
+
 def test_a_store_in_memory_is_shared_by_threads_and_copied_by_a_fork():
     with tlstore.open(":memory:") as repo, ThreadPoolExecutor(4) as executor:
         chat = repo.durable("chat")

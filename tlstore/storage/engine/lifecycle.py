@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import time
 
 from tlstore.errors import InvalidInput, StorageError
@@ -130,6 +131,9 @@ def _before_fork() -> None:
     _fork_lock.acquire()
     for connections in _open.copy():
         connections.pause()
+    # A module that another thread is importing would stay locked in the child. Importing it too waits for that thread.
+    for name in [name for name in sys.modules.copy() if name.startswith("tlstore.")]:
+        __import__(name)
 
 
 def _after_fork_in_parent() -> None:
