@@ -154,6 +154,37 @@ def test_a_session_that_lost_an_inbox_item_and_an_archive_event_is_saved(path, n
         assert contents([item.message for item in repo.inbox.pending("a")]) == ["two"]
 
 
+@pytest.mark.parametrize(
+    ("damage", "gone", "lines"),
+    [
+        ("UPDATE messages SET checksum = 0 WHERE id = 'ask'", ["ask"], {"a1": None, "b1": "a1"}),
+        ("UPDATE set_aside SET checksum = 0 WHERE id = 'a1'", ["a1"], {"a2": None, "b1": None}),
+        ("DELETE FROM set_aside WHERE id = 'b1'", ["b1"], {"a1": "ask", "b2": None}),
+        ("UPDATE set_aside SET after = 'ghost' WHERE id = 'a1'", [], {"a1": None, "b1": "a1"}),
+        ("UPDATE set_aside SET after = 'b2' WHERE id = 'a1'", [], {"a1": "b2", "b1": None}),
+        ("UPDATE set_aside SET line = 64 WHERE id = 'b2'", [], {"a1": "ask", "b1": "a1", "b2": None}),
+    ],
+)
+def test_a_line_that_has_lost_its_place_is_kept_with_its_session(path, new, tmp_path, damage, gone, lines):
+    with tlstore.open(path) as repo:
+        for before, ids in ((None, ["ask", "a1", "b1", "b2"]), ("b1", ["a2"]), ("a1", ["now"])):
+            if before:
+                repo.branch("s", before=before)
+            repo.durable("s").append([tlstore.Message(user(id), id=id) for id in ids])
+    sql(path, damage)
+    with tlstore.open(path, readonly=True) as repo:
+        assert transfer.export(repo, tmp_path / "out.jsonl").damaged
+    with tlstore.open(tmp_path / "imported.db") as repo:
+        assert not transfer.import_paths(repo, tmp_path / "out.jsonl").problems
+    assert "branch" in {problem.kind for problem in transfer.recover(path, new).lost}
+    for store in (new, tmp_path / "imported.db"):
+        with tlstore.open(store) as repo:
+            assert repo.check() == []
+            assert {line.entry_id: line.after for line in repo.durable("s").branches()} == lines
+        kept = sql(store, "SELECT id FROM history UNION ALL SELECT id FROM set_aside")
+        assert sorted([id for (id,) in kept] + gone) == ["a1", "a2", "ask", "b1", "b2", "now"]
+
+
 def test_a_store_whose_first_two_pages_are_zeroed_is_recovered_whole(sound, path, new):
     path.write_bytes(bytes(2 * PAGE) + sound.read_bytes()[2 * PAGE :])
     assert transfer.recover(path, new) == (40, 1000, [])

@@ -1,6 +1,7 @@
 """Taking sessions out of a store, row by row. What is damaged is left out, and the rest still makes a session."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 from tlstore.model import codec
@@ -10,9 +11,10 @@ from tlstore.model.limits import check_id
 from tlstore.results import Problem
 from tlstore.storage import inventory
 from tlstore.storage.engine.connection import DamageError, Tx
-from tlstore.storage.tables import registry, sessions, state
+from tlstore.storage.tables import registry, sessions, set_aside, state
 from tlstore.storage.tables.registry import Table, Values
 from tlstore.transaction.session import finished
+from tlstore.transfer.native import lines
 
 # The kind of a row, and its exported columns.
 Row = tuple[str, Values]
@@ -68,6 +70,7 @@ class SessionDump:
             raise DamageError(f"the header of session {header.id!r} is damaged; run `tlstore recover`")
         self._message_ids: set[str] = set()
         self._turn_ids: set[str] = set()
+        self._set_aside_ids: set[str] = set()
         self._position = self._deliveries = 0
         # By archive number: the last message under it, its summary, and whether its event is stored.
         self._archived: dict[int, str] = {}
@@ -106,6 +109,13 @@ class SessionDump:
                     ids[values[mark]] = values["id"]
         elif kind == "removed":
             return values["id"] not in self._message_ids
+        elif kind == "set-aside":
+            if values["id"] in self._message_ids or values["id"] in self._set_aside_ids:
+                return False
+            self._set_aside_ids.add(values["id"])
+            values |= (changed := self._reattached.get(values["number"], {}))
+            if changed and values["line"] == values["number"]:
+                self._lose("branch", f"where the line of {values['id']!r} forks; it now starts the session")
         elif kind == "turn":
             self._turn_ids.add(values["id"])
         elif kind == "draft":
@@ -118,6 +128,11 @@ class SessionDump:
                 return False
             self._events.add(number)
         return True
+
+    @cached_property
+    def _reattached(self) -> dict[int, Values]:
+        sound = _sound_rows(self._tx, set_aside.TABLE, self._header.sid, lambda kind, text: None)
+        return lines.reattached(sound, self._message_ids)
 
     def _count(self, kind: str, named: int) -> None:
         """Name the rows that the header counts, and that are not there at all."""
