@@ -66,6 +66,20 @@ def test_an_error_that_a_damaged_row_causes_is_a_storage_error(misshapen):
         chat.append([user("one")])
 
 
+def test_a_garbled_loop_command_or_outcome_is_a_storage_error(repo, path):
+    repo.create("parent")
+    repo.create("child", parent_id="parent")
+    with repo.acquire("child", "run") as run:
+        repo.loops.start("child", "settled", {"steps": 3}, by="parent")
+        run.loops.checkpoint(run.load("child"), run.loops.claim()[0])
+        repo.loops.stop("child", "waiting", by="parent")
+        sql(path, "UPDATE inbox SET body = CAST(replace(body, 'bounds', 'bounes') AS BLOB)")
+        assert [problem.kind for problem in repo.check()] == ["inbox", "inbox"]
+        for call in (run.loops.claim, lambda: repo.loops.outcome("child", "settled")):
+            with pytest.raises(tlstore.StorageError, match="damaged"):
+                call()
+
+
 def test_a_flipped_bit_is_not_taken_for_an_unfinished_rewind(chat, repo, path, tmp_path):
     chat.append([user("one"), user("two")])
     sql(path, "UPDATE sessions SET rewinding = 1")

@@ -149,16 +149,18 @@ class Loops(Handle):
 
     def outcome(self, id: str, operation_id: str) -> LoopOutcome:
         """What has become of a command. Raises `NotFound`."""
-        return _outcome(self._access.read_session(id, lambda session: _item(session, operation_id)))
+        return self._access.read_session(id, lambda session: _outcome(_item(session, operation_id)))
 
     def claim(self, limit: int = 16) -> list[LoopCommand]:
         """The commands waiting for this run, oldest first. They wait until `checkpoint` settles them."""
         if (lease := self._access.lease) is None:
             raise Fenced("only a run claims loop commands; use run.loops.claim()")
-        items = self._access.read(
-            lambda tx: inbox.pending(tx, lease.fence.check(tx), LOOP, check_count(limit, "limit"))
-        )
-        return [LoopCommand(**item.body())._replace(operation_id=item.id) for item in items]
+
+        def body(tx: Tx) -> list[LoopCommand]:
+            items = inbox.pending(tx, lease.fence.check(tx), LOOP, check_count(limit, "limit"))
+            return [LoopCommand(**item.body())._replace(operation_id=item.id) for item in items]
+
+        return self._access.read(body)
 
     def checkpoint(self, session: Session, command: LoopCommand) -> LoopOutcome:
         """Checkpoint the snapshot, and apply or reject a claimed command, together. `session.loop` follows."""

@@ -7,6 +7,7 @@ from tlstore.errors import InvalidInput
 from tlstore.model.codec import ERASED_DIGEST
 from tlstore.model.control import Loop
 from tlstore.model.header import Header
+from tlstore.results import LoopCommand
 from tlstore.storage.engine.connection import Tx, decoded
 from tlstore.storage.tables import sessions
 from tlstore.storage.tables.keys import at_of, span, sql_position
@@ -22,7 +23,7 @@ ENDS_WAIT = 2
 _COLUMNS = f"id, {sql_position()}, state, wake, delivered_at, digest, body, due_at"
 _PENDING = "FROM inbox INDEXED BY inbox_pending WHERE sid = ? AND kind = ? AND state = 'pending'"
 _STATES = {INPUT: ("pending", "admitted", "cancelled"), LOOP: ("pending", "applied", "rejected")}
-_LOOP = object_of(Loop) | None
+_LOOP, _COMMAND = object_of(Loop) | None, object_of(LoopCommand)
 
 
 class InboxRow(Row, tag="inbox"):
@@ -48,7 +49,9 @@ class _Inbox(Table):
         kind, state = row["kind"], row["state"]
         if state not in _STATES[kind] or (row["body"] is None) != (kind == INPUT and state != "pending"):
             raise InvalidInput("the inbox item's state does not fit its kind or its body")
-        if kind == LOOP:
+        if kind == LOOP and state == "pending":
+            conform(row["body"], _COMMAND, "the loop command")
+        elif kind == LOOP:
             conform(row["body"].get("loop"), _LOOP, "the outcome of the loop command")
         return row
 
