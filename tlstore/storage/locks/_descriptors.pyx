@@ -10,25 +10,25 @@ from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free, malloc, realloc
 from libc.string cimport memcpy, memset, strcmp, strlen, strncmp
 
+include "_byte_locks.pxi"
 
 cdef extern from * nogil:
     """
-    #include <fcntl.h>
     #include <stdarg.h>
     #include <sys/stat.h>
-    #ifdef __linux__
+    #ifndef _WIN32
     #include <pthread.h>
     #include <unistd.h>
     typedef struct flock tl_flock;
     static pthread_mutex_t tl_mutex = PTHREAD_MUTEX_INITIALIZER;
     #define tl_lock_mutex() pthread_mutex_lock(&tl_mutex)
     #define tl_unlock_mutex() pthread_mutex_unlock(&tl_mutex)
-    #define TL(linux_only) (linux_only)
+    #define TL(unix_only) (unix_only)
     #else  /* Compiled, never called. */
     typedef struct { int l_type, l_whence, l_start, l_len, l_pid; } tl_flock;
     #define tl_lock_mutex() ((void)0)
     #define tl_unlock_mutex() ((void)0)
-    #define TL(linux_only) 0
+    #define TL(unix_only) 0
     #endif
     #define tl_atfork(before, parent, child) TL(pthread_atfork(before, parent, child))
     #define tl_open(path, flags) TL(open(path, (flags) | O_CLOEXEC))

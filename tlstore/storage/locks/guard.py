@@ -1,12 +1,11 @@
 """Keeps SQLite's locks when other code in the process opens and closes the database's files.
 
 A process loses all its POSIX locks on a file when it closes any descriptor of that file. One
-`shutil.copy` would let another process delete the live WAL, and commits with it. On Linux the locks
-of a protected database belong to a private descriptor instead. Elsewhere this module does nothing.
+`shutil.copy` would let another process delete the live WAL, and commits with it. So the locks of a
+protected database belong to a private descriptor instead. On Windows they do anyway, and this module does nothing.
 """
 
 import os
-import sys
 
 import apsw
 
@@ -17,7 +16,7 @@ _installed = False
 
 def protect(path: str) -> None:
     """Guards the connections that are opened from now on to `path`, a real path. Calls are counted."""
-    if sys.platform == "linux":
+    if os.name == "posix":
         if not _installed:
             _install()
         _descriptors.register(os.fsencode(path))
@@ -25,7 +24,7 @@ def protect(path: str) -> None:
 
 def unprotect(path: str) -> None:
     """Undoes one `protect`. Connections that are still open stay guarded."""
-    if sys.platform == "linux":
+    if os.name == "posix":
         _descriptors.unregister(os.fsencode(path))
 
 

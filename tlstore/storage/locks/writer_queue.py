@@ -1,7 +1,7 @@
 """The queue in which the processes that write to one database take turns.
 
 SQLite's busy handler lets one writer starve the rest for seconds. The queue adds only fairness:
-`BEGIN IMMEDIATE` keeps writes safe without it, so outside Linux it admits everyone at once.
+`BEGIN IMMEDIATE` keeps writes safe without it, so on a Unix without OFD locks it admits everyone at once.
 """
 
 import os
