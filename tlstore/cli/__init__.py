@@ -1,5 +1,6 @@
 """The `tlstore` command."""
 
+import errno
 import io
 import os
 import sys
@@ -32,10 +33,10 @@ class _Commands(click.Group):
             sys.stdout.flush()
         except KeyboardInterrupt:
             return Exit.INTERRUPTED
-        except BrokenPipeError:
-            _discard_output()
-            return Exit.PIPE_CLOSED
         except Exception as error:
+            if _is_closed_pipe(error):
+                _discard_output()
+                return Exit.PIPE_CLOSED
             # A stored value may be used long after it was read, such as a time that is being formatted.
             if STORE_PATH in ctx.meta and not isinstance(error, tlstore.Error) and blame.may_be_damage(error):
                 with tlstore.open(ctx.meta[STORE_PATH], readonly=True) as repo:
@@ -43,6 +44,13 @@ class _Commands(click.Group):
                         raise failure from error
             raise
         return code
+
+
+def _is_closed_pipe(error: Exception) -> bool:
+    """Windows calls a write to one an invalid argument, as it does a bad file name."""
+    if os.name == "nt" and isinstance(error, OSError) and error.errno == errno.EINVAL:
+        return error.filename is None
+    return isinstance(error, BrokenPipeError)
 
 
 def _discard_output() -> None:
@@ -70,7 +78,7 @@ def commands() -> None:
 def run(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit code. A failure is one line on standard error."""
     try:
-        return int(commands.main(arguments, "tlstore", standalone_mode=False) or 0)
+        return int(commands.main(arguments, "tlstore", standalone_mode=False, windows_expand_args=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         return Exit.USAGE
@@ -92,6 +100,12 @@ def run(arguments: Sequence[str] | None = None) -> int:
 
 
 def main() -> NoReturn:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
+    if getattr(sys, "frozen", False):  # The processes of `demo` and `work` then start as this same program.
+        import multiprocessing
+
+        multiprocessing.freeze_support()
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            # Windows would give a pipe or file its legacy code page, which lacks most of Unicode.
+            stream.reconfigure(encoding="utf-8" if os.name == "nt" else None, errors="replace")
     sys.exit(run())

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 
 import click
 
@@ -17,14 +16,17 @@ class _Actor:
     """One process, which acts once when it starts and once more on each cue."""
 
     def __init__(self, stack: contextlib.ExitStack, role: str, db: str) -> None:
-        import subprocess
+        import multiprocessing
 
-        command = [sys.executable, "-m", "tlstore.cli.demo_cast", role, db]
-        self._role = role
-        self._process = stack.enter_context(
-            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        )
-        stack.callback(self._process.kill)
+        from tlstore.cli.demo_cast import act
+
+        context = multiprocessing.get_context("spawn")  # Unlike `python -m`, this works in a frozen app.
+        self._role, (self._pipe, theirs) = role, context.Pipe()
+        self._process = context.Process(target=act, args=(role, db, theirs))
+        stack.enter_context(self._pipe)
+        with theirs:
+            self._process.start()
+        stack.callback(self._end)
         self._listen()
 
     def _say(self, news: str, style: str = "") -> None:
@@ -32,18 +34,23 @@ class _Actor:
         print(f"  {styled(name, _STYLES[self._role])} {styled(news, style)}", flush=True)
 
     def _listen(self) -> None:
-        assert self._process.stdout is not None
-        if not (news := self._process.stdout.readline()):
-            raise tlstore.Error(f"the demo's {self._role} process ended with code {self._process.wait()}")
-        self._say(news.rstrip())
+        try:
+            news = self._pipe.recv()
+        except (EOFError, ConnectionError):
+            self._process.join()
+            raise tlstore.Error(f"the demo's {self._role} process ended with code {self._process.exitcode}") from None
+        self._say(news)
+
+    def _end(self) -> None:
+        self._process.kill()
+        self._process.join()
 
     def cue(self) -> None:
-        print(file=self._process.stdin, flush=True)
+        self._pipe.send(None)
         self._listen()
 
     def kill(self) -> None:
-        self._process.kill()
-        self._process.wait()
+        self._end()
         self._say("is killed", "bold red")
 
 

@@ -1,6 +1,8 @@
 """The processes of `tlstore demo`. Each tells the director what it did, and waits for a cue to go on."""
 
-import sys
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
 from typing import Any
 
 import tlstore
@@ -35,37 +37,35 @@ THANKS = [
 ]
 
 
-def _tell(news: str) -> None:
-    print(news, flush=True)
-    if not sys.stdin.readline():
-        sys.exit()
-
-
-def _agent(repo: tlstore.SessionRepository) -> None:
+def _agent(repo: tlstore.SessionRepository, tell: Callable[[str], None]) -> None:
     session = repo.load_or_create(SESSION)
     session.messages.extend(SEARCH)
     repo.save(session)
-    _tell(f"saves {len(session.messages)} messages, and keeps its copy of the session")
+    tell(f"saves {len(session.messages)} messages, and keeps its copy of the session")
     held = len(session.messages)
     session.messages.extend(THANKS)
     repo.save(session)
-    _tell(f"adds {len(THANKS)} to its stale copy of {held}; the save merges, and it has {len(session.messages)}")
+    tell(f"adds {len(THANKS)} to its stale copy of {held}; the save merges, and it has {len(session.messages)}")
 
 
-def _ui(repo: tlstore.SessionRepository) -> None:
+def _ui(repo: tlstore.SessionRepository, tell: Callable[[str], None]) -> None:
     repo.rename(SESSION, TITLE)
-    _tell(f"renames the session to {TITLE!r}")
+    tell(f"renames the session to {TITLE!r}")
 
 
-def _worker(repo: tlstore.SessionRepository) -> None:
+def _worker(repo: tlstore.SessionRepository, tell: Callable[[str], None]) -> None:
     chat = repo.durable(SESSION)
     with repo.transaction():
         commit = chat.commit_turn("booking", BOOKING)
         if commit.newly_committed:
-            _tell("writes the booking turn, and has not committed yet")
-    _tell("commits it, and has not acknowledged the job" if commit.newly_committed else "retries: already stored")
+            tell("writes the booking turn, and has not committed yet")
+    tell("commits it, and has not acknowledged the job" if commit.newly_committed else "retries: already stored")
 
 
-if __name__ == "__main__":
-    with tlstore.open(sys.argv[2]) as store:
-        {"agent": _agent, "ui": _ui, "worker": _worker}[sys.argv[1]](store)
+def act(role: str, db: str, director: Connection) -> None:
+    def tell(news: str) -> None:
+        director.send(news)
+        director.recv()
+
+    with suppress(EOFError, ConnectionError, KeyboardInterrupt), tlstore.open(db) as repo:
+        {"agent": _agent, "ui": _ui, "worker": _worker}[role](repo, tell)

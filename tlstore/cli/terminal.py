@@ -101,13 +101,15 @@ def wrapped(text: str, indent: int) -> list[str]:
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], styles: Sequence[str] = ()) -> None:
     """Print aligned columns. Only the last is cut to fit, and only in a terminal. Numbers go to the right."""
+    import shutil
+
     from rich.cells import cell_len, set_cell_size
 
     values = list(rows)
     numeric = [any(isinstance(row[index], int | float) for row in values) for index in range(len(headings))]
     cells = [[label(heading) for heading in headings], *([_cell(value) for value in row] for row in values)]
     widths = [max(cell_len(row[index]) for row in cells) for index in range(len(headings))]
-    screen = os.get_terminal_size().columns if sys.stdout.isatty() else 0
+    screen = shutil.get_terminal_size().columns if sys.stdout.isatty() else 0
     if screen:
         # A very long id gets a line of its own, so that it pushes no column off the screen.
         sizes = [cell_len(row[0]) for row in cells]
@@ -138,7 +140,7 @@ def styled(text: str, style: str) -> str:
         return text
     from rich.style import Style
 
-    return Style.parse(style).render(text)
+    return text if os.name == "nt" and _console().legacy_windows else Style.parse(style).render(text)
 
 
 class _Paged(io.TextIOBase):
