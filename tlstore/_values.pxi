@@ -210,7 +210,8 @@ cdef int _same(a, b, int depth) except -1:
         return True
     if type(a) is float:
         x, y = a, b
-        return (isnan(x) and isnan(y)) or (x == y and (signbit(x) != 0) == (signbit(y) != 0))
+        # Not isnan(), whose true may be -1, which here would mean an exception.
+        return (x != x and y != y) or (x == y and (signbit(x) != 0) == (signbit(y) != 0))
     return (type(a) is str or type(a) is int) and PyObject_RichCompareBool(a, b, Py_EQ)
 
 

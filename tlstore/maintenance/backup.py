@@ -8,7 +8,7 @@ from tlstore.errors import Conflict, InvalidInput, NotFound, StorageError
 from tlstore.maintenance import leftovers
 from tlstore.maintenance.check import check
 from tlstore.storage import inventory
-from tlstore.storage.engine import files
+from tlstore.storage.engine import files, system
 from tlstore.storage.engine.connection import damaged
 from tlstore.storage.engine.opening import file_name
 from tlstore.transaction.access import Access
@@ -24,7 +24,7 @@ def new_file(path: object, store: str, what: str) -> Iterator[str]:
     name = os.path.join(os.path.realpath(folder), file)
     if not os.path.isdir(folder):
         raise NotFound(f"{name}: its directory does not exist; create it first")
-    if name.removeprefix(store) in (*_LOGS, "-shm", "-lock"):
+    if files.store_using(name) is not None and files.belongs_to(name, store):
         raise InvalidInput(f"{name} is a name that the store itself uses; choose another")
     for taken in (name, *(name + log for log in _LOGS)):
         if os.path.lexists(taken):
@@ -63,10 +63,11 @@ def copy_into(access: Access, path: str) -> None:
 
 def _publish(partial: str, name: str) -> None:
     """Give a finished copy its name, unless that has been taken meanwhile."""
+    system.sync(partial)
     try:
         os.link(partial, name)
     except FileExistsError:
         raise
     except OSError:  # The file system has no hard links.
-        os.close(os.open(name, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+        system.create_private(name)
         os.replace(partial, name)

@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from tlstore.model.header import Header
 from tlstore.scheduling import clock
+from tlstore.storage.engine import system
 from tlstore.storage.engine.connection import MEMORY, Tx
 from tlstore.storage.tables import holders
 from tlstore.storage.tables.holders import Holder, Stamp
@@ -69,16 +70,15 @@ def write_heartbeat(path: str, holder_id: int) -> None:
     if path == MEMORY:
         _in_memory[holder_id] = stamp
         return
-    store = os.stat(path)
+    heartbeat = _heartbeat_path(path, holder_id)
+    os.stat(path)  # A store that has been deleted gets no heartbeat.
     # It is overwritten in place: truncating it would show a reader no heartbeat.
-    descriptor = os.open(_heartbeat_path(path, holder_id), os.O_WRONLY | os.O_CREAT | _OPEN_FLAGS, 0o600)
+    descriptor = os.open(heartbeat, os.O_WRONLY | os.O_CREAT | _OPEN_FLAGS, 0o600)
     try:
         os.write(descriptor, _HEARTBEAT.pack(stamp.clock.encode(), stamp.awake, stamp.wall))
-        if os.name == "posix":  # Whoever can read the store must be able to read this.
-            os.fchmod(descriptor, store.st_mode & 0o666)
-            os.fchown(descriptor, store.st_uid if os.geteuid() == 0 else -1, store.st_gid)
     finally:
         os.close(descriptor)
+    system.copy_access(path, heartbeat)  # Whoever can read the store must be able to read this.
 
 
 def remove_heartbeat(path: str, holder_id: int) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import os
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -146,22 +145,15 @@ def _private_file(path: str, store: str) -> Iterator[IO[bytes]]:
             with open(path, "wb") as device:
                 yield device
             return
-        if store in (real, files.store_using(real)):
+        if files.belongs_to(real, store):
             raise InvalidInput(f"{path} is the store's own file; export to another")
         if (other := files.store_using(real)) is not None:
             raise InvalidInput(f"{path} is a name that the store {other} uses; export to another")
         if _is_database(real):
             raise InvalidInput(f"{path} is a database, which an export would replace; to copy a store, use backup")
-        descriptor, unfinished = tempfile.mkstemp(
-            ".partial", f".{os.path.basename(real)[:100]}.", os.path.dirname(real)
-        )
-        try:
-            with open(descriptor, "wb") as file:
+        with files.partial(real) as unfinished:
+            with open(unfinished, "wb") as file:
                 yield file
-                os.fsync(descriptor)
-            os.replace(unfinished, real)
-        except BaseException:
-            os.unlink(unfinished)
-            raise
+            files.put_in_place(unfinished, real)
     except OSError as error:
         raise StorageError(f"{path} was not written: {error.strerror}") from error

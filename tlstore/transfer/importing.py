@@ -10,6 +10,7 @@ from typing import IO, Any, NamedTuple
 from tlstore.errors import InvalidInput, NotFound, StorageError, Unsupported
 from tlstore.repository import SessionRepository
 from tlstore.storage import openai_file
+from tlstore.storage.engine import files
 from tlstore.transfer.foreign import claude_code, codex, openai_agents, provider
 from tlstore.transfer.job import Imported, Job, LeftOut
 from tlstore.transfer.native.reader import ExportReader, is_export_line
@@ -76,7 +77,7 @@ def _files(job: Job, name: str, store: str) -> Iterator[_File]:
     def unreadable(error: OSError) -> None:
         job.leave_out(None, error.strerror, path=error.filename)
 
-    if name != "-" and os.path.realpath(name) == store:
+    if name != "-" and files.belongs_to(os.path.realpath(name), store):
         job.leave_out(None, "this is the store that is being imported into", path=name)
     elif name == "-" or not os.path.isdir(name):
         yield _File(name, 0 if name == "-" else os.path.getsize(name), True)
@@ -86,8 +87,9 @@ def _files(job: Job, name: str, store: str) -> Iterator[_File]:
             for path in (os.path.join(folder, each) for each in sorted(names)):
                 real = os.path.realpath(path)
                 # Closing one of the store's own files could drop this process's locks on it.
-                beside = real == store or (real.startswith(f"{store}-") and "." not in real[len(store) :])
-                if os.path.isfile(path) and not beside and not path.endswith(("-wal", "-shm", "-journal")):
+                beside = real.startswith(f"{store}-") and "." not in real[len(store) :]
+                beside = beside or files.belongs_to(real, store)
+                if os.path.isfile(path) and not beside and not path.lower().endswith(("-wal", "-shm", "-journal")):
                     yield _File(path, os.path.getsize(path), False)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 import apsw
 
+from tlstore.storage.engine import system
 from tlstore.storage.locks import guard
 
 _CHUNK = 1 << 16  # The VFS takes less than 128 KB at a time.
@@ -94,9 +95,9 @@ def locked(path: str, timeout: float, *, exclusive: bool = False) -> RawFile:
 
 @contextlib.contextmanager
 def partial(beside: str) -> Iterator[str]:
-    """An empty, hidden file with mode 0600. What is left of it, and of a store made in it, is removed afterwards."""
+    """An empty, hidden and private file. What is left of it, and of a store made in it, is removed afterwards."""
     path = os.path.join(os.path.dirname(beside), f".tlstore-{os.urandom(8).hex()}.partial")
-    os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+    system.create_private(path)
     try:
         yield path
     finally:
@@ -105,18 +106,27 @@ def partial(beside: str) -> Iterator[str]:
 
 def store_using(path: str) -> str | None:
     """The file beside which `path` would be a log, an index of one or a lock, if there is one."""
-    stores = (path.removesuffix(suffix) for suffix in _SIDE_FILES if path.endswith(suffix))
+    # Most disks of Windows and macOS ignore case.
+    stores = (path[: -len(suffix)] for suffix in _SIDE_FILES if path.lower().endswith(suffix))
     return next(filter(os.path.isfile, stores), None)
+
+
+def belongs_to(path: str, store: str) -> bool:
+    """Whether `path`, however it is spelled, is a store's database or would be one of its side files."""
+    own = inode(store)
+    return own is not None and own in (inode(name) for name in (path, store_using(path)) if name is not None)
 
 
 def sync_folder(path: str) -> None:
     """Make the names in a file's folder durable."""
-    if os.name == "posix":
-        folder = os.open(os.path.dirname(path), os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+    system.sync(os.path.dirname(path))
+
+
+def put_in_place(partial: str, path: str) -> None:
+    """Give a finished file its name, so that after a power cut the name leads to all of it or to what it did before."""
+    system.sync(partial)
+    os.replace(partial, path)
+    sync_folder(path)
 
 
 def uri(path: str, parameters: str) -> str:

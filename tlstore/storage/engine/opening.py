@@ -9,7 +9,7 @@ import apsw
 
 from tlstore.errors import InvalidInput, NotFound, Unsupported
 from tlstore.storage import schema
-from tlstore.storage.engine import files, readonly, restores, wal
+from tlstore.storage.engine import files, readonly, restores, system, wal
 from tlstore.storage.engine.connection import MEMORY, Options, Tx, not_a_database, timed_out
 from tlstore.storage.locks.mounts import network_filesystem
 from tlstore.storage.locks.writer_queue import WriterQueue
@@ -17,6 +17,7 @@ from tlstore.storage.locks.writer_queue import WriterQueue
 # A commit that grows the WAL syncs the file's size too, and takes twice as long as one that reuses it.
 _WAL_PAGES = 500
 _SMALLEST_DATABASE = 512
+_ALLOW_NETWORK = "TLSTORE_ALLOW_NETWORK_MOUNT"
 
 
 def file_name(path: object, what: str) -> str:
@@ -45,10 +46,11 @@ def resolve(path: str | os.PathLike[str], readonly: bool, allow_network: bool) -
             raise NotFound(f"{name}: its directory does not exist; create it first")
     elif not os.path.isfile(name):
         raise InvalidInput(f"{name} is not a regular file")
+    allow_network = allow_network or os.environ.get(_ALLOW_NETWORK) == "1"
     if not allow_network and (kind := network_filesystem(name)) is not None:
         raise Unsupported(
             f"{name} is on a network mount ({kind}), where SQLite's WAL can lose commits; move it to a local "
-            "disk, or pass allow_network_mount=True if only this host ever opens it"
+            f"disk or, if only this host ever opens it, pass allow_network_mount=True or set {_ALLOW_NETWORK}=1"
         )
     return name
 
@@ -116,8 +118,7 @@ def prepare(options: Options, queue: WriterQueue) -> Tx:
     if path != MEMORY:
         try:
             if not options.readonly:
-                # Only a new file is ever opened here, so closing it cannot drop anyone's locks.
-                os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+                system.create_private(path)
         except FileExistsError:
             pass
         if size := os.path.getsize(path):

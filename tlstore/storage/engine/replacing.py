@@ -7,13 +7,12 @@ import contextlib
 import glob
 import itertools
 import os
-import stat
 import time
 
 import apsw
 
 from tlstore.errors import Conflict, StorageError
-from tlstore.storage.engine import files, restores
+from tlstore.storage.engine import files, restores, system
 from tlstore.storage.engine.connection import FAILURES, LATEST_REVISION, private
 
 _LOCK_WAIT = 0.25
@@ -40,16 +39,15 @@ def replace(staged: str, path: str) -> str | None:
             with contextlib.suppress(apsw.Error), private(path) as tx:
                 tx.value("PRAGMA user_version")  # Rolls back what the journal belongs to.
         with contextlib.ExitStack() as locks:
-            if (old := files.status(path)) is not None:
+            if os.path.exists(path):
                 locks.enter_context(files.locked(path, _LOCK_WAIT, exclusive=True))
-            kept = _keep_copy(path, old)
-            _take_over(staged, old)
+            kept = _keep_copy(path)
+            _take_over(staged, path)
             files.remove(path + "-journal")
             if os.name != "posix":
                 locks.close()  # Windows renames no file that is open, which does the lock's job.
             files.sync_folder(path)
-            os.replace(staged, path)
-            files.sync_folder(path)
+            files.put_in_place(staged, path)
     except apsw.BusyError:
         raise Conflict(f"{path} is open; stop every process that uses it, then restore") from None
     except FAILURES as error:
@@ -63,7 +61,7 @@ def kept_copies(path: str) -> list[str]:
     return sorted(name for name in found if not name.endswith(("-shm", "-lock")))
 
 
-def _keep_copy(path: str, old: os.stat_result | None) -> str | None:
+def _keep_copy(path: str) -> str | None:
     """Copy, since a rename would leave no store for a moment, and a hard link would leave one that `open` refuses."""
     suffixes = [suffix for suffix in ("-wal", "-journal", "") if files.size_of(path + suffix)]
     if not suffixes:
@@ -76,19 +74,14 @@ def _keep_copy(path: str, old: os.stat_result | None) -> str | None:
             with files.partial(kept) as partial:
                 with files.RawFile(path + suffix) as source, open(partial, "wb") as target:
                     target.writelines(data for _, data in source.chunks())
-                    target.flush()
-                    os.fsync(target.fileno())
-                _take_over(partial, old)
-                os.replace(partial, kept + suffix)
+                _take_over(partial, path)
+                files.put_in_place(partial, kept + suffix)
     except BaseException:
         files.remove(*(kept + suffix for suffix in reversed(suffixes)))
         raise
     return kept
 
 
-def _take_over(path: str, old: os.stat_result | None) -> None:
-    """Give a new file the owner and mode of the store, as far as this user may."""
-    if old is not None and os.name == "posix":
-        with contextlib.suppress(PermissionError):
-            os.chown(path, -1 if os.geteuid() else old.st_uid, old.st_gid)
-        os.chmod(path, stat.S_IMODE(old.st_mode) | stat.S_IWUSR)
+def _take_over(path: str, store: str) -> None:
+    if os.path.exists(store):
+        system.copy_access(store, path)

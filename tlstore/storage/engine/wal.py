@@ -7,7 +7,7 @@ import time
 import apsw
 
 from tlstore.errors import Conflict
-from tlstore.storage.engine import files, pages, restores
+from tlstore.storage.engine import files, pages, restores, system
 from tlstore.storage.engine._precheck import Precheck
 from tlstore.storage.engine.connection import FAILURES, Options, Tx
 
@@ -52,6 +52,7 @@ class Wal:
         self._precheck, self._status = precheck, tx.connection.status
         self._tx, self._path, self._durable = tx, options.path + "-wal", options.durability == "full"
         self._wait = min(_READER_WAIT, options.timeout)
+        system.match_side_files(options.path)
         # Open from the start, because a failed write-back is reported only to descriptors that were open then.
         self._file = files.RawFile(self._path, writable=True)
         # After a failed sync the kernel forgets the pages, and recovery would stop at the hole that they leave.

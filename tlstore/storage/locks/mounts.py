@@ -8,16 +8,18 @@ import os
 import sys
 from typing import NamedTuple
 
+from tlstore.storage.locks._drives import remote_kind
+
 MOUNT_TABLE = "/proc/self/mountinfo"
 
-# FUSE types are listed without their "fuse." prefix.
+# FUSE types are listed without their "fuse." prefix. Those of type "fuse" alone are known by their source.
 _NETWORK_TYPES = frozenset(
     {
         *("nfs", "nfs4", "cifs", "smb3", "smbfs", "afs", "coda", "ncpfs", "davfs", "sshfs", "curlftpfs"),
         *("9p", "virtiofs", "vboxsf", "vmhgfs", "vmhgfs-fuse", "prl_fs", "drvfs"),
         *("grpcfuse", "osxfs", "fakeowner"),
         *("ceph", "ceph-fuse", "glusterfs", "lustre", "gpfs", "beegfs", "gfs2", "ocfs2", "pvfs2", "juicefs"),
-        *("s3fs", "gcsfuse", "goofys", "blobfuse", "blobfuse2", "rclone", "gvfsd-fuse"),
+        *("s3fs", "gcsfuse", "goofys", "blobfuse", "blobfuse2", "mountpoint-s3", "rclone", "gvfsd-fuse"),
     }
 )
 
@@ -30,14 +32,11 @@ class _Mount(NamedTuple):
 
 
 def network_filesystem(path: str) -> str | None:
-    """The type of the network filesystem that holds `path`, which need not exist.
-
-    None for a local filesystem, and wherever there is no Linux mount table to ask.
-    """
-    if sys.platform != "linux":
-        return None
+    """The type of the network filesystem that holds `path`, which need not exist. None if it is local."""
     # Resolved first, since that makes an automounter put its mount in the table.
     resolved = os.path.realpath(path)
+    if sys.platform != "linux":
+        return remote_kind(os.fsencode(os.path.dirname(resolved)))
     try:
         with open(MOUNT_TABLE, "rb", buffering=0) as file:
             table = os.fsdecode(file.read())
@@ -55,7 +54,9 @@ def _mounts_above(path: str, table: str) -> list[_Mount]:
     for line in table.split("\n"):
         fields = line.split(" ", 5)
         if len(fields) == 6 and path.startswith(point := fields[4].rstrip("/") + "/"):
-            kind = fields[5].partition(" - ")[2].partition(" ")[0]
+            kind, _, rest = fields[5].partition(" - ")[2].partition(" ")
+            if kind == "fuse":
+                kind += "." + rest.partition(" ")[0]
             mounts.append(_Mount(fields[0], fields[1], point, kind))
     return mounts
 
