@@ -1,7 +1,7 @@
 PYTHON ?= python3
 NATIVE := pyproject.toml setup.py $(shell find tlstore -name '*.pyx' -o -name '*.pxi' -o -name '*.pxd')
 
-.PHONY: demo docs test lint bench stress asan wheel clean
+.PHONY: demo docs test lint bench stress asan wheel test-windows check-macos check-frozen clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/tlstore demo
@@ -33,13 +33,16 @@ stress: .venv/installed
 asan: .venv/installed
 	bash .ci/asan
 
+test-windows: .venv/installed
+	bash .ci/windows $(ARGS)
+
 wheel: .venv/installed
 	rm -rf dist
 	.venv/bin/python -m build
 
 clean:
 	rm -rf .venv .venv-demo build dist *.egg-info
-	find tlstore -name '*.so' -delete
+	find tlstore \( -name '*.so' -o -name '*.pyd' \) -delete
 
 .venv-demo/installed: $(NATIVE)
 	$(PYTHON) -m venv .venv-demo

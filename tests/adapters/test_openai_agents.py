@@ -1,7 +1,5 @@
 import asyncio
-import os
 import random
-import signal
 import time
 from types import SimpleNamespace
 
@@ -14,6 +12,7 @@ from cryptography.fernet import Fernet, InvalidToken
 
 import tlstore
 from tests.adapters.running import call_in_new_process, cancel_while_waiting, on_asyncio, result_in_new_process
+from tests.killing import KILLED, die
 from tlstore.adapters.openai_agents import TLStoreSession
 from tlstore.storage.tables.editor import Editor
 
@@ -238,12 +237,12 @@ async def die_while_compacting(path, mode):
 
     def die_before_the_output(editor, entries, *rest):
         if any(body in COMPACTED for _, body, _ in entries):
-            os.kill(os.getpid(), signal.SIGKILL)
+            die()
         return append(editor, entries, *rest)
 
     def die_after_archiving(*arguments):
         archive(*arguments)
-        os.kill(os.getpid(), signal.SIGKILL)
+        die()
 
     session = TLStoreSession("chat", path)
     if mode == "manual":
@@ -254,14 +253,13 @@ async def die_while_compacting(path, mode):
         await compact_after_a_run(session)
 
 
-@pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
 @pytest.mark.parametrize(("mode", "length"), [("manual", 20), ("automatic", 22)])
 @on_asyncio
 async def test_a_kill_during_compaction_loses_nothing(repo, path, mode, length):
     session, history = TLStoreSession("chat", repo), said(*map(str, range(20)))
     await session.add_items(history)
     child = call_in_new_process(die_while_compacting, path, mode)
-    assert child.returncode == -signal.SIGKILL, child.stderr
+    assert child.returncode == KILLED, child.stderr
     items = await session.get_items()
     assert (items[:20], len(items)) == (history, length)
 

@@ -11,6 +11,8 @@ from google.genai.types import Content, Part
 import tlstore
 import tlstore.aio
 from tests.adapters.running import on_asyncio, python, write_lock_held
+from tests.storage.processes import descriptors_under
+from tests.systems import needs_fork, needs_symlinks, removes_open_files
 from tlstore.adapters.adk import TLStoreSessionService
 from tlstore.adapters.claude_agent import TLStoreSessionStore
 from tlstore.adapters.interface import Backend
@@ -198,6 +200,7 @@ async def test_opening_and_reading_do_not_wait_for_the_write_lock(adapter, repo,
     assert await adapter(path).heard() == ["a", "b"]
 
 
+@needs_symlinks
 def test_every_path_to_a_file_shares_one_repository(path, monkeypatch):
     monkeypatch.chdir(path.parent)
     shared = resolve(path)
@@ -211,7 +214,7 @@ def test_a_closed_repository_is_not_shared(path):
     assert resolve(path).list() == []
 
 
-@pytest.mark.skipif(os.name != "posix", reason="Windows cannot delete an open file")
+@removes_open_files
 @pytest.mark.parametrize("pattern", ["store.db", "store.db*"])
 @on_asyncio
 async def test_a_file_that_is_deleted_and_made_anew_starts_empty(path, pattern):
@@ -225,11 +228,10 @@ async def test_a_file_that_is_deleted_and_made_anew_starts_empty(path, pattern):
         assert [entry.content for entry in repo.durable("chat").transcript()] == ["new"]
 
 
-@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="needs /proc")
 def test_files_that_no_adapter_uses_do_not_all_stay_open(tmp_path):
     for number in range(40):
         TLStoreSession("chat", tmp_path / f"{number}.db")
-    open_files = {os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")}
+    open_files = descriptors_under(tmp_path)
     assert 0 < sum(str(file) in open_files for file in tmp_path.glob("*.db")) <= 16
 
 
@@ -257,7 +259,7 @@ os.wait()
 """
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@needs_fork
 def test_a_shared_repository_crosses_a_fork_and_is_one_file_after_exit(path):
     child = python(FORKING, path)
     assert child.returncode == 0, child.stderr

@@ -14,6 +14,7 @@ import pytest
 import tlstore
 from tests.maintenance.files import KEY
 from tests.messages import call, result, user
+from tests.systems import WINDOWS, needs_signals, needs_terminal
 from tests.transfer.samples import CHATS, CLAUDE, SECRET, exported, jsonl, portable
 from tlstore import cli
 from tlstore.cli import demo_cast, maintain
@@ -22,7 +23,6 @@ COMMAND = [sys.executable, "-m", "tlstore"]
 READING = [["ls"], ["show", "trip"], ["search", "milk"], ["usage"], ["stats"], ["check"], ["export"]]
 DESTRUCTIVE = [["rm", "trip"], ["prune", "--keep-last", "1"], ["scrub", "--text", "flights"]]
 HOSTILE = "\x1b]0;owned\x07\x1b[2J\x9b1m\r[bold]x[/nope] :smile: <b>y</b> \u202e\ud800"
-unix = pytest.mark.skipif(os.name == "nt", reason="needs signals and terminals")
 
 
 def ids(repo):
@@ -256,9 +256,7 @@ def test_escapes_and_markup_are_shown_as_text(run, repo):
 
 
 def in_terminal(*arguments):
-    import pty
-
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     environment = {**os.environ, "TERM": "xterm", "NO_COLOR": ""}
     with subprocess.Popen([*COMMAND, *map(str, arguments)], stdout=theirs, stderr=theirs, env=environment) as process:
         os.close(theirs)
@@ -271,7 +269,7 @@ def in_terminal(*arguments):
     return output.decode()
 
 
-@unix
+@needs_terminal
 def test_a_terminal_gets_colours_but_none_of_the_users_escapes(repo):
     for arguments in views(repo, HOSTILE)[:3]:
         out = in_terminal(*arguments)
@@ -280,7 +278,7 @@ def test_a_terminal_gets_colours_but_none_of_the_users_escapes(repo):
         assert "[bold]x[/nope]" in out
 
 
-@unix
+@needs_terminal
 def test_a_terminal_gets_a_progress_bar(path, tmp_path):
     (tmp_path / "chats.jsonl").write_bytes(jsonl(CHATS))
     assert re.search("Importing.*100%", in_terminal("import", path, tmp_path / "chats.jsonl"))
@@ -294,7 +292,6 @@ def test_credentials_are_masked_unless_revealed(run, repo):
     assert SECRET not in run("ls", repo.path, "--json").json[0]["title"]
 
 
-@unix
 @pytest.mark.parametrize("command", [["show", "long"], ["show", "long", "--json"], ["export"]], ids=" ".join)
 def test_a_closed_pipe_ends_quietly(repo, path, command):
     repo.durable("long").append([user(f"{number} " + "x" * 500) for number in range(1000)])
@@ -305,13 +302,12 @@ def test_a_closed_pipe_ends_quietly(repo, path, command):
         assert (process.stderr.read(), process.wait()) == (b"", 141)
 
 
-@unix
-@pytest.mark.parametrize("ending", ["deleted", "interrupted"])
+@pytest.mark.parametrize("ending", ["deleted", pytest.param("interrupted", marks=needs_signals)])
 def test_follow_prints_changes_as_they_happen(repo, db, ending):
     arguments = [*COMMAND, "show", db, "notes", "--follow"]
-    restore = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    restore = None if WINDOWS else partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(
-        arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, preexec_fn=restore
+        arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, encoding="utf-8", preexec_fn=restore
     ) as process:
 
         def wait_for(text):

@@ -1,11 +1,11 @@
 import contextlib
 import os
-import pty
 import subprocess
 import sys
 
 import tlstore
 from tests.messages import assistant, user
+from tests.systems import needs_terminal
 
 KEY = "sk-ant-api03-" + "aB3dE5gH7jK9mN1p" * 6
 
@@ -35,9 +35,10 @@ def test_show_prints_what_is_not_in_the_transcript_yet_masked_and_harmless(run, 
     assert run("show", path, "s", "--reveal").out.count(KEY) == 2
 
 
+@needs_terminal
 def test_show_pages_in_a_terminal_unless_told_not_to(db):
     def shown(*options):
-        ours, theirs = pty.openpty()
+        ours, theirs = os.openpty()
         environment = os.environ | {"PAGER": "sed s/^/paged:/", "TERM": "xterm"}
         command = [sys.executable, "-m", "tlstore", "show", db, "notes", *options]
         subprocess.run(command, stdin=theirs, stdout=theirs, env=environment, check=True, timeout=60)

@@ -1,13 +1,12 @@
 """Ways to look at a store and to race against it."""
 
 import contextlib
-import os
-import signal
 import sqlite3
 import textwrap
 import time
 
 import tlstore
+from tests.killing import KILLED, resume, suspend
 
 TABLES = ("settings", "sessions", "messages", "fields", "inbox", "usage", "state", "turns", "drafts", "records")
 
@@ -33,7 +32,7 @@ def program(source):
         import os, signal, sys, time, tlstore
         from tests.messages import *
         repo, me = tlstore.open(sys.argv[1]), sys.argv[-1]
-        def die(): os.kill(os.getpid(), signal.SIGKILL)
+        from tests.killing import die
     """
     return textwrap.dedent(prelude) + textwrap.dedent(source)
 
@@ -58,16 +57,15 @@ def race(spawn, path, source, count=4):
 
 def run_until_killed(spawn, path, source):
     child = spawn(program(source), path)
-    assert child.wait(60) == -signal.SIGKILL
+    assert child.wait(60) == KILLED
 
 
 def stop(child, path):
     """Stops a process at a moment when it does not hold the write lock."""
     with tlstore.open(path, timeout=0.5) as probe:
         while True:
-            child.send_signal(signal.SIGSTOP)
-            os.waitpid(child.pid, os.WUNTRACED)
+            suspend(child)
             with contextlib.suppress(tlstore.Timeout), probe.transaction():
                 return
-            child.send_signal(signal.SIGCONT)
+            resume(child)
             time.sleep(0.01)

@@ -1,12 +1,9 @@
 import shutil
-import sys
 
 import pytest
 
 from tests.faults import operations
 from tests.faults.disk import Disk
-
-collect_ignore_glob = [] if sys.platform == "linux" else ["test_*.py"]
 
 
 @pytest.fixture

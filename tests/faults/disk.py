@@ -65,7 +65,7 @@ class Disk(apsw.VFS):
 
 class _File(apsw.VFSFile):
     def __init__(self, disk, name, flags):
-        super().__init__("unix", name, flags)
+        super().__init__("win32" if os.name == "nt" else "unix", name, flags)
         self.disk, self.path = disk, name.filename() if isinstance(name, apsw.URIFilename) else name or ""
 
     def xWrite(self, data, offset):

@@ -1,7 +1,6 @@
 """Real limits on space, and transactions that die under their callers."""
 
 import contextlib
-import resource
 import signal
 
 import apsw
@@ -11,6 +10,7 @@ import tlstore
 from tests.faults.children import Child
 from tests.faults.operations import view
 from tests.messages import contents, user
+from tests.systems import needs_limits
 from tlstore.storage.engine import writer
 from tlstore.storage.engine.connection import Tx
 
@@ -29,6 +29,8 @@ def page_limit(repo):
 
 @contextlib.contextmanager
 def file_size_limit(_):
+    import resource
+
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, limits[1]))
@@ -36,7 +38,10 @@ def file_size_limit(_):
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
-@pytest.mark.parametrize(("limit", "cause"), [(page_limit, "free some space"), (file_size_limit, "File too large")])
+@pytest.mark.parametrize(
+    ("limit", "cause"),
+    [(page_limit, "free some space"), pytest.param(file_size_limit, "File too large", marks=needs_limits)],
+)
 def test_a_save_that_does_not_fit_changes_nothing_and_works_once_there_is_room(prepared, limit, cause):
     def scenario(path):
         with tlstore.open(path) as repo:
@@ -57,6 +62,7 @@ def test_a_save_that_does_not_fit_changes_nothing_and_works_once_there_is_room(p
     assert Child(scenario, prepared()).result() == 2
 
 
+@needs_limits
 def test_a_store_whose_wal_cannot_be_folded_in_closes_and_keeps_its_commits(path):
     def scenario():
         with tlstore.open(path) as repo:

@@ -14,6 +14,7 @@ import tlstore
 from tests.faults.children import Child, wait_until
 from tests.messages import contents, user
 from tests.storage.processes import descriptors_under
+from tests.systems import needs_fork, removes_open_files
 from tlstore.storage.engine import lifecycle
 from tlstore.storage.engine.identity import FileIdentity
 from tlstore.storage.engine.lifecycle import Connections
@@ -58,6 +59,7 @@ def fork_amid_threads(path, forks):
     return written
 
 
+@needs_fork
 def test_forking_while_threads_write_and_read_loses_no_commit(path):
     assert sorted(fork_amid_threads(path, 20)) == sorted(texts_in(path))
 
@@ -79,10 +81,12 @@ def parent_closes_first(path):
     return texts_in(path)
 
 
+@needs_fork
 def test_a_child_keeps_its_commits_when_the_parent_closes_first(path):
     assert parent_closes_first(path) == ["early", "late"]
 
 
+@needs_fork
 def test_without_closing_connections_at_a_fork_a_commit_is_lost(path, monkeypatch):
     disconnect = Connections._disconnect
     monkeypatch.setattr(
@@ -94,6 +98,7 @@ def test_without_closing_connections_at_a_fork_a_commit_is_lost(path, monkeypatc
     assert parent_closes_first(path) == ["early"]
 
 
+@needs_fork
 def test_a_file_replaced_after_a_fork_is_not_read_from_the_old_cache(repo, path):
     repo.durable("chat").append([user("old")])
     assert contents(repo.load("chat").messages) == ["old"]
@@ -114,6 +119,7 @@ def refuses(repo):
     return True
 
 
+@needs_fork
 def test_a_child_forked_inside_a_transaction_is_refused_and_harms_nothing(repo, path):
     with repo.transaction():
         repo.durable("chat").append([user("one")])
@@ -122,6 +128,7 @@ def test_a_child_forked_inside_a_transaction_is_refused_and_harms_nothing(repo, 
     assert texts_in(path) == ["one", "two"]
 
 
+@needs_fork
 def test_a_child_that_leaves_its_parents_transaction_neither_commits_nor_undoes_it(repo, path):
     chat, parent = repo.durable("chat"), os.getpid()
     try:
@@ -140,6 +147,7 @@ def test_a_child_that_leaves_its_parents_transaction_neither_commits_nor_undoes_
     assert texts_in(path) == ["one"]
 
 
+@needs_fork
 def test_a_fork_gives_up_on_another_threads_long_transaction(repo, path, monkeypatch):
     monkeypatch.setattr(lifecycle, "_CALLS_WAIT", 0.05)
     inside, forked = threading.Event(), threading.Event()
@@ -162,6 +170,7 @@ def test_a_fork_gives_up_on_another_threads_long_transaction(repo, path, monkeyp
     assert texts_in(path) == ["one", "two"]
 
 
+<<<<<<< HEAD
 def test_a_child_forked_while_a_thread_first_searches_can_search(path, spawn):
     source = """
         import os, signal, sys, threading, time, tlstore
@@ -184,6 +193,9 @@ def test_a_child_forked_while_a_thread_first_searches_can_search(path, spawn):
     assert spawn(source, path).wait() == 0
 
 
+=======
+@needs_fork
+>>>>>>> 7fa0495 (Run the tests on Windows' Python under Wine)
 def test_a_store_in_memory_is_shared_by_threads_and_copied_by_a_fork():
     with tlstore.open(":memory:") as repo, ThreadPoolExecutor(4) as executor:
         chat = repo.durable("chat")
@@ -221,7 +233,7 @@ def test_closing_amid_threads_keeps_their_commits_and_leaves_nothing_open(path, 
     assert sorted(texts_in(path)) == sorted(written)
 
 
-@pytest.mark.parametrize("ending", ["close", "collect", "fork and close"])
+@pytest.mark.parametrize("ending", ["close", "collect", pytest.param("fork and close", marks=needs_fork)])
 def test_once_a_repository_has_ended_its_file_alone_is_the_whole_store(path, ending):
     repo = tlstore.open(path)
     repo.durable("chat").append([user("one")])
@@ -235,6 +247,7 @@ def test_once_a_repository_has_ended_its_file_alone_is_the_whole_store(path, end
     assert texts_in(shutil.copy(path, path.with_name("copy.db"))) == ["one"]
 
 
+@removes_open_files
 def test_a_repository_closes_after_its_folder_is_removed(tmp_path):
     (folder := tmp_path / "gone").mkdir()
     tlstore.open(folder / "store.db").close()

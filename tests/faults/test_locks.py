@@ -13,6 +13,7 @@ import pytest
 import tlstore
 from tests.faults.children import Child, children, wait_until
 from tests.messages import contents, user
+from tests.systems import needs_fork, needs_signals
 from tlstore.storage.engine import writer
 from tlstore.storage.engine.readers import ReaderPool
 from tlstore.storage.locks import guard
@@ -27,29 +28,28 @@ def holder(path, *, with_child=False):
     """A process that has stopped in the middle of a write."""
     with tlstore.open(path) as repo:
         repo.durable("chat").append([user("before")])
-    gone, alive = os.pipe()
+    holding, ended = path.with_name("holding"), path.with_name("ended")
 
     def hold():
-        os.close(alive)
         repo = tlstore.open(path)
         with repo.transaction():
             repo.durable("chat").append([user("never")])
-            if with_child:
-                Child(os.read, gone, 1)  # It outlives its parent, until the test ends.
-            os.kill(os.getpid(), signal.SIGSTOP)
+            if with_child:  # It outlives its parent, until the test ends.
+                Child(wait_until, ended.exists)
+            holding.touch()
+            time.sleep(600)
 
     try:
         with Child(hold) as child:
-            os.waitpid(child.pid, os.WUNTRACED)
+            wait_until(holding.exists)
             yield child
     finally:
-        os.close(alive)
-        os.close(gone)
+        ended.touch()
 
 
 @pytest.fixture(params=["queue", "sqlite"])
 def waiting_in(request, monkeypatch):
-    """Without the queue, as on other systems, writers wait in SQLite's busy handler."""
+    """Without the queue, as behind another program, writers wait in SQLite's busy handler."""
     if request.param == "sqlite":
         monkeypatch.setattr(writer, "WriterQueue", lambda path, enabled: WriterQueue(path, enabled=False))
 
@@ -72,6 +72,7 @@ def test_behind_a_stopped_writer_others_time_out_on_time_and_readers_carry_on(pa
     assert 0.9 * timeout < min(waits) <= max(waits) < timeout * threads / 2
 
 
+@needs_signals
 def test_ctrl_c_ends_a_wait_for_the_lock(path, waiting_in):
     with holder(path) as stopped, tlstore.open(path) as repo:
         start = time.monotonic()
@@ -95,10 +96,12 @@ def write_after_the_holder_is_killed(path, timeout):
         return contents(repo.durable("chat").read_messages())
 
 
+@needs_fork
 def test_a_killed_writer_frees_the_lock_though_its_forked_child_lives(path):
     assert write_after_the_holder_is_killed(path, LATE) == ["before", "after"]
 
 
+@needs_fork
 def test_without_dropping_the_queue_at_a_fork_the_child_blocks_everyone(path, monkeypatch):
     monkeypatch.setattr(WriterQueue, "abandon", lambda _: None, raising=False)
     with pytest.raises(tlstore.Timeout):
@@ -151,6 +154,7 @@ def test_opening_and_closing_the_files_in_a_writing_process_loses_no_commit(path
     assert not write_while_files_are_opened_and_closed(path)
 
 
+@needs_fork
 def test_without_the_guard_copying_the_file_loses_commits(tmp_path, monkeypatch):
     monkeypatch.setattr(guard, "protect", lambda _: None)
 
@@ -184,6 +188,7 @@ def test_abandoned_readers_leave_the_wal_bounded(path):
     assert largest_wal(path, 200) < 8 << 20
 
 
+@needs_fork
 def test_without_ending_each_read_the_wal_grows(path, monkeypatch):
     monkeypatch.setattr(ReaderPool, "take_back", lambda *_: None)
     monkeypatch.setattr(ReaderPool, "wait_for_reads", lambda *_: True)

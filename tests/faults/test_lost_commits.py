@@ -12,6 +12,7 @@ import pytest
 import tlstore
 from tests.faults.disk import Platter
 from tests.messages import contents, user
+from tests.systems import removes_open_files
 from tlstore.storage.engine.wal import Wal
 
 
@@ -72,6 +73,7 @@ def test_a_file_with_two_names_opens_only_for_reading(path, tmp_path):
 
 @pytest.mark.parametrize("settled", [False, True], ids=["folder just changed", "folder long unchanged"])
 @pytest.mark.parametrize("suffix", ["", "-wal", "-shm"])
+@removes_open_files
 def test_a_deleted_file_takes_no_commit(repo, chat, path, suffix, settled):
     time.sleep(0.05 * settled)
     chat.append([user("before")])
@@ -83,6 +85,7 @@ def test_a_deleted_file_takes_no_commit(repo, chat, path, suffix, settled):
 
 
 @pytest.mark.parametrize("writes_again", [False, True])
+@removes_open_files
 def test_a_store_that_is_renamed_while_open_keeps_its_commits(repo, chat, path, tmp_path, writes_again):
     chat.append([user("before")])
     path.rename(tmp_path / "moved.db")
@@ -93,6 +96,7 @@ def test_a_store_that_is_renamed_while_open_keeps_its_commits(repo, chat, path, 
     assert stored(tmp_path / "moved.db") == ["before"]
 
 
+@removes_open_files
 def test_a_store_that_is_replaced_while_open_leaves_its_successor_alone(repo, chat, path, tmp_path):
     with tlstore.open(tmp_path / "new.db") as new:
         new.durable("s").append([user("new")])
@@ -102,6 +106,7 @@ def test_a_store_that_is_replaced_while_open_leaves_its_successor_alone(repo, ch
     assert stored(path) == ["new"]
 
 
+@removes_open_files
 def test_a_new_store_at_the_path_of_a_deleted_one_shares_nothing_with_it(repo, chat, path, elsewhere):
     chat.append([user("old")])
     path.unlink()

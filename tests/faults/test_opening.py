@@ -8,9 +8,9 @@ import pytest
 
 import tlstore
 from tests.faults.children import children
+from tests.systems import WINDOWS, is_private, needs_fork
 from tlstore.storage import schema
 from tlstore.storage.engine import opening
-from tlstore.storage.locks import mounts
 
 
 def create_together(path, count=16):
@@ -37,9 +37,10 @@ def create_together(path, count=16):
 def test_sixteen_processes_create_one_file_at_once(tmp_path):
     for attempt in range(3):
         create_together(tmp_path / f"{attempt}.db")
-    assert (tmp_path / "0.db").stat().st_mode & 0o777 == 0o600
+    assert is_private(tmp_path / "0.db")
 
 
+@needs_fork
 def test_without_a_recheck_under_the_lock_creation_races(tmp_path, monkeypatch):
     version_of, first = schema.version_of, {}
     monkeypatch.setattr(schema, "version_of", lambda tx, path: first.setdefault(path, version_of(tx, path)))
@@ -65,7 +66,7 @@ def files(folder):
 
 REFUSED = {
     "directory": (lambda path: path.mkdir(), "is a directory"),
-    "pipe": (os.mkfifo, "not a regular file"),
+    **({} if WINDOWS else {"pipe": (os.mkfifo, "not a regular file")}),
     "text": (lambda path: path.write_text("notes\n" * 500), "not a SQLite database"),
     "one byte": (lambda path: path.write_text("\n"), "not a SQLite database"),
     "foreign": (lambda path: execute(path, "CREATE TABLE t (x)"), "another program's"),
@@ -96,15 +97,6 @@ def test_without_the_unlocked_check_files_appear_beside_a_foreign_database(path,
     make(path)
     with pytest.raises(AssertionError):
         assert_refused_untouched(path, cause)
-
-
-def test_a_network_mount_is_refused_unless_allowed(path, tmp_path_factory, monkeypatch):
-    table = tmp_path_factory.mktemp("proc") / "mountinfo"
-    table.write_text(f"1 1 8:1 / / rw - ext4 /dev/a rw\n2 1 0:9 / {path.parent} rw - nfs4 server:/export rw\n")
-    monkeypatch.setattr(mounts, "MOUNT_TABLE", str(table))
-    assert_refused_untouched(path, r"nfs4.*allow_network_mount=True")
-    with tlstore.open(path, allow_network_mount=True) as repo:
-        assert repo.create("chat") == repo.load("chat")
 
 
 def test_a_file_upgraded_while_it_is_open_takes_no_more_writes(repo, path):

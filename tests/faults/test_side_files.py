@@ -12,11 +12,13 @@ import pytest
 import tlstore
 from tests.faults.children import Child, children
 from tests.messages import contents, user
+from tests.systems import needs_modes, removes_open_files
 from tlstore.storage.engine import wal
 
 NOBODY = 65534
 
 
+@needs_modes
 def test_side_files_take_the_owner_and_mode_of_the_database(path):
     tlstore.open(path).close()
     os.unlink(f"{path}-lock")
@@ -69,6 +71,7 @@ def test_a_read_of_a_closed_store_that_a_writer_overtakes_gives_no_result(path):
         assert len(reader.load("s").messages) == 1
 
 
+@removes_open_files
 def test_writers_outlive_the_emptying_of_the_lock_file(path):
     def write(number):
         with tlstore.open(path, durability="process") as repo:
@@ -86,6 +89,7 @@ def test_writers_outlive_the_emptying_of_the_lock_file(path):
         assert repo.stats().messages == 1200
 
 
+@removes_open_files
 def test_a_bus_error_elsewhere_still_ends_the_process(path, spawn):
     source = """
         import mmap, resource, sys, tlstore

@@ -11,6 +11,7 @@ import tlstore
 from tests.faults.children import Child, wait_until
 from tests.faults.test_interrupts import interrupted
 from tests.messages import contents, user
+from tests.systems import needs_fork
 from tlstore import aio
 from tlstore.aio.dispatch import Dispatcher
 
@@ -78,6 +79,7 @@ def test_a_nowait_read_gives_way_to_a_waiting_close(repo, chat):
         read(chat)
 
 
+@needs_fork
 def test_after_a_fork_both_sides_connect_in_a_thread(repo, chat):
     def use():
         return try_read_nowait(repo), read(chat)
@@ -85,6 +87,7 @@ def test_after_a_fork_both_sides_connect_in_a_thread(repo, chat):
     assert Child(use).result() == use() == (None, ["one"])
 
 
+@needs_fork
 def test_an_interrupt_at_any_point_leaves_other_threads_able_to_read(repo, chat):
     def interrupt_everywhere():
         repo.rename("a", "This connects the writer again.")

@@ -2,10 +2,8 @@
 
 import contextlib
 import itertools
-import os
 import random
 import shutil
-import signal
 import sqlite3
 
 import pytest
@@ -14,6 +12,7 @@ import tlstore
 from tests.faults.children import Child
 from tests.faults.disk import Disk, Event, Platter
 from tests.format.sample import FOLDER
+from tests.killing import die
 from tlstore.storage import schema
 
 OLD = FOLDER / "format-1.db"
@@ -64,7 +63,7 @@ def assert_whole(path, old_and_new):
 def test_a_kill_at_each_write_of_an_upgrade_leaves_one_format_whole(tmp_path, old_and_new):
     def upgrade(path, number):
         with Disk(tmp_path) as disk:
-            disk.fault = lambda _: len(disk.events) == number and os.kill(os.getpid(), signal.SIGKILL)
+            disk.fault = lambda _: len(disk.events) == number and die()
             tlstore.open(path).close()
 
     formats = set()

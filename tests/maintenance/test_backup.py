@@ -1,5 +1,4 @@
 import os
-import stat
 
 import apsw
 import pytest
@@ -7,6 +6,7 @@ import pytest
 import tlstore
 from tests.maintenance.files import found, stored_bytes
 from tests.messages import user
+from tests.systems import is_private
 from tlstore.storage import inventory
 from tlstore.storage.tables import detached
 from tlstore.transaction import staging
@@ -32,7 +32,7 @@ def test_a_backup_is_consistent_and_private_while_another_process_writes(repo, p
     assert spawn(source, path).stdout.readline() == "writing\n"
     repo.backup(folder / "copy.db")
     assert os.listdir(folder) == ["copy.db"]
-    assert stat.S_IMODE((folder / "copy.db").stat().st_mode) == 0o600
+    assert is_private(folder / "copy.db")
     with tlstore.open(folder / "copy.db") as copy:
         assert len(copy.load("a").messages) == len(copy.load("b").messages) > 20
         assert copy.check() == []

@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import shutil
-import signal
 import sqlite3
 from pathlib import Path
 
@@ -14,8 +13,11 @@ import pytest
 import tlstore
 from tests.faults.children import Child
 from tests.format.sample import FOLDER
+from tests.killing import die
 from tests.messages import contents, user
+from tests.systems import WINDOWS
 from tlstore import cli, transfer
+from tlstore.storage.engine import system
 
 
 def history(path, **options):
@@ -53,7 +55,7 @@ def test_restore_replaces_a_crashed_store_and_keeps_it(crashed, backup):
         Path(name).name for name in (crashed, f"{crashed}-lock", kept, f"{kept}-wal")
     }
     assert (history(crashed), history(kept)) == (["old"], ["old", "new"])
-    assert crashed.stat().st_mode & 0o777 == 0o640
+    assert WINDOWS or crashed.stat().st_mode & 0o777 == 0o640
     assert (os.listdir(backup.parent), backup.read_bytes()) == ([backup.name], before)
 
 
@@ -72,15 +74,14 @@ def test_restore_works_whatever_is_left(crashed, backup, wreck):
     assert history(crashed) == ["old"]
 
 
-@pytest.mark.skipif(os.name != "posix", reason="forks")
 def test_a_kill_at_each_step_of_a_restore_leaves_one_store_whole(crashed, backup, tmp_path_factory):
     def restore(path, number):
         steps = itertools.count()
 
         def counted(call):
-            return lambda *given: os.kill(os.getpid(), signal.SIGKILL) if next(steps) == number else call(*given)
+            return lambda *given: die() if next(steps) == number else call(*given)
 
-        os.replace, os.unlink, os.fsync = map(counted, (os.replace, os.unlink, os.fsync))
+        os.replace, os.unlink, system.sync = map(counted, (os.replace, os.unlink, system.sync))
         tlstore.restore(backup, path)
 
     seen = set()

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import os
 import shutil
 import sqlite3
 import stat
@@ -14,6 +13,7 @@ import pytest
 import tlstore
 from tests.control.probes import hear, program, run_until_killed, tell, woken
 from tests.messages import user
+from tests.systems import needs_modes
 from tlstore.scheduling import clock
 
 TTL = 0.9
@@ -104,7 +104,7 @@ def test_a_lease_taken_inside_a_long_transaction_outlives_it(path, place):
         assert not run.interrupted
 
 
-@pytest.mark.skipif(os.name != "posix", reason="file modes")
+@needs_modes
 def test_a_run_that_dies_behind_a_long_lock_is_taken_over_and_leaves_no_file(store, path, holder):
     path.chmod(0o640)
     with store.transaction():

@@ -1,5 +1,4 @@
 import gc
-import signal
 import threading
 import time
 
@@ -7,7 +6,9 @@ import pytest
 
 import tlstore
 from tests.control.probes import hear, program, race, rows, stop, tell
+from tests.killing import resume
 from tests.messages import assistant, contents, user
+from tests.systems import needs_fork
 
 
 def appended(repo, id="s"):
@@ -97,7 +98,7 @@ def test_a_stopped_holder_that_was_replaced_has_every_call_fenced(store, path, s
     stop(old, path)
     with store.acquire("s", "new", ttl=600, wait=30) as run:
         before = rows(path)
-        old.send_signal(signal.SIGCONT)
+        resume(old)
         tell(old)
         assert hear(old) == "interrupted: True"
         assert old.wait(30) == 0
@@ -118,7 +119,7 @@ def test_a_holder_stopped_past_expiry_with_no_rival_carries_on(store, path, spaw
     time.sleep(0.5)
     store.rename("s", "A control-plane change fences nobody")
     store.inbox.deliver("s", user("Nor does input"))
-    sleeper.send_signal(signal.SIGCONT)
+    resume(sleeper)
     tell(sleeper)
     assert sleeper.wait(30) == 0
     assert contents(store.load("s").messages) == ["awake"]
@@ -224,6 +225,7 @@ def test_require_lease_is_recorded_in_the_file_until_switched_off(store, path, s
         assert hear(spawn(program(source), path)) == expected
 
 
+@needs_fork
 def test_a_forked_child_neither_uses_nor_releases_an_inherited_run(store, path, spawn):
     source = """
         with repo.acquire("s", "parent") as run:

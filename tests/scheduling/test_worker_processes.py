@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -12,19 +11,20 @@ from pathlib import Path
 import pytest
 
 import tlstore
+from tests.killing import KILL
 from tests.messages import user
 from tests.scheduling.test_worker import until
 from tests.stress import workers
-
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="POSIX signals")
+from tests.systems import WINDOWS, needs_signals
 
 
 def test_every_input_is_answered_once_while_workers_are_killed_and_terminated(path):
-    faults, _, inputs = workers.run(path, [signal.SIGKILL, signal.SIGTERM], 6, seed=1)
+    faults, _, inputs = workers.run(path, [KILL, signal.SIGTERM], 6, seed=1)
     assert faults == []
     assert inputs >= 20
 
 
+@needs_signals
 def test_a_redeploy_costs_no_attempt(path):
     faults, attempts, _ = workers.run(path, [signal.SIGTERM], 4, seed=1)
     assert (faults, max(attempts)) == ([], 1)
@@ -49,21 +49,21 @@ def finished(*arguments):
         return *process.communicate(timeout=60), process.returncode
 
 
-@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("ending", [pytest.param("stop", marks=needs_signals), "kill"])
 def test_tlstore_work_replaces_a_dead_process_and_leaves_none_behind(repo, path, ending):
     for text in ("kill", "fine"):
         repo.inbox.deliver(repo.create(text).id, user(text))
-    options = "--processes", 1 + (ending == signal.SIGTERM), "--ttl", 0.5, "--max-attempts", 1
+    options = "--processes", 1 + (ending == "stop"), "--ttl", 0.5, "--max-attempts", 1
     with command("work", path, "tests.stress.workers:plain", *options, stderr=subprocess.PIPE) as supervisor:
         try:
             until(lambda: workers.is_settled(repo))
             assert [entry.id for entry in repo.queue.list()] == ["kill"]
             assert workers.unanswered(repo, ["fine"]) == []
         finally:
-            supervisor.send_signal(ending)
+            supervisor.send_signal(signal.SIGTERM if ending == "stop" else KILL)
         # The pipe ends only when every process that has it has gone.
         log = supervisor.communicate(timeout=60)[1]
-    assert supervisor.returncode == (0 if ending == signal.SIGTERM else -ending)
+    assert supervisor.returncode == (0 if ending == "stop" else 1 if WINDOWS else -KILL)
     assert "starting another" in log and "'kill' is parked" in log and "is stopping" in log
 
 
@@ -73,7 +73,9 @@ async def waits_on_a_thread(run):
     await waiting
 
 
-@pytest.mark.parametrize(("grace", "signals"), [(600, [signal.SIGTERM, signal.SIGINT]), (0, [signal.SIGKILL])])
+@pytest.mark.parametrize(
+    ("grace", "signals"), [pytest.param(600, [signal.SIGTERM, signal.SIGINT], marks=needs_signals), (0, [KILL])]
+)
 def test_tlstore_work_ends_after_a_second_signal_or_its_own_death_though_a_thread_goes_on(store, path, grace, signals):
     store.inbox.deliver("s", user("job"))
     with command("work", path, f"{__name__}:waits_on_a_thread", "--grace", grace, stderr=subprocess.PIPE) as supervisor:

@@ -1,5 +1,6 @@
 """Child processes for the tests of locks."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -21,7 +22,8 @@ def spawn():
             [sys.executable, "-u", "-c", textwrap.dedent(source), *map(str, arguments)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            text=True,
+            encoding="utf-8",
+            env={**os.environ, "PYTHONIOENCODING": "utf-8"},
             cwd=Path(tlstore.__file__).parent.parent,
         )
         children.append(child)
@@ -34,5 +36,24 @@ def spawn():
 
 
 def descriptors_under(directory):
-    links = (os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd"))
-    return [link for link in links if link.startswith(f"{directory}/")]
+    """The files of a folder that this process has open."""
+    if sys.platform == "linux":
+        links = (os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd"))
+        return [link for link in links if link.startswith(f"{directory}/")]
+    return [str(file) for file in Path(directory).iterdir() if file.is_file() and _is_open(file)]
+
+
+def _is_open(file):
+    if os.name == "nt":
+        import _winapi
+
+        try:
+            _winapi.CloseHandle(_winapi.CreateFile(str(file), _winapi.GENERIC_READ, 0, 0, _winapi.OPEN_EXISTING, 0, 0))
+        except PermissionError:  # It cannot be opened without sharing.
+            return True
+        return False
+    for fd in os.listdir("/dev/fd"):
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.fstat(int(fd)), file.stat()):
+                return True
+    return False

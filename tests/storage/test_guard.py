@@ -1,7 +1,6 @@
 import contextlib
 import os
 import sqlite3
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +10,7 @@ import pytest
 from tests.storage.processes import descriptors_under
 from tlstore.storage.locks import guard
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the guard needs Linux's OFD locks")
+pytestmark = pytest.mark.skipif(os.name == "nt", reason="Windows needs no lock guard")
 
 # Each connection is the last to close unless it sees another's lock, and then deletes the WAL.
 VISITOR = """
@@ -71,6 +70,8 @@ def open_and_close(path):
 
 
 def lock_kinds(path):
+    if not os.path.exists("/proc/locks"):
+        pytest.skip("reads /proc")
     with open("/proc/locks") as locks:
         return {line.split()[1] for line in locks if f":{os.stat(path).st_ino} " in line}
 

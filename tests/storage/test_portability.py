@@ -1,14 +1,8 @@
 """What can be told on Linux about the other systems."""
 
-import shutil
-import subprocess
-import sys
-import sysconfig
-from pathlib import Path
+import os
 
 import pytest
-
-import tlstore
 
 WITHOUT_UNIX = """
     import asyncio, ctypes, importlib, multiprocessing.connection, os, pkgutil, signal, subprocess, sys, tempfile, time
@@ -31,6 +25,10 @@ WITHOUT_UNIX = """
         pointer._obj.value = time.monotonic_ns() // 100
 
     ctypes.windll = SimpleNamespace(kernel32=SimpleNamespace(QueryUnbiasedInterruptTime=unbiased_interrupt_time))
+
+    sys.modules["tlstore.storage.engine.windows"] = SimpleNamespace(
+        create_private=lambda path: open(path, "x").close(), copy_access=lambda *_: None, flush=lambda _: None
+    )
 
     import tlstore, tlstore.aio, tlstore.cli
 
@@ -64,18 +62,6 @@ WITHOUT_UNIX = """
 """
 
 
+@pytest.mark.skipif(os.name == "nt", reason="imitates Windows")
 def test_the_package_works_without_what_only_unix_has(path, spawn):
     assert spawn(WITHOUT_UNIX, path).stdout.read().endswith("finished\n")
-
-
-@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and a C compiler")
-@pytest.mark.parametrize("module", ["_descriptors", "_writer_queue"])
-def test_the_native_locks_compile_as_standard_c_for_other_systems(module, tmp_path):
-    pytest.importorskip("Cython")
-    source, output = Path(tlstore.__file__).parent / "storage" / "locks" / f"{module}.pyx", tmp_path / "module.c"
-    if not source.exists():
-        pytest.skip("the sources are not installed")
-    subprocess.run([sys.executable, "-m", "cython", "-3", source, "-o", output], check=True)
-    strict = "-std=c11", "-Werror=implicit-function-declaration", "-Werror=vla", "-Werror=pointer-arith"
-    include = sysconfig.get_paths()["include"]
-    subprocess.run(["cc", "-U__linux__", "-fsyntax-only", *strict, "-I", include, output], check=True)

@@ -1,15 +1,20 @@
 import os
+import shutil
 import signal
+import struct
 import sys
 import threading
 import time
 
 import pytest
 
+import tlstore
+from tests.control.probes import race
+from tests.killing import resume, suspend
 from tests.storage.processes import descriptors_under
+from tests.systems import is_private, needs_fork, needs_signals
+from tlstore.storage.engine import system
 from tlstore.storage.locks.writer_queue import WriterQueue
-
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the queue admits everyone")
 
 HOLDER = """
     import os, sys
@@ -32,13 +37,13 @@ def path(tmp_path):
 
 
 def until_waiting(path, count):
-    """Returns once `count` tickets are locked, besides the holder's byte."""
-    inode = f":{os.stat(path + '-lock').st_ino} "
+    """Returns once `count` tickets are waiting to be served."""
     while True:
-        with open("/proc/locks") as locks:
-            if len({line.split()[-2] for line in locks if inode in line} - {"0"}) >= count:
-                return
-        time.sleep(0.002)
+        with open(path + "-lock", "rb") as file:
+            last_ticket, served = struct.unpack("qq", file.read(16))
+        time.sleep(0.01)  # A ticket is taken just before its byte is locked.
+        if last_ticket - served >= count:
+            return
 
 
 def held(path):
@@ -52,15 +57,16 @@ def test_the_sidecar_is_private_and_made_on_first_use(path, tmp_path):
     queue.release()
     queue.close()
     assert os.listdir(tmp_path) == []
+    system.create_private(path)
     assert queue.acquire(0)
-    assert os.stat(path + "-lock").st_mode & 0o777 == 0o600
+    assert is_private(path + "-lock")
 
 
 def test_a_failed_acquire_waits_out_its_time_and_frees_nothing(path):
     holder, other = held(path), WriterQueue(path)
-    start = time.monotonic()
+    start = time.perf_counter()
     assert not other.acquire(0.05)
-    assert time.monotonic() - start >= 0.049
+    assert time.perf_counter() - start >= 0.049
     other.release()
     assert not other.acquire(-1)
     holder.release()
@@ -79,8 +85,9 @@ def test_close_releases_leaks_nothing_and_can_be_followed_by_acquire(path, tmp_p
     del first
     assert descriptors_under(tmp_path) == []
     assert threading.active_count() == threads
-    with open("/proc/self/maps") as maps:
-        assert path not in maps.read()
+    if sys.platform == "linux":
+        with open("/proc/self/maps") as maps:
+            assert path not in maps.read()
 
 
 def test_waiters_are_served_in_order_of_arrival(path):
@@ -132,6 +139,32 @@ def test_busy_processes_exclude_each_other_and_all_get_turns(path, spawn):
     assert set(log[:200]) == set("abcd")
 
 
+def test_of_four_busy_writers_none_makes_under_half_the_commits_of_another(path, spawn):
+    source = """
+        commits = 0
+        while True:
+            with repo.transaction():
+                made = repo.state.get("count", "all") or {}
+                if len(made) == 4 and sum(made.values()) >= 300:
+                    break
+                # The count starts once all four have arrived.
+                commits += len(made) == 4
+                repo.state.set("count", "all", made | {me: commits})
+                time.sleep(0.005)
+        print(commits)
+    """
+    tlstore.open(path).close()
+    commits = [int(line) for line in race(spawn, path, source)]
+    assert sum(commits) == 300 and min(commits) >= max(commits) / 2
+
+
+def test_the_sidecar_can_be_copied_while_the_lock_is_held(path):
+    holder = held(path)
+    assert os.path.getsize(shutil.copy(path + "-lock", path + ".copy")) == os.path.getsize(path + "-lock")
+    assert not WriterQueue(path).acquire(0)
+    holder.close()
+
+
 def test_a_writer_that_goes_idle_during_its_turn_keeps_nothing(path):
     busy = held(path)
     for _ in range(3):
@@ -144,12 +177,13 @@ def test_a_writer_that_goes_idle_during_its_turn_keeps_nothing(path):
 def test_a_stopped_holder_makes_others_time_out_without_spinning(path, spawn):
     holder = spawn(HOLDER, path)
     assert holder.stdout.readline() == "True\n"
-    holder.send_signal(signal.SIGSTOP)
+    suspend(holder)
     start = time.thread_time()
     assert not WriterQueue(path).acquire(0.5)
     assert time.thread_time() - start < 0.1
 
 
+@needs_signals
 def test_ctrl_c_ends_a_wait_and_gives_up_the_place(path, spawn):
     source = """
         import signal, sys
@@ -172,6 +206,7 @@ def test_ctrl_c_ends_a_wait_and_gives_up_the_place(path, spawn):
     assert WriterQueue(path).acquire(0)
 
 
+@needs_signals
 def test_a_signal_handler_may_close_the_queue_during_a_wait(path):
     holder, waiter = held(path), WriterQueue(path)
 
@@ -194,15 +229,14 @@ def test_stopped_waiters_are_passed_over_once_and_served_when_they_resume(path, 
     waiters = [spawn(HOLDER, path) for _ in range(2)]
     until_waiting(path, 2)
     for waiter in waiters:
-        waiter.send_signal(signal.SIGSTOP)
-        os.waitpid(waiter.pid, os.WUNTRACED)
+        suspend(waiter)
     holder.release()
     assert holder.acquire(10)
     for _ in range(20):
         holder.close()
         assert WriterQueue(path).acquire(0)
     for waiter in waiters:
-        waiter.send_signal(signal.SIGCONT)
+        resume(waiter)
         assert waiter.communicate("\n")[0] == "True\n"
 
 
@@ -215,6 +249,7 @@ def test_a_killed_waiter_leaves_the_line(path, spawn):
     assert WriterQueue(path).acquire(0)
 
 
+@needs_fork
 def test_a_forked_child_neither_frees_nor_keeps_its_parents_lock(path, spawn):
     parent = spawn(HOLDER, path, "fork")
     assert [parent.stdout.readline() for _ in range(2)] == ["True\n", "forked\n"]

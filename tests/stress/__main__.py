@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections import Counter, defaultdict
 
-from tests.faults.children import children
+from tests.faults.children import CAN_FORK, children
 from tests.maintenance import removals
 from tests.stress import kills, power
 
@@ -45,7 +45,7 @@ def _kill(total, seed, adapters):
 
 def _cut_power(total, seed, adapters):
     rounds = list(enumerate(_rounds(total, _IMAGES_PER_STORE)))
-    processes = min(len(os.sched_getaffinity(0)), kills.PROCESSES)
+    processes = min(os.cpu_count(), kills.PROCESSES)
 
     def share(process):
         faults = []
@@ -79,14 +79,20 @@ def main(arguments=None):
     parser.add_argument("--seed", default="1", help="fixes the random choices, but not the processes' timing")
     options = parser.parse_args(arguments)
 
-    from tests.stress.frameworks import ADAPTERS
+    adapters = None
+    if CAN_FORK:  # Otherwise each new process would take seconds to import them.
+        from tests.stress.frameworks import ADAPTERS
+
+        adapters = ADAPTERS
 
     # Otherwise each worker's first collection would copy the frameworks' share of the heap.
     gc.freeze()
     faults = []
     for phase, total in ((_kill, options.kills), (_cut_power, options.images), (_remove_text, options.removals)):
+        if not total:
+            continue
         start = time.monotonic()
-        faults += phase(total, options.seed, ADAPTERS)
+        faults += phase(total, options.seed, adapters)
         print(f"took {time.monotonic() - start:.0f} s\n", flush=True)
     print(*faults[:_FAULTS_SHOWN], f"faults: {len(faults):,}", sep="\n")
     return 1 if faults else 0

@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 import tlstore
-from tests.faults.children import Child, wait_until
+from tests.faults.children import CAN_FORK, Child, wait_until
 from tests.stress.ledger import Entry, audit
 from tests.stress.workload import RETRIED, Worker
 
@@ -63,9 +63,11 @@ def run(folder, kills, seed, adapters=None):
         while counts["kills"] < kills:
             size = record.stat().st_size + chance.randrange(4, 24) * _BYTES_PER_OPERATION
             wait_until(lambda size=size: have_worked(size))
-            time.sleep(chance.random() * 0.002)
             # When all die together, the next to open the store has to recover its WAL.
             slots = list(workers) if chance.random() < 0.02 else [chance.randrange(PROCESSES)]
+            if not CAN_FORK:  # Most kills would otherwise meet a Python that is still starting.
+                wait_until(lambda victim=workers[slots[0]][0]: have_worked(0) and _entries(folder / victim))
+            time.sleep(chance.random() * 0.002)
             counts["total crashes"] += len(slots) == PROCESSES
             for slot in slots:
                 workers[slot][1].kill()

@@ -5,10 +5,9 @@ from pathlib import Path
 import pytest
 
 import tlstore
+from tests.faults.children import CAN_FORK
 from tests.messages import user
 from tests.stress.ledger import Entry, audit, mark
-
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stress run forks and has been run only on Linux")
 
 
 def test_a_small_run_finds_no_fault():
@@ -17,7 +16,7 @@ def test_a_small_run_finds_no_fault():
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.endswith("faults: 0\n")
-    assert all(f"\n{kind} " in done.stdout for kind in ("turn", "save", "run", "openai", "langgraph"))
+    assert all(f"\n{kind} " in done.stdout for kind in ("turn", "save", "run", *["openai", "langgraph"] * CAN_FORK))
 
 
 @pytest.mark.parametrize(

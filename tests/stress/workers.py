@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import os
 import random
 import signal
 import subprocess
@@ -13,6 +12,7 @@ from collections import Counter
 from pathlib import Path
 
 import tlstore
+from tests.killing import KILL, die
 from tests.messages import assistant, user
 
 _PROGRAM = """
@@ -34,7 +34,7 @@ def _reply(session):
     if "raise" in asked:
         raise ValueError("poison")
     if "kill" in asked:
-        os.kill(os.getpid(), signal.SIGKILL)
+        die()
     session.messages += [assistant(f"re: {text}") for text in asked]
 
 
@@ -143,7 +143,7 @@ def main():
     parser.add_argument("--seed", default="1")
     options, faults = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder:
-        for name, signals in (("kills", [signal.SIGKILL, signal.SIGTERM]), ("redeploys", [signal.SIGTERM])):
+        for name, signals in (("kills", [KILL, signal.SIGTERM]), ("redeploys", [signal.SIGTERM])):
             found, attempts, count = run(f"{folder}/{name}.db", signals, options.signals, options.seed)
             faults += found + ["a redeploy cost an attempt"] * (name == "redeploys" and max(attempts) > 1)
             print(f"{name}: {options.signals:,} signals, {count:,} inputs, highest attempt {max(attempts)}", flush=True)

@@ -177,9 +177,9 @@ def test_order_and_merges_ignore_the_clock(repo, chat, session, monkeypatch):
     assert [summary.id for summary in repo.list()] == ["new3", "s", "new2", "new1", "new0"]
 
 
-def test_order_and_merges_ignore_the_time_zone(repo, session, elsewhere):
-    zone = "import os, time; os.environ['TZ'] = 'XXX+12'; time.tzset()"
-    elsewhere(zone, "repo.durable('s').append([{'role': 'user', 'content': 'X'}])")
+def test_order_and_merges_ignore_the_time_zone(repo, session, elsewhere, monkeypatch):
+    monkeypatch.setenv("TZ", "XXX+12")
+    elsewhere("repo.durable('s').append([{'role': 'user', 'content': 'X'}])")
     session.messages.append(user("d"))
     assert repo.save(session).conflicts == [] and text_of(session) == "abcXd"
 

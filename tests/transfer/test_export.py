@@ -1,7 +1,6 @@
 import io
 import os
 import sqlite3
-import stat
 import subprocess
 import sys
 from contextlib import closing
@@ -10,6 +9,7 @@ import pytest
 
 import tlstore
 from tests.messages import assistant, call, result, user
+from tests.systems import is_private
 from tests.transfer.samples import SECRET, contents, exported, fill, jsonl, lines_of, portable, problems
 from tlstore import PersistencePolicy, transfer
 from tlstore.storage.tables import registry
@@ -336,7 +336,7 @@ def test_a_file_is_private_and_appears_only_when_whole(repo, path, tmp_path):
     assert (os.listdir(file.parent), file.read_text()) == (["all.jsonl"], "earlier")
     transfer.export(repo, file)
     assert file.read_bytes() == exported(repo)
-    assert os.name == "nt" or stat.S_IMODE(file.stat().st_mode) == 0o600
+    assert is_private(file)
     with pytest.raises(tlstore.InvalidInput, match="own file"):
         transfer.export(repo, path)
 
