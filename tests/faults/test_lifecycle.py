@@ -170,7 +170,7 @@ def test_a_fork_gives_up_on_another_threads_long_transaction(repo, path, monkeyp
     assert texts_in(path) == ["one", "two"]
 
 
-<<<<<<< HEAD
+@needs_fork
 def test_a_child_forked_while_a_thread_first_searches_can_search(path, spawn):
     source = """
         import os, signal, sys, threading, time, tlstore
@@ -193,9 +193,7 @@ def test_a_child_forked_while_a_thread_first_searches_can_search(path, spawn):
     assert spawn(source, path).wait() == 0
 
 
-=======
 @needs_fork
->>>>>>> 7fa0495 (Run the tests on Windows' Python under Wine)
 def test_a_store_in_memory_is_shared_by_threads_and_copied_by_a_fork():
     with tlstore.open(":memory:") as repo, ThreadPoolExecutor(4) as executor:
         chat = repo.durable("chat")
