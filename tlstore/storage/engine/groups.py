@@ -16,6 +16,7 @@ from functools import partial
 from typing import Any, TypeVar, cast
 
 from tlstore.errors import Conflict, Error, NotFound, OutcomeUnknown, Timeout
+from tlstore.storage.engine import wal
 from tlstore.storage.engine._cleanup import complete
 from tlstore.storage.engine.connection import Options, Tx, timed_out
 from tlstore.storage.engine.writer import Hooks, Writer, run_hooks
@@ -26,8 +27,8 @@ IDLE_SECONDS = 2.0
 _LARGEST_GROUP = 128
 # How far a write may miss its timeout. A lone one counts it afresh, and one with a shorter timeout never queues.
 _LATENESS = 0.02
-# Waiting for more writers lasts at most as long as a commit, and ends once none has come for this part of that.
-_QUIET_SHARE = 1 / 3
+# Writers that a commit has woken come back closer together than this, if they come back at once.
+_ARRIVAL_GAP = 0.00025
 _LONGEST_GATHERING = 0.01
 _LONGEST_COMMIT = 0.1
 # A sleep, because on Windows a lock's timeout is rounded up to 16 ms.
@@ -211,7 +212,7 @@ class Groups:
         jobs, writer = self._jobs, self._writer
         self.active = True
         if writer.mutex.is_held() and self._wait_for_holder():
-            self._gather(len(jobs) + 1)
+            self._gather(len(jobs) + 1, _ARRIVAL_GAP)
         while jobs and jobs[0].is_withdrawn():
             jobs.popleft()
         done = [] if not jobs else self._run_first() if self._is_lone() else self._commit()
@@ -220,7 +221,7 @@ class Groups:
         _report(done)
         del done
         if self.active:
-            self._gather(expected)
+            self._gather(expected, self._commit_seconds / 3)
             self.active = bool(jobs)
 
     def _wait_for_holder(self) -> bool:
@@ -235,17 +236,20 @@ class Groups:
         on_time = first.deadline - time.monotonic() > self._options.timeout - _LATENESS
         return len(self._jobs) == 1 and first.may_start_unlocked and on_time
 
-    def _gather(self, expected: int) -> None:
-        """Give the last commit's writers a moment to come back. Otherwise they and the rest take turns, in halves."""
-        jobs, longest = self._jobs, min(self._commit_seconds, _LONGEST_GATHERING)
-        if (quiet := longest * _QUIET_SHARE) < 2 * _GATHERING_STEP:
+    def _gather(self, expected: int, patience: float) -> None:
+        """Give the last commit's writers a moment to come back. Otherwise they and the rest take turns, in halves.
+
+        The first has `patience` seconds. It lasts no longer than a commit, and on a fast disk it is not worth it.
+        """
+        if (longest := min(self._commit_seconds, _LONGEST_GATHERING)) < 4 * _ARRIVAL_GAP:
             return
-        now = start = last_arrival = time.monotonic()
-        while (count := len(jobs)) < min(expected, _LARGEST_GROUP) and now < min(start + longest, last_arrival + quiet):
+        jobs, now = self._jobs, time.monotonic()
+        end, give_up = now + longest, now + patience
+        while (count := len(jobs)) < min(expected, _LARGEST_GROUP) and now < min(end, give_up):
             time.sleep(_GATHERING_STEP)
             now = time.monotonic()
             if len(jobs) > count:
-                last_arrival = now
+                give_up = now + _ARRIVAL_GAP
 
     def _run_first(self) -> list[Job]:
         """Let the first job make its own transaction, which needs no savepoint."""
@@ -267,9 +271,7 @@ class Groups:
                     if (job := jobs.popleft()).claim():
                         group.append(job)
                         self._run_in(tx, job)
-                start = time.monotonic()
-                writer.commit()
-                self._note_commit(time.monotonic() - start)
+                self._end_group(tx, len(group))
             finally:
                 complete(writer.end)
         except BaseException as error:
@@ -291,7 +293,14 @@ class Groups:
         job.afterwards += self._writer.afterwards
         self._writer.afterwards.clear()
 
-    def _note_commit(self, seconds: float) -> None:
+    def _end_group(self, tx: Tx, size: int) -> None:
+        start, connection = time.monotonic(), tx.connection
+        try:
+            connection.wal_autocheckpoint(min(wal.CHECKPOINT_PAGES * max(size, 1), wal.SHARED_CHECKPOINT_PAGES))
+            self._writer.commit()
+        finally:
+            connection.wal_autocheckpoint(wal.CHECKPOINT_PAGES)
+        seconds = time.monotonic() - start
         # The lesser of two, so that one checkpoint does not pass for a slow disk.
         self._commit_seconds, self._last_commit_seconds = min(seconds, self._last_commit_seconds), seconds
 

@@ -14,8 +14,6 @@ from tlstore.storage.engine.connection import MEMORY, Options, Tx, not_a_databas
 from tlstore.storage.locks.mounts import network_filesystem
 from tlstore.storage.locks.writer_queue import WriterQueue
 
-# A commit that grows the WAL syncs the file's size too, and takes twice as long as one that reuses it.
-_WAL_PAGES = 500
 _SMALLEST_DATABASE = 512
 _ALLOW_NETWORK = "TLSTORE_ALLOW_NETWORK_MOUNT"
 
@@ -66,7 +64,7 @@ def connect(options: Options, *, writer: bool) -> Tx:
                 tx.rows(
                     f"PRAGMA synchronous = {'FULL' if options.durability == 'full' else 'NORMAL'};"
                     "PRAGMA fullfsync = ON; PRAGMA checkpoint_fullfsync = ON; PRAGMA secure_delete = ON;"
-                    f"PRAGMA wal_autocheckpoint = {_WAL_PAGES}; PRAGMA journal_size_limit = {wal.KEPT_BYTES};"
+                    f"PRAGMA wal_autocheckpoint = {wal.CHECKPOINT_PAGES}; PRAGMA journal_size_limit = {wal.KEPT_BYTES};"
                     "PRAGMA cache_size = -8000; PRAGMA user_version"
                 )
         except BaseException:
