@@ -87,3 +87,17 @@ def test_a_task_that_polls_lets_others_run(warmed):
             assert rival.done()
 
     warmed(scenario)
+
+
+def test_a_long_history_is_read_whole_off_the_loop_even_when_cached(warmed, monkeypatch):
+    texts, threads, read = [str(number) for number in range(25_000)], [], Dispatcher.read
+
+    async def scenario(store, chat):
+        await chat.append([user(text) for text in texts])
+        assert contents((await store.load("s")).messages) == ["first", *texts]
+        await chat.read_messages()
+        monkeypatch.setattr(Dispatcher, "read", lambda *given: (threads.append(True), read(*given))[1])
+        assert (contents(await chat.read_messages(2)), threads) == (texts[-2:], [])
+        assert (contents(await chat.read_messages()), threads) == (["first", *texts], [True])
+
+    warmed(scenario)

@@ -17,19 +17,36 @@ from tlstore.transaction import cached
 from tlstore.transaction.access import Access
 from tlstore.transaction.session import SessionTx
 
+# The most messages that an event loop's own thread reads, which takes it about a millisecond.
+_MOST_NOWAIT = 2048
+# Native code keeps other threads, an event loop's among them, from running until it returns.
+_COPIED_AT_ONCE = 12_000
+
+
+def copied(bodies: list[Body]) -> list[Body]:
+    """Fresh copies for a caller."""
+    fresh = copy_tree(bodies if len(bodies) <= _COPIED_AT_ONCE else bodies[:_COPIED_AT_ONCE])
+    for start in range(_COPIED_AT_ONCE, len(bodies), _COPIED_AT_ONCE):
+        fresh += copy_tree(bodies[start : start + _COPIED_AT_ONCE])
+    return fresh
+
 
 def read_messages(access: Access, known: Header, request: context.Request) -> list[Body]:
-    return copies.remember(known.uuid, copy_tree(access.read_session(known, partial(_context, request))))
+    return copies.remember(known.uuid, copied(access.read_session(known, partial(_context, request))))
 
 
 def try_read_messages_nowait(
     access: Access, target: str | Header, limit: int | None, repair: bool
 ) -> list[Body] | None:
-    """`read_messages` if that needs only the session's header and no waiting, and otherwise None."""
+    """`read_messages` if it is short, and needs only the session's header and no waiting, and otherwise None."""
 
     def body(tx: Tx) -> list[Body] | None:
         header = sessions.find(tx, target) if isinstance(target, str) else sessions.get_lifetime(tx, target)
         if header is None or (repair and header.holds) or not cached.has_active_bodies(access.database.cache, header):
+            return None
+        if header.message_count - header.archived_count > _MOST_NOWAIT and (
+            limit is None or check_count(limit, "limit") > _MOST_NOWAIT
+        ):
             return None
         return _context(context.Request(limit, repair), SessionTx(access, tx, header))
 

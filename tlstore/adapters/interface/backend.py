@@ -6,7 +6,6 @@ from functools import partial
 from types import CoroutineType, GeneratorType
 from typing import Any, Generic, TypeVar
 
-from tlstore._fastmerge import copy_tree
 from tlstore.adapters.interface.checks import EncodedValues, Scope, check_values
 from tlstore.adapters.interface.session import StoredSession
 from tlstore.adapters.interface.sharing import Store, release, resolve
@@ -19,7 +18,7 @@ from tlstore.results import Deletion
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import records, selection, sessions, state
 from tlstore.transaction.session import SessionTx
-from tlstore.transcript.reading import try_read_messages_nowait
+from tlstore.transcript.reading import copied, try_read_messages_nowait
 
 T = TypeVar("T")
 
@@ -156,7 +155,7 @@ class Backend:
 
     def bodies(self, id: str, limit: int | None = None) -> list[Body]:
         """Fresh copies of a session's last active bodies, exactly as stored; none if it is absent."""
-        return copy_tree(self.read(lambda store: session.bodies(limit) if (session := store.find(id)) else []))
+        return copied(self.read(lambda store: session.bodies(limit) if (session := store.find(id)) else []))
 
     def delete(self, id: str) -> Deletion:
         """`SessionRepository.delete`."""

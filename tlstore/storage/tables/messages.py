@@ -1,7 +1,7 @@
 """Reading message rows, and the registry's entries for the tables of a transcript."""
 
 from collections.abc import Iterator
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any
 
 from tlstore._fastmerge import decode_rows
@@ -23,6 +23,7 @@ INSERT = "INSERT INTO {} VALUES (?, ?, ?, ?, ?, ?, ?, ?, CAST(? AS TEXT), ?)"
 _BODY_ONLY = f"{sql_position()}, {BODY}, summary"
 _WHOLE = f"{_BODY_ONLY}, archived, born, id, created_at, turn_id"
 _AFTER = sql_beyond("at", ">", "?1")
+_DECODED_AT_ONCE = 512
 _LARGEST_PAGE = 1024
 
 # How much of a transcript one short transaction of indexing or maintenance handles.
@@ -31,6 +32,9 @@ BATCH_BYTES = 256 << 10
 
 
 def _decode(tx: Tx, header: Header, rows: list[Any]) -> list[Message]:
+    if len(rows) > _DECODED_AT_ONCE:  # Other threads, such as an event loop's, can run only between native calls.
+        pages = (rows[start : start + _DECODED_AT_ONCE] for start in range(0, len(rows), _DECODED_AT_ONCE))
+        return list(chain.from_iterable(_decode(tx, header, page) for page in pages))
     try:
         return decode_rows(Message, rows, decode_plain, decode_stdlib)
     except ValueError as error:
