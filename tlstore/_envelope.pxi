@@ -35,7 +35,17 @@ cdef class Envelope:
         return twin
 
 
-def decode_rows(type cls, list rows, decode, decode_stdlib):
+cdef Envelope _holding(type cls, body):
+    """A new message around a private body. Neither can be part of a cycle, so the collector is spared both."""
+    if type(body) is not dict:
+        raise TypeError("the body is not an object")
+    cdef Envelope message = <Envelope?>cls.__new__(cls)
+    message._body, message._size = body, 200 + _footprint(body, 0)
+    _untrack(message)
+    return message
+
+
+def decode_rows(type cls not None, list rows, decode, decode_stdlib):
     """Build messages from rows of (position, body, summary[, archived, born, id, created_at, turn_id]).
 
     A body is JSON bytes, or a private dict already decoded. A row that does not decode raises ValueError(position).
@@ -46,29 +56,43 @@ def decode_rows(type cls, list rows, decode, decode_stdlib):
     cdef int collecting = PyGC_Disable()
     try:
         for row in rows:
-            message = Envelope.__new__(cls)
             try:
                 try:
-                    body = decode(row[1]) if type(row[1]) is bytes else row[1]
+                    message = _holding(cls, decode(row[1]) if type(row[1]) is bytes else row[1])
                 except ValueError:
-                    body = decode_stdlib(row[1])
+                    message = _holding(cls, decode_stdlib(row[1]))
                     message._needs_stdlib_json = True
-                if type(body) is not dict:
-                    raise TypeError("the body is not an object")
-                message._body = body
-                message._size = 200 + _footprint(body, 0)
                 message.position, message._summary = row[0], row[2]
                 if len(row) > 3:
                     message._archived, message._born, message.id = row[3], row[4], row[5]
                     message.created_at, message.turn_id, message._id_hash = row[6], row[7], hash(row[5])
             except (ValueError, TypeError, RecursionError) as error:
                 raise ValueError(row[0]) from error
-            _untrack(message)
             messages.append(message)
     finally:
         if collecting:
             PyGC_Enable()
     return messages
+
+
+def decode_arrays(type cls not None, positions, bodies, decode):
+    """Build body-only messages from two JSON arrays. Returns them, and the (index, position) of each null body."""
+    cdef Envelope message
+    cdef list messages = [], missing = []
+    cdef int collecting = PyGC_Disable()
+    try:
+        for position, body in zip(decode(positions), decode(bodies), strict=True):
+            if body is None:
+                missing.append((len(messages), position))
+                messages.append(None)
+            else:
+                message = _holding(cls, body)
+                message.position = position
+                messages.append(message)
+    finally:
+        if collecting:
+            PyGC_Enable()
+    return messages, missing
 
 
 def bodies(list messages, mend=None):

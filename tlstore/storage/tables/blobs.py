@@ -9,10 +9,8 @@ from tlstore.storage.tables.registry import Table, register
 THRESHOLD = 3800
 
 # The body of a row of `messages`, `archive` or `history`, wherever it is kept.
-BODY = (
-    "CAST(coalesce(body, (SELECT blobs.body FROM blob_refs JOIN blobs ON blobs.id = blob_refs.blob "
-    "WHERE hash = m.blob)) AS BLOB)"
-)
+TEXT = "coalesce(body, (SELECT blobs.body FROM blob_refs JOIN blobs ON blobs.id = blob_refs.blob WHERE hash = m.blob))"
+BODY = f"CAST({TEXT} AS BLOB)"
 # Its length in bytes, without reading it: a large body's key starts with that.
 SIZE = "coalesce(octet_length(body), blob >> 32, 0)"
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import chain, takewhile
 from typing import Any
 
-from tlstore._fastmerge import decode_rows
+from tlstore._fastmerge import decode_arrays, decode_rows
 from tlstore.errors import InvalidInput, StorageError
 from tlstore.model.codec import decode_plain, decode_stdlib
 from tlstore.model.header import Header
@@ -118,10 +118,9 @@ def _disordered(tx: Tx) -> DamageError:
 
 # A page of body-only rows as JSON arrays. A body past 16 KiB stands as null, which bounds the page.
 _ARRAYS_PAGE = 128
-_ONE_BODY = f"SELECT {BODY} FROM messages m WHERE at = ?"
 _ARRAYS = (
     f"SELECT {sql_position('max(at)')}, max(summary), '[' || group_concat({sql_position()}) || ']', "
-    f"CAST(group_concat(iif({blobs.SIZE} <= 16384, {BODY}, 'null')) AS BLOB) "
+    f"CAST(group_concat(iif({blobs.SIZE} <= 16384, {blobs.TEXT}, 'null')) AS BLOB) "
     f"FROM messages m WHERE at > ?1 AND at <= coalesce((SELECT at FROM messages WHERE at > ?1 AND at < ?2 "
     f"LIMIT 1 OFFSET {_ARRAYS_PAGE - 1}), ?2)"
 )
@@ -139,9 +138,9 @@ def all_body_only(tx: Tx, header: Header) -> list[Message]:
         if last <= after:
             raise _disordered(tx)
         try:
-            pairs = zip(decode_plain(positions), decode_plain(b"[%b]" % bodies), strict=True)
-            rows = [] if summary else [(at, body or tx.value(_ONE_BODY, base + at), 0) for at, body in pairs]
-            page = decode_rows(Message, rows, decode_plain, decode_stdlib)
+            page, large = ([], []) if summary else decode_arrays(Message, positions, b"[%b]" % bodies, decode_plain)
+            for index, position in large:
+                (page[index],) = between(tx, header, position - 1, position + 1, body_only=True)
         except (ValueError, TypeError, RecursionError):
             page = []
         # A page with a summary, or with a body that msgspec cannot decode, is read row by row.
