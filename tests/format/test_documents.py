@@ -1,9 +1,11 @@
 """A `Session.to_dict()` document of each release keeps loading and saving.
 
-`session-1.json` is what 0.1.0 wrote for `edited(repo)` on a copy of `format-1.db`. It never changes.
+`session-1.json` is what 0.1.0 wrote for `edited(repo)` on a copy of `format-1.db`, and `session-1.pickle` is a snapshot
+that it pickled. They never change.
 """
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -77,6 +79,12 @@ def test_a_new_header_column_neither_enters_a_document_nor_is_needed_in_one(repo
     assert tlstore.Session.from_dict(document).revision == session.revision
     document["base"]["header"]["unknown"] = 1
     assert tlstore.Session.from_dict(document).revision == session.revision
+
+
+def test_a_snapshot_that_the_first_release_pickled_keeps_its_base_and_its_changes():
+    session = pickle.loads(Path(__file__).with_name("session-1.pickle").read_bytes())
+    for copy in (session, pickle.loads(pickle.dumps(session))):
+        assert (copy.id, copy.revision, copy.title, copy.messages[0].text) == ("a", 2, "t", "x")
 
 
 def test_a_document_of_a_newer_version_asks_for_an_upgrade(repo):

@@ -149,6 +149,10 @@ def test_a_model_that_changes_its_container_while_it_is_dumped_cannot_crash():
     assert tlstore.Message(body).to_dict()["items"] == [{}] * 100
 
 
+def arrays(items):
+    return st.lists(items, min_size=1, max_size=2).map(json.dumps)
+
+
 def message(id, position):
     return tlstore.Message({"id": id}, id=id)._with(position=position)
 
@@ -161,14 +165,18 @@ dicts = st.dictionaries(keys, trees(scalars, keys) | junk)
 numbers = st.sampled_from([0, 1, 2] * 4 + [-1, 6, 2**62, -(2**63), 2**64])
 decoders = st.just(json.loads)
 cells = st.sampled_from([b"{}", b'{"a":1}', b"[]", b"{", {}, None])
-arrays = st.sampled_from([b"[{}]", b'[null,{"a":1}]', b"[[]]", b"[{", b"1"])
 rows = st.tuples(numbers, cells, numbers) | st.tuples(numbers, cells, numbers, numbers, numbers, text, scalars, text)
 
 ARGUMENTS = {
     "bodies": (logs,),
     "checked": (junk, text, st.integers(-1, 1000)),
     "copy_tree": (junk,),
-    "decode_arrays": (st.just(tlstore.Message), st.sampled_from(["[64]", "[64,128]", "[null]"]), arrays, decoders),
+    "decode_arrays": (
+        st.just(tlstore.Message),
+        arrays(numbers),
+        arrays(st.sampled_from([{}, {"a": 1}, None, []])),
+        decoders,
+    ),
     "decode_rows": (st.just(tlstore.Message), st.lists(rows | junk, max_size=2), decoders, decoders),
     "diff": (logs, numbers, logs),
     "extend": (logs, numbers, logs),

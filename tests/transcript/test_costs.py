@@ -3,6 +3,7 @@
 import gc
 import tracemalloc
 
+import apsw
 import pytest
 
 import tlstore
@@ -205,3 +206,14 @@ def test_changing_one_message_builds_nothing_the_size_of_the_history_under_the_l
     with traced(measure_each_write):
         change(repo, chat.session())
     assert 0 < peaks[-1] < 40_000  # One list of the history takes 80,000 bytes.
+
+
+def test_sqlite_prepares_a_statement_with_a_limit_only_once(repo, chat):
+    chat.append(filler(5))
+    connection, repeats = repo._access.database._writer.tx.connection, []
+    connection.trace_v2(
+        apsw.SQLITE_TRACE_PROFILE, lambda event: repeats.append(event["stmt_status"]["SQLITE_STMTSTATUS_REPREPARE"])
+    )
+    for _ in range(3):
+        chat.pop()
+    assert repeats and not any(repeats)

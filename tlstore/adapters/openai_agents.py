@@ -1,5 +1,7 @@
 """A session for the OpenAI Agents SDK."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, TypeVar, cast
@@ -112,13 +114,12 @@ class TLStoreSession(SessionABC):
         """`EncryptedSession` pops through this, so that a wrong key destroys nothing."""
 
         def pop(stored: StoredSession) -> TResponseInputItem | None:
-            for last in stored.tail(1):
-                item = _item(last)
-                if validate is not None:
-                    validate(item)
-                stored.remove([last])
-                return item
-            return None
+            if (last := stored.pop()) is None:
+                return None
+            item = _item(last)
+            if validate is not None:
+                validate(item)  # Raising rolls the removal back.
+            return item
 
         return await self._change(pop, None)
 

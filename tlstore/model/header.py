@@ -1,14 +1,16 @@
 """The fixed-size part of a session's stored state."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any, Literal, get_args
+
+import msgspec
 
 Status = Literal["idle", "running", "suspended", "completed", "error", "cancelled"]
 STATUSES: tuple[Status, ...] = get_args(Status)
 DEFAULT_QUEUE = "default"
 
 
-class Header:
+class Header(msgspec.Struct, eq=False, gc=False):
     """One row of the `sessions` table. The defaults are those of a new session."""
 
     sid: int = 0
@@ -60,15 +62,27 @@ class Header:
     framework: str | None = None  # whose adapter keeps it, if that limits the repository's calls
 
     # Not stored: set on a snapshot's copy when the transaction that it was read in rolls back.
-    void = False
+    void: bool = False
 
-    def __init__(self, values: Sequence[Any] = ()) -> None:
-        self.__dict__.update(zip(COLUMNS, values, strict=False))
+    def update(self, columns: Mapping[str, Any]) -> None:
+        for name, value in columns.items():
+            setattr(self, name, value)
 
     def copy(self) -> "Header":
-        twin = Header.__new__(Header)
-        twin.__dict__ = self.__dict__.copy()
-        return twin
+        return msgspec.structs.replace(self)
+
+    def row(self) -> tuple[Any, ...]:
+        """The values of `COLUMNS`."""
+        return msgspec.structs.astuple(self)[:-1]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickled by name, so that a snapshot outlives a new column."""
+        return Header, (), msgspec.structs.asdict(self)
+
+    __setstate__ = update
 
 
-COLUMNS = tuple(Header.__annotations__)
+# A snapshot that 0.1.0 pickled calls this, which a struct does not have.
+Header.__new__ = staticmethod(lambda cls: cls())  # type: ignore[method-assign]
+
+COLUMNS = Header.__struct_fields__[:-1]

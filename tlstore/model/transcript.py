@@ -19,8 +19,8 @@ def positional_ids(after: int, count: int) -> list[str]:
 
     An id that ends in its message's position needs no index entry, which saves a page on every commit.
     """
-    nonce, first = os.urandom(6).hex(), after // STRIDE + 1
-    return [f"{nonce}-{slot:x}" for slot in range(first, first + count)]
+    pattern, first = os.urandom(6).hex() + "-%x", after // STRIDE + 1
+    return [pattern % slot for slot in range(first, first + count)]
 
 
 def position_in(id: str) -> int:

@@ -15,7 +15,7 @@ from tlstore.model.message import Encoded, Message
 from tlstore.model.session import new_header
 from tlstore.scheduling import holds, leases
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables import fields, sessions
+from tlstore.storage.tables import fields, messages, sessions
 from tlstore.storage.tables.editor import Editor
 from tlstore.transaction import cached
 
@@ -63,7 +63,7 @@ class SessionTx:
     def create(cls, access: Access, tx: Tx, id: str, parent: Header | None = None, **columns: Any) -> Self:
         """Store a new session under an id that is free."""
         header = new_header(id, parent)
-        vars(header).update(columns)
+        header.update(columns)
         return cls(access, tx, sessions.insert(tx, header))
 
     @classmethod
@@ -105,6 +105,15 @@ class SessionTx:
             ids = edit.append(entries, turn_id)
         cached.extend(self.access.database.cache, self.tx, self.header, before, entries)
         return ids
+
+    def pop(self) -> Message | None:
+        """Remove and return the last active message, if there is one. Raises `SessionBusy`."""
+        for last in messages.between(self.tx, self.header, limit=1, reverse=True, active=True):
+            self.check_lease()
+            with Edit(self) as edit:
+                edit.remove(last)
+            return last
+        return None
 
     def touch(self, **columns: Any) -> None:
         """Change the header under a new revision, which `watch` reports."""

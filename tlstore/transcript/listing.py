@@ -1,7 +1,7 @@
 """Listings."""
 
 from collections.abc import Iterable
-from operator import itemgetter
+from operator import attrgetter
 from types import EllipsisType
 from typing import Any
 
@@ -28,7 +28,7 @@ from tlstore.transaction.access import Access
 from tlstore.transaction.session import finished
 
 # All of a summary but its preview and metadata is in the header.
-_COLUMNS, _PINNED = itemgetter(*SessionSummary._fields[:-2]), SessionSummary._fields.index("pinned")
+_COLUMNS, _PINNED = attrgetter(*SessionSummary._fields[:-2]), SessionSummary._fields.index("pinned")
 _RUN_ID = SessionSummary._fields.index("run_id")
 
 
@@ -101,7 +101,7 @@ def summary(access: Access, known: Header) -> SessionSummary:
 
 
 def _summary(access: Access, tx: Tx, header: Header, metadata: dict[str, Any]) -> SessionSummary:
-    values = [*_COLUMNS(vars(header)), cached.preview(access.database.cache, tx, header), metadata]
+    values = [*_COLUMNS(header), cached.preview(access.database.cache, tx, header), metadata]
     values[_PINNED] = bool(header.pinned)
     if header.run_id is not None and not expiry.is_leased(tx, header):
         values[_RUN_ID] = None

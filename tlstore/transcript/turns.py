@@ -177,12 +177,8 @@ def append(access: Access, known: Header, items: Iterable[MessageLike], expected
 
 def pop(access: Access, known: Header) -> Body | None:
     def body(session: SessionTx) -> Body | None:
-        tx, header = session.tx, session.header
-        for last in messages.between(tx, header, limit=1, reverse=True, active=True):
+        if session.header.message_count > session.header.archived_count:
             session.allow(Action.REWIND)
-            with session.edit() as edit:
-                edit.remove(last)
-            return last.to_dict()
-        return None
+        return None if (last := session.pop()) is None else last.to_dict()
 
     return access.write_session(known, body)

@@ -54,6 +54,8 @@ class Tx(Cursor):
             self._unprotect()
             raise
         super().__init__(self.connection)
+        # Otherwise SQLite plans with the bound values, and so prepares a statement with `LIMIT ?` again on every run.
+        self.connection.config(apsw.SQLITE_DBCONFIG_ENABLE_QPSG, True)
         self.connection.set_busy_handler(self._keep_waiting)
         self.writing = False
         self.last_id: str | None = None  # the session to look at first, if a failure may come from damage

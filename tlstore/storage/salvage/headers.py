@@ -50,7 +50,7 @@ def identify(tx: Tx, index: Iterable[tuple[Any, Any]], rows_lost: bool, index_lo
     for sid, id in ids.items():
         header = new_header(id)
         header.sid = sid
-        if tx.run(_INSERT, *(getattr(header, name) for name in COLUMNS)):
+        if tx.run(_INSERT, *header.row()):
             what = "title" if id in sids else "id, title"
             lost.append(Problem("header", id, f"its {what}, parent, times, status, model and pin cannot be read"))
     return lost

@@ -1,6 +1,5 @@
 """Changing message rows."""
 
-from itertools import count
 from typing import NamedTuple
 
 from tlstore.errors import InvalidInput, StorageError
@@ -39,7 +38,7 @@ class Editor:
     `stored` gathers the bodies of the new messages.
     """
 
-    __slots__ = ("_archived_before", "_base", "_last_at", "_sealed", "delta", "header", "revision", "stored", "tx")
+    __slots__ = ("_base", "_last_at", "_sealed", "delta", "header", "revision", "stored", "tx")
 
     def __init__(self, tx: Tx, header: Header) -> None:
         self.tx, self.header = tx, header
@@ -47,16 +46,14 @@ class Editor:
         self.delta: dict[int, Message | None] = {}
         self.stored: list[Body] = []
         self._base = at_of(header.sid)
-        self._archived_before = header.archived_count
         self._sealed: set[str] = set()
         self._last_at: float | None = None  # the time of the last message, while that is one just appended
 
     def append(self, entries: list[Encoded], turn_id: str | None = None) -> list[str]:
         """Add messages at the end, and return the ids of those that the policy kept."""
-        last = self.header.last_position
-        positions = range(last + STRIDE, last + STRIDE * len(entries) + 1, STRIDE)
-        self._extend_to(last + STRIDE * len(entries))
-        return self._put(entries, positions, turn_id, positional_ids(last, len(entries)))
+        last, count = self.header.last_position, len(entries)
+        self._extend_to(end := last + STRIDE * count)
+        return self._put(entries, range(last + STRIDE, end + 1, STRIDE), turn_id, positional_ids(last, count))
 
     def insert(self, before: int, entries: list[Encoded], after: int = 0) -> None:
         """Add messages ahead of whatever is at or after a position, and behind the position `after`."""
@@ -155,22 +152,9 @@ class Editor:
             blobs.release(self.tx, blob)
 
     def finish(self) -> None:
-        """Write the header. Another session, or this one's control plane, may have a later revision."""
-        header = self.header
-        columns = {} if header.archived_count == self._archived_before else {"archived_count": header.archived_count}
-        if not header.recent:
-            columns |= sessions.recency(self.tx, header, self.revision)
-        sessions.update(
-            self.tx,
-            header,
-            revision=max(self.revision, header.revision),
-            head=self.revision,
-            updated_at=self.tx.now,
-            last_position=header.last_position,
-            message_count=header.message_count,
-            last_message_at=self._last_at or sessions.last_message_at(self.tx, header),
-            **columns,
-        )
+        """Write the header."""
+        last_at = self._last_at or sessions.last_message_at(self.tx, self.header)
+        sessions.set_head(self.tx, self.header, self.revision, last_at)
 
     def _extend_to(self, position: int) -> None:
         if position >= MAX_POSITION:
@@ -187,7 +171,8 @@ class Editor:
     ) -> list[str]:
         tx, header, revision, base = self.tx, self.header, self.revision, self._base
         rows, ids = [], []
-        for (message, body, raw), position, index in zip(entries, positions, count()):
+        for index, (message, body, raw) in enumerate(entries):
+            position = positions[index]
             if message is None:
                 id, created_at, summary = new_ids[index], tx.now, 0
             else:
@@ -202,7 +187,7 @@ class Editor:
                     tx.run(_SET_ID, header.sid, id, position, None)
             if body is None:
                 continue
-            blob, inline = blobs.columns(tx, raw)
+            blob, inline = blobs.columns(tx, raw) if len(raw) > blobs.THRESHOLD else (None, raw)
             at = base + position
             checksum = of_message(at, id, created_at, turn_id, 0, summary, raw)
             rows.append((at, id, created_at, turn_id, revision, 0, summary, blob, inline, checksum))

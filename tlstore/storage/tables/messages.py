@@ -116,11 +116,12 @@ def _disordered(tx: Tx) -> DamageError:
     return damaged(tx.path, "its messages are out of order")
 
 
-# A page of body-only rows as JSON arrays. A body past 16 KiB stands as null, which bounds the page.
-_ARRAYS_PAGE = 128
+# A page of body-only rows as JSON arrays. A summary stands as null, as does a body past 16 KiB, which bounds the page.
+_ARRAYS_PAGE = 512
+_FEWEST_FOR_ARRAYS = 128
 _ARRAYS = (
-    f"SELECT {sql_position('max(at)')}, max(summary), '[' || group_concat({sql_position()}) || ']', "
-    f"CAST(group_concat(iif({blobs.SIZE} <= 16384, {blobs.TEXT}, 'null')) AS BLOB) "
+    f"SELECT {sql_position('max(at)')}, '[' || group_concat({sql_position()}) || ']', "
+    f"CAST(group_concat(iif(summary OR {blobs.SIZE} > 16384, 'null', {blobs.TEXT})) AS BLOB) "
     f"FROM messages m WHERE at > ?1 AND at <= coalesce((SELECT at FROM messages WHERE at > ?1 AND at < ?2 "
     f"LIMIT 1 OFFSET {_ARRAYS_PAGE - 1}), ?2)"
 )
@@ -128,23 +129,22 @@ _ARRAYS = (
 
 def all_body_only(tx: Tx, header: Header) -> list[Message]:
     """`between(body_only=True)` for a whole session. A page fetched as one value costs much less than its rows."""
-    if header.message_count - header.archived_count < _ARRAYS_PAGE:
+    if header.message_count - header.archived_count < _FEWEST_FOR_ARRAYS:
         return between(tx, header, body_only=True)
     found, after, base = list[Message](), 0, at_of(header.sid)
     while True:
-        ((last, summary, positions, bodies),) = tx.rows(_ARRAYS, base + after, base + MAX_POSITION)
+        ((last, positions, bodies),) = tx.rows(_ARRAYS, base + after, base + MAX_POSITION)
         if last is None:
             return found
         if last <= after:
             raise _disordered(tx)
         try:
-            page, large = ([], []) if summary else decode_arrays(Message, positions, b"[%b]" % bodies, decode_plain)
-            for index, position in large:
+            page, left_out = decode_arrays(Message, positions, b"[%b]" % bodies, decode_plain)
+            for index, position in left_out:
                 (page[index],) = between(tx, header, position - 1, position + 1, body_only=True)
-        except (ValueError, TypeError, RecursionError):
-            page = []
-        # A page with a summary, or with a body that msgspec cannot decode, is read row by row.
-        found += page or between(tx, header, after, last + 1, body_only=True)
+        except (ValueError, TypeError, RecursionError):  # a body that msgspec cannot decode
+            page = between(tx, header, after, last + 1, body_only=True)
+        found += page
         after = last
 
 

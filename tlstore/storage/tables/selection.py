@@ -150,7 +150,7 @@ def page(tx: Tx, chosen: Selection, order: str, before: tuple[Any, ...], limit: 
     def read(sources: list[_Source], more: list[Sql]) -> list[Header]:
         parts = [_query(_HEADER, source, [*own, *more, *cursor, *conditions]) for source, own in sources]
         found = joined(" UNION ALL ", parts)
-        return [Header(row) for row in tx.rows(f"{found.text} ORDER BY {falling} LIMIT ?", *found.values, limit)]
+        return [Header(*row) for row in tx.rows(f"{found.text} ORDER BY {falling} LIMIT ?", *found.values, limit)]
 
     budget, sources = _FIRST_BUDGET, _SORTED.get(order)
     while candidates:

@@ -20,9 +20,13 @@ _INSERT = (
     f"INSERT INTO sessions ({', '.join(COLUMNS)}) "
     f"VALUES (coalesce(nullif(?, 0), {detached.NEXT_SID}), {', '.join('?' * len(COLUMNS[1:]))})"
 )
+_SET_HEAD = (
+    "UPDATE sessions SET revision = ?, head = ?, updated_at = ?, last_message_at = ?, "
+    "last_position = ?, message_count = ?, archived_count = ? WHERE sid = ?"
+)
 # How many revisions a session stays `recent` for, at least. At most twice as many sessions are.
 _RECENT = 256
-_LAST_MESSAGE = "SELECT created_at, at FROM history WHERE at BETWEEN ? AND ? ORDER BY at DESC LIMIT 1"
+_LAST_MESSAGE = "SELECT created_at, at FROM {} WHERE at BETWEEN ? AND ? ORDER BY at DESC LIMIT 1"
 
 
 class SessionRow(Row, tag="session"):
@@ -106,7 +110,7 @@ def find(tx: Tx, id: str) -> Header | None:
     row = tx.row(_BY_ID, id)
     if row is None:
         return None
-    header = Header(row)
+    header = Header(*row)
     if tx.writing:
         tx.headers[id] = header
     return header
@@ -129,12 +133,12 @@ def get_lifetime(tx: Tx, known: Header) -> Header:
 
 def select(tx: Tx, source: str, *values: Any) -> list[Header]:
     """The headers that the SQL after `FROM` selects. They are for reading only."""
-    return [Header(row) for row in tx.rows(f"{_SELECT.removesuffix('sessions')}{source}", *values)]
+    return [Header(*row) for row in tx.rows(f"{_SELECT.removesuffix('sessions')}{source}", *values)]
 
 
 def by_sid(tx: Tx, sid: int) -> Header | None:
     row = tx.row(f"{_SELECT} WHERE sid = ?", sid)
-    return None if row is None else Header(row)
+    return None if row is None else Header(*row)
 
 
 def sids(tx: Tx) -> list[int]:
@@ -149,13 +153,13 @@ def sid_after(tx: Tx, sid: int) -> int | None:
 
 
 def being_rewound(tx: Tx) -> list[Header]:
-    return [Header(row) for row in tx.rows(f"{_SELECT} WHERE rewinding > 0")]
+    return [Header(*row) for row in tx.rows(f"{_SELECT} WHERE rewinding > 0")]
 
 
 def changed_after(tx: Tx, after: int) -> Iterator[Header]:
     """Sessions by rising revision."""
     sql = f"{_SELECT} WHERE {sql_beyond('revision', '>', '?1')} ORDER BY revision LIMIT 16"
-    while page := [Header(row) for row in tx.rows(sql, after)]:
+    while page := [Header(*row) for row in tx.rows(sql, after)]:
         yield from page
         after = page[-1].revision
 
@@ -179,13 +183,21 @@ def copy_deletions(source: Tx, tx: Tx) -> None:
 
 def last_message_at(tx: Tx, header: Header) -> float:
     """What that column should be, from the stored messages."""
-    found = tx.value(_LAST_MESSAGE, *span(header.sid)) if header.message_count else None
+    sql = _LAST_MESSAGE.format("history" if header.archived_count else "messages")
+    found = tx.value(sql, *span(header.sid)) if header.message_count else None
     return header.created_at if found is None else found
 
 
-def recency(tx: Tx, header: Header, revision: int) -> dict[str, int]:
-    """The column to set for a session whose transcript changes at a revision, if that is soon after its last change."""
-    return {"recent": make_recent(tx, revision)} if revision - header.head < _RECENT else {}
+def set_head(tx: Tx, header: Header, head: int, last_message_at: float) -> None:
+    """Store a change to the transcript, with the counts that `header` has for it. Every commit runs this."""
+    if not header.recent and head - header.head < _RECENT:
+        # First, so that the next statement has no entry of `sessions_by_message` to move.
+        update(tx, header, recent=make_recent(tx, head))
+    # Another session, or this one's control plane, may have taken a later revision.
+    revision = head if head > header.revision else header.revision
+    counts = header.last_position, header.message_count, header.archived_count
+    tx.run(_SET_HEAD, revision, head, tx.now, last_message_at, *counts, header.sid)
+    header.revision, header.head, header.updated_at, header.last_message_at = revision, head, tx.now, last_message_at
 
 
 def make_recent(tx: Tx, revision: int) -> int:
@@ -194,8 +206,10 @@ def make_recent(tx: Tx, revision: int) -> int:
     An index on `last_message_at` would cost every commit a page, so recent sessions are left out of it, and a listing
     sorts those few. It is right whichever sessions are recent.
     """
-    sql = "UPDATE sessions SET recent = 0 WHERE recent > 0 AND recent < ? RETURNING id"
-    for (id,) in tx.rows(sql, revision - revision % _RECENT - _RECENT):
+    where, oldest = "WHERE recent > 0 AND recent < ?", revision - revision % _RECENT - _RECENT
+    if expired := tx.rows(f"SELECT id FROM sessions {where}", oldest):
+        tx.run(f"UPDATE sessions SET recent = 0 {where}", oldest)
+    for (id,) in expired:
         if id in tx.headers:
             tx.headers[id].recent = 0
     return revision
@@ -206,7 +220,7 @@ def insert(tx: Tx, header: Header) -> Header:
     header = header.copy()
     header.born = header.revision = header.head = header.control = tx.next_revision()
     header.last_message_at, header.recent = last_message_at(tx, header), make_recent(tx, header.born)
-    tx.run(_INSERT, *(getattr(header, name) for name in COLUMNS))
+    tx.run(_INSERT, *header.row())
     header.sid = tx.connection.last_insert_rowid()
     if header.sid > MAX_SID:
         raise StorageError(f"{tx.path} has run out of session numbers; export it and import into a new store")
@@ -222,7 +236,7 @@ def _update_sql(names: tuple[str, ...]) -> str:
 def update(tx: Tx, header: Header, **columns: Any) -> None:
     """Change columns without a new revision. Only the indexes of the named ones are touched."""
     tx.run(_update_sql(tuple(columns)), *columns.values(), header.sid)
-    header.__dict__.update(columns)
+    header.update(columns)
 
 
 def touch(tx: Tx, header: Header, **columns: Any) -> None:
