@@ -1,6 +1,7 @@
 """A disk that fails on demand and loses power, as a SQLite VFS over real files."""
 
 import os
+import zlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -104,13 +105,16 @@ class Platter:
             self.unsynced.setdefault(name, []).append(event)
 
     def cut_power(self, folder, random):
-        """Fill a folder with what might be left: unsynced changes each kept, lost or torn, and deletions undone."""
+        """Fill a folder with what might be left: unsynced changes each kept, lost or torn, and deletions undone.
+
+        Returns a checksum of it.
+        """
         files = {name: kept for name, kept in self.deleted.items() if random.random() < 0.5}
         for name in sorted(self.synced.keys() | self.unsynced.keys()):
             files[name] = self.synced.get(name, b""), self.unsynced.get(name, [])
         for old in Path(folder).iterdir():
             old.unlink()
-        share = random.choice([0, 0.5, 0.9, 1])
+        share, checksum = random.choice([0, 0.5, 0.9, 1]), 0
         for name, (synced, changes) in files.items():
             content = bytearray(synced)
             for change in changes:
@@ -121,6 +125,8 @@ class Platter:
                         if random.random() < 0.5:
                             _change(content, sector)
             Path(folder, name).write_bytes(content)
+            checksum = zlib.crc32(content, zlib.crc32(name.encode(), checksum))
+        return checksum
 
 
 def _change(content, event):

@@ -12,6 +12,7 @@ from tests.faults.disk import Disk, Platter
 from tests.messages import contents, user
 from tests.stress import kills, power
 from tests.systems import needs_fork
+from tlstore.storage.engine import groups
 from tlstore.storage.engine.wal import Wal
 from tlstore.storage.tables.editor import Editor
 
@@ -62,6 +63,20 @@ def test_without_syncs_a_power_cut_loses_writes_but_splits_none(tmp_path):
     faults = power_cut_faults(tmp_path, durability="process")
     assert any(fault.startswith("lost") for fault in faults)
     assert all(fault.startswith(("lost", "refused or deleted")) for fault in faults)
+
+
+def test_when_a_shared_write_returns_before_its_commit_a_power_cut_loses_it(tmp_path, monkeypatch):
+    run_in, report = groups.Groups._run_in, groups._BlockingJob.report
+
+    def report_early(self, tx, job):
+        run_in(self, tx, job)
+        if isinstance(job, groups._BlockingJob):
+            report([job])
+            time.sleep(0.05)
+
+    monkeypatch.setattr(groups.Groups, "_run_in", report_early)
+    monkeypatch.setattr(groups._BlockingJob, "report", lambda jobs: None)
+    assert any(fault.startswith("lost") for fault in power_cut_faults(tmp_path))
 
 
 def test_a_power_cut_while_the_file_is_created_leaves_one_that_opens(tmp_path, disk):

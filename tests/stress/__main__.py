@@ -7,13 +7,17 @@ import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
+from pathlib import Path
 
+import tlstore
 from tests.faults.children import CAN_FORK, children
 from tests.maintenance import removals
 from tests.stress import kills, power
+from tests.stress.ledger import PARTS, Entry
+from tests.stress.workload import Worker
 
 _KILLS_PER_STORE = 500
-_IMAGES_PER_STORE = 100
+_CUTS_PER_STORE = 800
 _FAULTS_SHOWN = 20
 
 
@@ -44,20 +48,32 @@ def _kill(total, seed, adapters):
 
 
 def _cut_power(total, seed, adapters):
-    rounds = list(enumerate(_rounds(total, _IMAGES_PER_STORE)))
     processes = min(os.cpu_count(), kills.PROCESSES)
+    # The images are simulated, so nothing is gained by writing them to a real disk.
+    memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 
     def share(process):
-        faults = []
-        for number, size in rounds[process::processes]:
-            with tempfile.TemporaryDirectory() as folder:
-                faults += power.run(folder, size, f"{seed}-{number}", adapters)
-        return faults
+        faults, images, runs, wanted = [], 0, 0, len(range(process, total, processes))
+        while images < wanted:
+            with tempfile.TemporaryDirectory(dir=memory) as folder:
+                cuts = min(_CUTS_PER_STORE, 2 * (wanted - images))
+                found, count = power.run(folder, cuts, f"{seed}-{process}-{runs}", adapters)
+            faults, images, runs = faults + found, images + count, runs + 1
+        return faults, images, runs
 
     with children(share, processes) as running:
-        faults = [fault for child in running for fault in child.result(timeout=None)]
-    print(f"power-loss images: {total:,}, of {len(rounds):,} recorded runs")
-    return faults
+        faults, images, runs = zip(*(child.result(timeout=None) for child in running), strict=True)
+    print(f"distinct power-loss images: {sum(images):,}, of {sum(runs):,} recorded runs")
+    return [fault for found in faults for fault in found]
+
+
+def _warm_up(adapters):
+    """Do each kind of operation once, or every forked worker would import and compile what it needs anew."""
+    with tempfile.TemporaryDirectory() as folder:
+        worker = Worker(tlstore.open(Path(folder, "store.db")), "warm", 0, lambda entry: None, adapters)
+        for kind in PARTS:
+            worker.perform(Entry("began", kind, kind, "0"))
+        worker.close()
 
 
 def _remove_text(total, seed, adapters):
@@ -73,8 +89,8 @@ def _remove_text(total, seed, adapters):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(prog="python -m tests.stress", description=__doc__)
-    parser.add_argument("--kills", type=int, default=2000, help="writers to kill (default: %(default)s)")
-    parser.add_argument("--images", type=int, default=10_000, help="power-loss images (default: %(default)s)")
+    parser.add_argument("--kills", type=int, default=20_000, help="writers to kill (default: %(default)s)")
+    parser.add_argument("--images", type=int, default=100_000, help="power-loss images (default: %(default)s)")
     parser.add_argument("--removals", type=int, default=300, help="runs that remove text (default: %(default)s)")
     parser.add_argument("--seed", default="1", help="fixes the random choices, but not the processes' timing")
     options = parser.parse_args(arguments)
@@ -84,6 +100,7 @@ def main(arguments=None):
         from tests.stress.frameworks import ADAPTERS
 
         adapters = ADAPTERS
+        _warm_up(adapters)
 
     # Otherwise each worker's first collection would copy the frameworks' share of the heap.
     gc.freeze()

@@ -1,5 +1,6 @@
 """Worker processes on one store, killed at random moments."""
 
+import itertools
 import os
 import random
 import time
@@ -44,17 +45,20 @@ def run(folder, kills, seed, adapters=None):
     record = folder / "record"
     record.touch()
     names, workers, counts = [], {}, Counter()
+    watched = itertools.cycle(range(PROCESSES))
 
     def start(slot, predecessor=None):
         names.append(f"w{len(names)}")
         workers[slot] = names[-1], Child(_work, folder, names[-1], seed, predecessor, adapters)
 
     def have_worked(size):
-        for _, child in workers.values():
+        # Looking at every worker each time would take processor time from them.
+        worked = record.stat().st_size >= size
+        for _, child in workers.values() if worked else [workers[next(watched)]]:
             if child.has_ended():
                 child.result()
                 raise ChildProcessError("a worker stopped unasked")
-        return record.stat().st_size >= size
+        return worked
 
     faults = []
     try:

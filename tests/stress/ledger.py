@@ -1,6 +1,7 @@
 """The record of what was attempted and acknowledged, and the audit of a store against it."""
 
 import asyncio
+import hashlib
 import re
 from collections import Counter, defaultdict
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 # How many marks each kind of operation leaves.
 PARTS = {
     "turn": 4,
+    "undone": 2,
     "save": 3,
     "update": 1,
     "rewrite": 3,
@@ -50,11 +52,18 @@ def _marks(value):
     return [(token, int(part)) for token, part, size, text in _MARK.findall(repr(value)) if len(text) == int(size)]
 
 
-def audit(repo, entries, adapters=None):
-    """Everything in which the store differs from the record. It is empty if the store is right."""
-    faults = [f"check: {problem}" for problem in repo.check()]
-    found = defaultdict(list)
-    for token, part in _stored_marks(repo, faults) + _adapter_marks(repo, entries, adapters or {}):
+def audit(repo, entries, adapters=None, known=None):
+    """Everything in which the store differs from the record. It is empty if the store is right.
+
+    `known` keeps what was found in each store, so that one with the very same pages is not read again.
+    """
+    places = tuple(sorted({(entry.kind, entry.target) for entry in entries if entry.kind in (adapters or {})}))
+    known, key = ({}, None) if known is None else (known, (_digest_of_pages(repo), places))
+    if key not in known:
+        problems = [f"check: {problem}" for problem in repo.check()]
+        known[key] = _stored_marks(repo, problems) + _adapter_marks(repo, places, adapters), problems
+    faults, found = known[key][1].copy(), defaultdict(list)
+    for token, part in known[key][0]:
         found[token].append(part)
     latest = {entry.token: entry for entry in entries}
     deletes = {entry.target: entry.event for entry in latest.values() if entry.kind == "delete"}
@@ -70,6 +79,10 @@ def audit(repo, entries, adapters=None):
         elif parts != whole and entry.event == "acknowledged" and token not in deletes:
             faults.append(f"lost: {entry}")
     return faults
+
+
+def _digest_of_pages(repo):
+    return hashlib.sha256(repo._access.database.read(lambda tx: tx.connection.serialize("main"))).digest()
 
 
 def _stored_marks(repo, faults):
@@ -111,9 +124,8 @@ def _disorder(kind, session, bodies):
             yield "a summary covers a message that is not archived"
 
 
-def _adapter_marks(repo, entries, adapters):
+def _adapter_marks(repo, places, adapters):
     async def read():
-        places = sorted({(entry.kind, entry.target) for entry in entries if entry.kind in adapters})
         return [await adapters[kind].read(repo, target) for kind, target in places]
 
     return _marks(asyncio.run(read()))

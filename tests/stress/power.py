@@ -37,27 +37,34 @@ def moments(log):
     return sorted(before_syncs | after_acks | {len(log)})
 
 
-def cut(folder, log, cuts, seed, adapters=None):
-    """Recover an image at each of the sorted `cuts`, and return the faults."""
+def cut(folder, log, cuts, seed, adapters=None, seen=None):
+    """Recover an image at each of the sorted `cuts`, and return the faults.
+
+    `seen` collects each moment and image. One that is there already is passed over.
+    """
     chance, platter, entries, faults, done = random.Random(seed), Platter(), [], [], 0
+    seen, known = set() if seen is None else seen, {}
     for moment in cuts:
         for item in log[done:moment]:
             (entries.append if isinstance(item, Entry) else platter.apply)(item)
         done = moment
-        platter.cut_power(folder, chance)
+        if (image := (moment, platter.cut_power(folder, chance))) in seen:
+            continue
+        seen.add(image)
         try:
             with tlstore.open(Path(folder, "store.db"), durability="process") as repo:
-                found = audit(repo, entries, adapters)
+                found = audit(repo, entries, adapters, known)
         except tlstore.Error as error:
             found = [f"unreadable: {error}"]
         faults += [f"{fault} (seed {seed}, cut at event {moment})" for fault in found]
     return faults
 
 
-def run(folder, images, seed, adapters=None):
-    """Cut one recorded run at random moments of `moments`."""
-    live, image = Path(folder, "live"), Path(folder, "image")
+def run(folder, attempts, seed, adapters=None):
+    """Cut one recorded run at random moments of `moments`. Returns the faults, and how many images differed."""
+    live, image, seen = Path(folder, "live"), Path(folder, "image"), set()
     live.mkdir()
     image.mkdir()
     log = record(live, 50, seed, adapters)
-    return cut(image, log, sorted(random.Random(seed).choices(moments(log), k=images)), seed, adapters)
+    cuts = sorted(random.Random(seed).choices(moments(log), k=attempts))
+    return cut(image, log, cuts, seed, adapters, seen), len(seen)

@@ -4,11 +4,14 @@ import asyncio
 import random
 import time
 from collections import deque
+from functools import partial
 
 import tlstore
+from tests.faults.operations import in_one_commit
 from tests.messages import assistant, user
 from tests.stress.ledger import PARTS, Entry, mark
 from tlstore import Message
+from tlstore.adapters.interface import Backend
 
 _WEIGHTS = {
     "turn": 8,
@@ -19,6 +22,7 @@ _WEIGHTS = {
     "deliver": 3,
     "transfer": 2,
     "group": 1,
+    "threads": 2,
     "family": 1,
     "regenerate": 2,
     "stream": 1,
@@ -46,7 +50,17 @@ class Worker:
         target = f"{progress // _ERA}.{self.random.randrange(2)}"
         if kind == "delete":
             kind, target = ("delete", self.families.popleft()) if self.families else ("family", target)
-        self.perform(Entry("began", f"{self.name}.{self.count}", kind, target))
+        entry = Entry("began", f"{self.name}.{self.count}", kind, target)
+        (self.perform_on_threads if kind == "threads" else self.perform)(entry)
+
+    def perform_on_threads(self, entry):
+        """Operations that share a commit, of which one is refused. Each thread reports its own."""
+        for id in (f"chat {entry.target}", f"job {entry.target}"):
+            self.repo.durable(id)
+        kinds = self.random.sample(["turn", "turn", "undone", "deliver"], k=4)
+        entries = [entry._replace(token=f"{entry.token}.{number}", kind=kind) for number, kind in enumerate(kinds)]
+        for error in filter(None, in_one_commit(self.repo, *(partial(self.perform, each) for each in entries))):
+            raise error
 
     def perform(self, entry):
         self.report(entry)
@@ -71,6 +85,15 @@ class Worker:
 
     def turn(self, token, target, texts):
         self.repo.durable(f"chat {target}").commit_turn(token, _exchange(texts))
+
+    def undone(self, token, target, texts):
+        """A write that fails after it has changed rows."""
+
+        def body(store):
+            store.open(f"chat {target}").append(backend.encode_all(_exchange(texts)))
+            raise Refused
+
+        (backend := Backend(self.repo)).write(body)
 
     def save(self, token, target, texts):
         """From a snapshot that has been stale since this worker last saved it."""
