@@ -19,3 +19,16 @@ def load(target, tmp_path):
         return transfer.import_paths(into, tmp_path / name)
 
     return run
+
+
+@pytest.fixture
+def load_files(target, tmp_path):
+    """Write files, given by name, into one folder, and import that."""
+
+    def run(files, into=target, folder="files"):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        for name, raw in files.items():
+            (tmp_path / folder / name).write_bytes(raw)
+        return transfer.import_paths(into, tmp_path / folder)
+
+    return run

@@ -30,10 +30,10 @@ CLAUDE = [
     {"type": "summary", "summary": "Reading notes", "leafUuid": "u4"},
     {"type": "queue-operation", "operation": "dequeue", "sessionId": "s1"},
     claude_line("u1", 1, user("Read my notes")),
-    claude_line("u2", 2, _reply(THINKING, 1)),
-    claude_line("u3", 3, _reply(TOOL_USE, 30)),
+    claude_line("u2", 2, _reply(THINKING, 1), parentUuid="u1"),
+    claude_line("u3", 3, _reply(TOOL_USE, 30), parentUuid="u2"),
     claude_line("a1", 4, user("Explore"), isSidechain=True, agentId="x7"),
-    claude_line("u4", 5, user([TOOL_RESULT])),
+    claude_line("u4", 5, user([TOOL_RESULT]), parentUuid="u3"),
 ]
 
 CODEX_ITEMS = [

@@ -235,7 +235,10 @@ def test_a_line_past_the_limit_is_refused_unparsed_and_the_next_is_read(target, 
     monkeypatch.setattr(scanning, "LINE_BYTES", 2 << 20)
     monkeypatch.setattr(scanning, "MESSAGE_BYTES", 2 << 20)
     huge = user("x" * (3 << 20))
-    for entries in ([CLAUDE[2], claude_line("big", 1, huge), CLAUDE[3]], [CHATS[0], {"messages": [huge]}, CHATS[1]]):
+    for entries in (
+        [CLAUDE[2], claude_line("big", 1, huge), CLAUDE[3] | {"parentUuid": "big"}],
+        [CHATS[0], {"messages": [huge]}, CHATS[1]],
+    ):
         imported = load(jsonl(entries))
         [(line, reason)] = problems(imported)
         assert (line, "limit" in reason) == (2, True)
@@ -254,7 +257,7 @@ def test_memory_does_not_grow_with_a_session(target, tmp_path, shape):
     entries = {
         "list": [messages],
         "one line": [{"messages": messages, "id": "last"}],
-        "claude": [claude_line(f"u{number}", 1, message) for number, message in enumerate(messages)],
+        "claude": [claude_line(f"u{n}", 1, message, parentUuid=f"u{n - 1}") for n, message in enumerate(messages)],
     }
     (tmp_path / "in.json").write_bytes(jsonl(entries[shape]))
     tracemalloc.start()

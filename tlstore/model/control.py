@@ -17,6 +17,7 @@ CLOSED_QUESTIONS = "closed-questions"  # kept to recognise a retry; no snapshot 
 REUSED_QUESTIONS = "reused-questions"  # the number of the latest question that was asked under an id
 WAIT_CURSOR = "wait-cursor"  # how many of the awaited children are known to have finished
 POSTURE_SOURCE = "posture-source"  # who chose the modes; no snapshot holds it
+IMPORTED = "imported"  # the source of an imported session as it was last read; no snapshot holds it
 STAGED_TASKS = "staged-tasks"  # never stored: marks the base of a snapshot whose tasks were set in memory
 
 WaitPolicy = Literal["all", "any", "first_error"]

@@ -69,6 +69,9 @@ CREATE TABLE records (sid INTEGER, space TEXT, key TEXT, value BLOB NOT NULL, UN
 """
 
 _FORMAT_2 = """
+-- With the key first, an import finds the other sessions that have counted a response.
+DROP INDEX usage_by_key;
+CREATE UNIQUE INDEX usage_by_key ON usage (key, sid) WHERE key IS NOT NULL;
 CREATE TABLE lease_holders (
     id INTEGER PRIMARY KEY, ttl REAL NOT NULL, clock TEXT NOT NULL, awake REAL NOT NULL, wall REAL NOT NULL
 );

@@ -47,7 +47,7 @@ def branch(session: SessionTx, before: str) -> int:
     if line is not None:
         raise Conflict(f"message {before!r} of session {session.header.id!r} is already set aside; switch to it first")
     count = session.header.message_count
-    _as_rewind(session, lambda: _set_aside(session, cut))
+    as_rewind(session, lambda: _set_aside(session, cut))
     return count - session.header.message_count
 
 
@@ -66,10 +66,10 @@ def switch(session: SessionTx, to: str) -> None:
             restore(session, restored, archives, whole=True)
 
     if path := [line for line, _ in lines.Path(session, check_id(to, "message id")).segments if line is not None]:
-        _as_rewind(session, change)
+        as_rewind(session, change)
 
 
-def _as_rewind(session: SessionTx, change: Callable[[], None]) -> None:
+def as_rewind(session: SessionTx, change: Callable[[], None]) -> None:
     """Snapshots from before the change can add nothing after it, and no late reply lands on the wrong line."""
     tx, header = session.tx, session.header
     session.allow(Action.BRANCH)

@@ -2,26 +2,30 @@
 
 import contextlib
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from tlstore.errors import InvalidInput, NotFound, StorageError, Unsupported
 from tlstore.repository import SessionRepository
 from tlstore.storage import openai_file
 from tlstore.storage.engine import files
-from tlstore.transfer.foreign import claude_code, codex, openai_agents, provider
+from tlstore.transfer.foreign import claude_code, codex, openai_agents, other_kinds, provider
+from tlstore.transfer.foreign.tree import Bodies
 from tlstore.transfer.job import Imported, Job, LeftOut
 from tlstore.transfer.native.reader import ExportReader, is_export_line
-from tlstore.transfer.scanning import PIECE_BYTES, Lines, Scanner, parse
+from tlstore.transfer.scanning import PIECE_BYTES, Lines, Scanner, open_lines, parse, parse_object
 
 StrPath = str | os.PathLike[str]
-_Reader = ExportReader | claude_code.Reader | codex.Reader | provider.Reader
+_Reader = ExportReader | claude_code.Reader | provider.Reader
 
 # How many lines may be unreadable before one says what kind of file this is.
 _PATIENCE = 20
-_UNKNOWN = "not a tlstore export, a Claude Code or Codex transcript, or provider messages"
+_UNKNOWN_ENTRY = "an entry of no known kind"
+_UNKNOWN = "not a tlstore export, a Claude Code or Codex transcript, a ChatGPT export, or provider messages"
+# In a folder, a file with one of these in its name is expected to be of a known kind, or at least well formed.
+_KNOWN_SUFFIXES = (".jsonl", ".ndjson")
+_WELL_FORMED_SUFFIXES = (".json", ".json.gz", ".json.zst", ".db", ".sqlite")
 
 
 class _File(NamedTuple):
@@ -57,13 +61,18 @@ def import_paths(
         if progress is not None:
             progress(min(done, total) if total else done, total)
 
+    rollouts = codex.Rollouts(job, advance)
     for _, neighbours in groupby(files, lambda file: os.path.dirname(file.path)):
         summaries = claude_code.Summaries(job)
         for file in neighbours:
             job.path, end = file.path, done + file.size
-            _import_file(job, file, summaries, advance)
-            advance(max(0, end - done))
+            _import_file(job, file, summaries, rollouts, advance)
+            if file.path not in rollouts.paths:
+                advance(max(0, end - done))
         summaries.apply()
+    with _stopping_at_a_failed_read(job):
+        rollouts.finish()
+    advance(max(0, total - done))
     return job.result()
 
 
@@ -93,15 +102,22 @@ def _files(job: Job, name: str, store: str) -> Iterator[_File]:
                     yield _File(path, os.path.getsize(path), False)
 
 
-def _import_file(job: Job, file: _File, summaries: claude_code.Summaries, advance: Callable[[int], object]) -> None:
-    with contextlib.ExitStack() as stack:
-        try:
-            stream: IO[bytes] = sys.stdin.buffer if file.path == "-" else stack.enter_context(open(file.path, "rb"))
-        except OSError as error:
-            job.leave_out(None, error.strerror)
-            return
-        try:
-            lines = Lines(stream, advance)
+@contextlib.contextmanager
+def _stopping_at_a_failed_read(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise StorageError(f"the import stopped at {job.path} ({error}); it can be repeated") from error
+
+
+def _import_file(
+    job: Job, file: _File, summaries: claude_code.Summaries, rollouts: codex.Rollouts, advance: Callable[[int], object]
+) -> None:
+    lines = None
+    try:
+        with _stopping_at_a_failed_read(job), open_lines(file.path, advance) as lines:
             head = lines.preview(2)
             if head and head[0].startswith(openai_file.MAGIC):
                 if not os.path.isfile(file.path):
@@ -111,17 +127,21 @@ def _import_file(job: Job, file: _File, summaries: claude_code.Summaries, advanc
                 first = lines.piece()
                 provider.Reader(job).read_document(Scanner(lines.piece, first, lines.number))
             elif head:
-                _read_lines(job, lines, summaries)
+                with Bodies(job.access) as bodies:
+                    _read_lines(job, lines, claude_code.Reader(job, bodies, summaries), rollouts)
             else:
                 job.leave_out(None, "the file is empty", harmless=file.path != "-")
-        except (InvalidInput, Unsupported) as error:
-            expected = (".jsonl",) if isinstance(error, Unsupported) else (".jsonl", ".json", ".db", ".sqlite")
-            harmless = not file.named and not file.path.endswith(expected)
-            job.leave_out(None, "no conversation in it" if harmless else error, harmless=harmless)
-        except BrokenPipeError:
-            raise
-        except OSError as error:
-            raise StorageError(f"the import stopped at {file.path} ({error}); it can be repeated") from error
+    except (InvalidInput, Unsupported) as error:
+        harmless = lines is not None and _is_unrelated(file, error)
+        job.leave_out(None, "no conversation in it" if harmless else error, harmless=harmless)
+
+
+def _is_unrelated(file: _File, error: InvalidInput | Unsupported) -> bool:
+    """Whether a file that could not be read just happens to be in a folder."""
+    name = os.path.basename(file.path).lower()
+    if file.named or isinstance(error, other_kinds.OtherKind) or any(suffix in name for suffix in _KNOWN_SUFFIXES):
+        return False
+    return isinstance(error, Unsupported) or not name.endswith(_WELL_FORMED_SUFFIXES)
 
 
 def _is_document(head: list[bytes]) -> bool:
@@ -135,13 +155,12 @@ def _is_document(head: list[bytes]) -> bool:
     return len(head) > 1 and (first.rstrip().endswith(b"[") or not head[1].startswith(b"{"))
 
 
-def _reader_for(job: Job, entry: dict[str, Any], summaries: claude_code.Summaries) -> _Reader | None:
+def _reader_for(job: Job, entry: dict[str, Any], claude: claude_code.Reader) -> _Reader | None:
     if is_export_line(entry):
         return ExportReader(job)
-    if codex.recognises(entry):
-        return codex.Reader(job)
     if claude_code.recognises(entry):
-        return claude_code.Reader(job, summaries)
+        other_kinds.refuse_known(entry)
+        return claude
     return provider.Reader(job) if provider.recognises(entry) else None
 
 
@@ -159,19 +178,16 @@ def _entry(lines: Lines, piece: bytes, reader: _Reader | None) -> dict[str, Any]
             provider.discard(entry)
             raise
         return entry
-    parsed = parse(lines.whole(piece))
-    if not isinstance(parsed, dict):
-        raise InvalidInput("the line is not a JSON object")
-    return parsed
+    return parse_object(lines.whole(piece))
 
 
-def _read_lines(job: Job, lines: Lines, summaries: claude_code.Summaries) -> None:
+def _read_lines(job: Job, lines: Lines, claude: claude_code.Reader, rollouts: codex.Rollouts) -> None:
     reader: _Reader | None = None
     unread: list[tuple[int, str]] = []
 
     def lose(line: int, reason: str) -> None:
         job.leave_out(line, reason)
-        if isinstance(reader, ExportReader | provider.Reader):
+        if reader is not None:
             reader.lost()
 
     for piece in lines:
@@ -181,13 +197,18 @@ def _read_lines(job: Job, lines: Lines, summaries: claude_code.Summaries) -> Non
         except InvalidInput as error:
             unread.append((line, str(error)))
         else:
-            reader = reader or _reader_for(job, entry, summaries)
+            if reader is None and codex.recognises(entry):
+                for number, reason in unread:
+                    lose(number, reason or _UNKNOWN_ENTRY)
+                rollouts.add(entry, lines)
+                return
+            reader = reader or _reader_for(job, entry, claude)
             if reader is None:
                 unread.append((line, ""))
             else:
                 while unread:
                     number, reason = unread.pop(0)
-                    lose(number, reason or "an entry of no known kind")
+                    lose(number, reason or _UNKNOWN_ENTRY)
                 with job.at(line):
                     reader.feed(line, entry)
             provider.discard(entry)

@@ -1,7 +1,10 @@
 """Cutting a stream into lines or JSON values, holding only one at a time."""
 
 import codecs
+import contextlib
+import io
 import re
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import IO, Any
@@ -15,6 +18,7 @@ PIECE_BYTES = 1 << 20
 LINE_BYTES = MESSAGE_BYTES * 4 // 3 + PIECE_BYTES
 
 _MOST_AHEAD = 32
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 _STRING = rb'"(?:[^"\\]++|\\.)*+"'
 _UP_TO_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|' + _STRING + rb")*+", re.DOTALL)
@@ -32,6 +36,12 @@ def parse(raw: bytes) -> Any:
         raise InvalidInput(f"torn or invalid JSON ({getattr(error, 'msg', error)})".replace(" at)", ")")) from None
     except RecursionError:
         raise InvalidInput("nested too deeply") from None
+
+
+def parse_object(raw: bytes) -> dict[str, Any]:
+    if not isinstance(parsed := parse(raw), dict):
+        raise InvalidInput("the line is not a JSON object")
+    return parsed
 
 
 class Lines:
@@ -94,6 +104,51 @@ class Lines:
                 pieces.clear()
                 raise InvalidInput(f"the line is longer than the limit of {LINE_BYTES >> 20} MiB")
         return b"".join(pieces)
+
+
+class _Decompressed(io.RawIOBase):
+    """Zstandard data. Damage ends the stream, so that what came before it is read, and leaves a `fault`."""
+
+    def __init__(self, source: IO[bytes]) -> None:
+        if sys.version_info >= (3, 14):
+            from compression import zstd
+        else:
+            from backports import zstd
+        self._file, self._errors = zstd.ZstdFile(source), (zstd.ZstdError, EOFError)
+        self.fault: str | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return 0 if self.fault else self._file.readinto1(buffer)
+        except self._errors as error:
+            self.fault = f"the compressed file is torn or damaged ({error})"
+            return 0
+
+
+@contextlib.contextmanager
+def open_lines(path: str, advance: Callable[[int], object]) -> Iterator[Lines]:
+    """The lines of a file, which may be compressed with Zstandard, or of standard input for "-".
+
+    Raises `InvalidInput` if it cannot be opened, and at the end if it could not be decompressed.
+    """
+    if path == "-":
+        yield Lines(sys.stdin.buffer, advance)
+        return
+    try:
+        file = open(path, "rb")  # noqa: SIM115
+    except OSError as error:
+        raise InvalidInput(error.strerror or str(error)) from None
+    with file:
+        if not file.peek().startswith(_ZSTD_MAGIC):
+            yield Lines(file, advance)
+            return
+        with io.BufferedReader(raw := _Decompressed(file)) as stream:
+            yield Lines(stream, lambda _: advance(0))
+        if raw.fault:
+            raise InvalidInput(raw.fault)
 
 
 class Scanner:

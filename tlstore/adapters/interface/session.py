@@ -218,9 +218,9 @@ class _CheckedEdit(Edit):
         self._check_new(entries)
         return Edit.append(self, entries, turn_id)
 
-    def insert(self, before: int, entries: list[Encoded], after: int = 0) -> None:
+    def insert(self, before: int, entries: list[Encoded], after: int = 0, *, reattach: bool = True) -> None:
         self._check_new(entries)
-        Edit.insert(self, check_count(before, "position"), entries, after)
+        Edit.insert(self, check_count(before, "position"), entries, after, reattach=reattach)
 
     def remove(self, stored: Message) -> None:
         self._check_entered()

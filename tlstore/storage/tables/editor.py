@@ -55,8 +55,11 @@ class Editor:
         self._extend_to(end := last + STRIDE * count)
         return self._put(entries, range(last + STRIDE, end + 1, STRIDE), turn_id, positional_ids(last, count))
 
-    def insert(self, before: int, entries: list[Encoded], after: int = 0) -> None:
-        """Add messages ahead of whatever is at or after a position, and behind the position `after`."""
+    def insert(self, before: int, entries: list[Encoded], after: int = 0, *, reattach: bool = True) -> None:
+        """Add messages ahead of whatever is at or after a position, and behind the position `after`.
+
+        With `reattach`, the lines that followed their predecessor now follow them.
+        """
         tx, first = self.tx, self._base
         below = "SELECT at FROM history WHERE at > ? AND at < ? ORDER BY at DESC LIMIT 1"
         low = max((tx.value(below, first, first + before) or first) - first, after if after < before else 0)
@@ -80,7 +83,11 @@ class Editor:
         positions = range(low + step, high, step)
         rows = [self._take(message) for message in moving]
         follows = messages.id_before(tx, self.header, positions[0]) if self.header.branched else None
-        if (ids := self._put(entries, positions[: len(entries)], None, [], logged=True)) and self.header.branched:
+        if (
+            (ids := self._put(entries, positions[: len(entries)], None, [], logged=True))
+            and self.header.branched
+            and reattach
+        ):
             # What followed these messages' predecessor keeps its alternatives.
             set_aside.reattach(tx, self.header, follows, ids[-1])
         for message, row, position in zip(moving, rows, positions[len(entries) :], strict=False):
@@ -118,6 +125,15 @@ class Editor:
         self.delta.update((message.position, message._with(archived=event)) for message in active)
         self.header.archived_count += len(active)
 
+    def archive_before(self, position: int, event: int, limit: int) -> int:
+        """Archive up to `limit` of the messages before a position, and return how many. `delta` does not follow."""
+        where = "at IN (SELECT at FROM messages WHERE at > ? AND at < ? ORDER BY at LIMIT ?)"
+        values = (self._base, self._base + position, limit)
+        self.tx.run(f"{_MOVE.format('archive', int(event), sql_moved(archived=event), 'messages')} {where}", *values)
+        moved = self._delete_all("messages", where, values)
+        self.header.archived_count += moved
+        return moved
+
     def unarchive(self, event: int, limit: int) -> int:
         """Take up to `limit` messages out from under an archive event, and return how many. `delta` does not follow."""
         where = "at IN (SELECT at FROM archive WHERE at BETWEEN ? AND ? AND archived = ? ORDER BY at DESC LIMIT ?)"
@@ -145,11 +161,18 @@ class Editor:
 
     def remove(self, stored: Message) -> None:
         """Remove a stored message, leaving a tombstone with its id."""
-        self._seal(stored)
-        blob = self._take(stored).blob
+        self.take_out(stored)
         self._forget(stored)
-        if blob is not None:
+
+    def take_out(self, stored: Message) -> None:
+        """Remove a message that the caller will store elsewhere. Its notes and the lines that follow it stay."""
+        self._seal(stored)
+        if (blob := self._take(stored).blob) is not None:
             blobs.release(self.tx, blob)
+
+    def leave_tombstones(self, ids: list[str]) -> None:
+        """Record that the session has had some messages which are not in its transcript."""
+        self.tx.run_many(_SET_ID, [(self.header.sid, id, None, self.revision) for id in ids])
 
     def finish(self) -> None:
         """Write the header."""

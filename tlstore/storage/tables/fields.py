@@ -38,6 +38,7 @@ SPACES: dict[str | tuple[str, str], Space] = {
     control.CLOSED_QUESTIONS: Space(tuple[str, int], Structure()),
     control.REUSED_QUESTIONS: Space(int, Content.OWN_JSON),
     control.WAIT_CURSOR: Space(int, Content.OWN_JSON),
+    control.IMPORTED: Space(tuple[float, int, str], Content.OWN_JSON),
     control.POSTURE_SOURCE: Space(int, Content.OWN_JSON),
     (GUARDED, "child_wait"): Space(object_of(control.ChildWait), Structure()),
     (GUARDED, "permission"): Space(object_of(control.Posture), Structure({"executor_mapping"})),

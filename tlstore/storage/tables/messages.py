@@ -216,6 +216,17 @@ def ids_from(tx: Tx, header: Header, position: int) -> list[tuple[str, str | Non
     return tx.rows("SELECT id, turn_id FROM history WHERE at BETWEEN ? AND ?", low, high)
 
 
+def outline(tx: Tx, header: Header) -> dict[str, bool]:
+    """The id of each message, in order, and whether it is a summary."""
+    rows = tx.rows("SELECT id, summary, at FROM history WHERE at BETWEEN ? AND ? ORDER BY at", *span(header.sid))
+    return {id: bool(summary) for id, summary, _ in rows}
+
+
+def tombstones(tx: Tx, header: Header) -> set[str]:
+    """The ids of the messages that were removed or set aside."""
+    return {id for (id,) in tx.rows("SELECT id FROM message_ids WHERE sid = ? AND position IS NULL", header.sid)}
+
+
 def archived_under(tx: Tx, header: Header, event: int, before: int) -> list[str]:
     sql = "SELECT id FROM archive WHERE at > ? AND at < ? AND archived = ?"
     return [id for (id,) in tx.rows(sql, at_of(header.sid), at_of(header.sid, before), event)]

@@ -109,6 +109,14 @@ def lines(tx: Tx, header: Header) -> list[Line]:
     return [Line._make(row) for row in tx.rows(f"{_LINES} sid = ? ORDER BY created_at, at", header.sid)]
 
 
+def outline(tx: Tx, header: Header) -> dict[Line, list[str]]:
+    """The ids of each line's messages, in order."""
+    ids: dict[int, list[str]] = {}
+    for number, id in tx.rows("SELECT line, id FROM set_aside WHERE at BETWEEN ? AND ? ORDER BY at", *span(header.sid)):
+        ids.setdefault(number, []).append(id)
+    return {line: ids[line.number] for line in lines(tx, header)}
+
+
 def lines_after(tx: Tx, header: Header, id: str | None) -> list[Line]:
     return [Line._make(row) for row in tx.rows(f"{_LINES} sid = ? AND after IS ?", header.sid, id)]
 
@@ -160,15 +168,15 @@ def archives(tx: Tx, header: Header, line: Line, before: int = MAX_POSITION) -> 
     return [each for each in found if end(ArchiveEvent(**each[0])) < before]
 
 
-def add(tx: Tx, header: Header, after: str | None, moved: Iterable[Message], undone: Archives) -> None:
-    """Store messages as a new line. The caller stores `header.branched`."""
+def add(tx: Tx, header: Header, after: str | None, moved: Iterable[Message], undone: Archives, line: int = 0) -> int:
+    """Store messages as a new line, or at the end of `line`, and return its number. The caller stores `branched`."""
     low, high = span(header.sid)
     first = (tx.value("SELECT max(at) FROM set_aside WHERE at BETWEEN ? AND ?", low, high) or low) - low + 1
     for number, each in enumerate(moved, first):
         archived, summary = messages.marks_of(each)
         values = {
             "number": number,
-            "line": first,
+            "line": line or first,
             "id": each.id,
             "created_at": each.created_at,
             "turn_id": each.turn_id,
@@ -176,6 +184,7 @@ def add(tx: Tx, header: Header, after: str | None, moved: Iterable[Message], und
         values |= {"archived": archived, "summary": summary, "after": after, "archives": undone}
         Table.insert(TABLE, tx, header, TABLE.encode(values | {"body": shared_body(each)}))
         after, undone = None, []
+    return line or first
 
 
 def remove(tx: Tx, header: Header, line: Line, first: int = 0) -> list[tuple[str, str | None]]:

@@ -43,6 +43,18 @@ def add(tx: Tx, header: Header, key: str | None, model: str | None, raw: bytes, 
     )
 
 
+def remove(tx: Tx, header: Header, key: str) -> bool:
+    return tx.run("DELETE FROM usage WHERE key = ? AND sid = ?", key, header.sid) > 0
+
+
+def under(tx: Tx, key: str) -> dict[str, tuple[bytes, float]]:
+    """The record and the time that each session has under a key, by session id."""
+    rows = tx.rows(
+        "SELECT s.id, record, u.created_at FROM usage u CROSS JOIN sessions s USING (sid) WHERE key = ?", key
+    )
+    return {id: (raw, at) for id, raw, at in rows}
+
+
 class Record(NamedTuple):
     """`day` is in UTC."""
 

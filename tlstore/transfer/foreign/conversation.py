@@ -36,7 +36,7 @@ def text_in(entry: object, key: str) -> str | None:
     return value if isinstance(value, str) and value else None
 
 
-def _opening(body: dict[str, Any]) -> str | None:
+def opening(body: dict[str, Any]) -> str | None:
     """A title from the first words of a person's message. Tools wrap what they add in tags."""
     if not dialects.is_user_turn(body):
         return None
@@ -89,7 +89,7 @@ class Conversation:
         self._entries.append(entry)
         self.started_at = self.started_at or at
         if self._opening is None and may_title:
-            self._opening = _opening(entry.body)
+            self._opening = opening(entry.body)
         self.pending_bytes += len(entry.raw) + ITEM_OVERHEAD
         if self.pending_bytes > BATCH_BYTES:
             self.flush()

@@ -45,25 +45,13 @@ def ingest(access: Access, part: Part) -> Ingested:
     def body(tx: Tx) -> Ingested:
         created: list[str] = []
 
-        def open(id: str, parent: Header | None) -> SessionTx:
-            if (session := SessionTx.find(access, tx, id)) is None:
-                at = tx.now if part.started_at is None else part.started_at
-                session = SessionTx.create(access, tx, id, parent, created_at=at, updated_at=at)
-                fields.put(tx, session.header, METADATA, ORIGIN, part.origin)
-                created.append(id)
-            elif session.field(METADATA, ORIGIN) != part.origin:
-                raise Conflict(
-                    f"the store has another session with the id {id!r}; delete it, or import into another store"
-                )
-            return session
-
-        session = open(part.id, None if part.parent_id is None else open(part.parent_id, None).header)
+        session = open_session(access, tx, part, created)
         header = session.header
         fresh = _unstored(tx, header, part)
         # A session that has no messages may be the stand-in for a parent, with the times of its child.
         updated_at = header.updated_at if header.message_count else 0.0
         if fresh or part.id in created:
-            _describe(session, part)
+            describe(session, part)
         if fresh:
             session.append(fresh)
         counted = [usage.add(tx, header, key, model, raw, at) for key, model, raw, at in part.usage]
@@ -72,13 +60,35 @@ def ingest(access: Access, part: Part) -> Ingested:
         if fresh or any(counted) or part.id in created:
             times = [message.created_at for message, _, _ in fresh if message is not None]
             sessions.update(tx, header, updated_at=max(updated_at, header.created_at, *times))
-        if part.started_at is not None and part.started_at < header.created_at:
-            with sessions.keeping_age(tx, header):
-                session.update(created_at=part.started_at)
-            sessions.update(tx, header, last_message_at=sessions.last_message_at(tx, header))
+        backdate(session, part.started_at)
         return Ingested(created, len(fresh))
 
     return access.write(body)
+
+
+def open_session(access: Access, tx: Tx, part: Part, created: list[str]) -> SessionTx:
+    """A part's session. It and its parent are created if they are absent, and then listed in `created`."""
+
+    def open(id: str, parent: Header | None) -> SessionTx:
+        if (session := SessionTx.find(access, tx, id)) is None:
+            at = tx.now if part.started_at is None else part.started_at
+            session = SessionTx.create(access, tx, id, parent, created_at=at, updated_at=at)
+            fields.put(tx, session.header, METADATA, ORIGIN, part.origin)
+            created.append(id)
+        elif session.field(METADATA, ORIGIN) != part.origin:
+            raise Conflict(f"the store has another session with the id {id!r}; delete it, or import into another store")
+        return session
+
+    return open(part.id, None if part.parent_id is None else open(part.parent_id, None).header)
+
+
+def backdate(session: SessionTx, started_at: float | None) -> None:
+    """Give the session its own start, if it was created as the stand-in for a parent."""
+    tx, header = session.tx, session.header
+    if started_at is not None and started_at < header.created_at:
+        with sessions.keeping_age(tx, header):
+            session.update(created_at=started_at)
+        sessions.update(tx, header, last_message_at=sessions.last_message_at(tx, header))
 
 
 def _unstored(tx: Tx, header: Header, part: Part) -> list[Encoded]:
@@ -97,7 +107,7 @@ def _unstored(tx: Tx, header: Header, part: Part) -> list[Encoded]:
     return list(fresh.values())
 
 
-def _describe(session: SessionTx, part: Part) -> None:
+def describe(session: SessionTx, part: Part) -> None:
     """Fill in the title, model and metadata that the session does not have yet."""
     given = {"title": part.title, "model": part.model}
     if columns := {name: value for name, value in given.items() if value and getattr(session.header, name) is None}:

@@ -1,23 +1,48 @@
-"""Plain provider messages: a list of them, one a line, or objects that each hold a list."""
+"""Plain provider messages: a list of them, one a line, or objects that each hold a list or a ChatGPT tree."""
 
+import contextlib
 import os
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 from tlstore.errors import InvalidInput, Unsupported
 from tlstore.model.codec import digest
-from tlstore.model.dialects import is_message
+from tlstore.model.dialects import is_message, parsing
 from tlstore.model.limits import MESSAGE_BYTES
+from tlstore.transfer.foreign import chatgpt, other_kinds
 from tlstore.transfer.foreign.conversation import Conversation, moment, text_in
 from tlstore.transfer.job import Job
 from tlstore.transfer.scanning import Scanner, parse
 from tlstore.transfer.spool import ITEM_OVERHEAD, Spool
 
 _LIST_KEYS = ("messages", "items", "contents", "input")
+_SAMPLE = 8
 
 
 def _is_message(item: object) -> bool:
     return isinstance(item, dict) and is_message(item)
+
+
+def _is_readable(item: object) -> bool:
+    """Whether views and search would find what a message says. Other programs' records can have a role too."""
+    if not isinstance(item, dict):
+        return False
+    parsed = parsing.parse(item)
+    if parsed.role is not None and not parsed.message.keys().isdisjoint(("content", "parts")):
+        return True
+    return parsed.dialect is not parsing.UNKNOWN and (item.get("type") != "message" or "role" in item)
+
+
+def _sample(items: object) -> list[Any]:
+    """The first items of a list, leaving out those that are not JSON."""
+    if not isinstance(items, Spool):
+        return items[:_SAMPLE] if isinstance(items, list) else []
+    found = []
+    for _, raw in islice(items, _SAMPLE):
+        with contextlib.suppress(InvalidInput):
+            found.append(parse(raw))
+    return found
 
 
 def _list_key(entry: dict[str, Any]) -> str | None:
@@ -25,19 +50,26 @@ def _list_key(entry: dict[str, Any]) -> str | None:
     if _is_message(entry):
         return None
     for key in _LIST_KEYS:
-        items = entry.get(key)
-        if isinstance(items, Spool):
-            try:
-                items = [parse(raw) for _, (_, raw) in zip(range(3), items, strict=False)]
-            except InvalidInput:
+        if isinstance(entry.get(key), list | Spool):
+            items = _sample(entry[key])
+            if any(map(_is_readable, items)) or (key == "messages" and not items):
                 return key
-        if isinstance(items, list) and (key == "messages" or any(map(_is_message, items[:3]))):
-            return key
     return None
 
 
 def recognises(entry: dict[str, Any]) -> bool:
-    return _is_message(entry) or _list_key(entry) is not None
+    """Raises `OtherKind` for another program's conversation, even if some of it could pass for messages."""
+    if chatgpt.recognises(entry) or (_is_message(entry) and _is_readable(entry)):
+        return True
+    if (key := _list_key(entry)) is None:
+        other_kinds.refuse_any(_sampled(entry))
+    elif not (items := _sample(entry[key])) or not all(map(_is_readable, items)):
+        other_kinds.refuse_known(_sampled(entry))
+    return key is not None
+
+
+def _sampled(entry: dict[str, Any]) -> dict[str, Any]:
+    return {key: _sample(value) if isinstance(value, Spool) else value for key, value in entry.items()}
 
 
 def scan_object(scanner: Scanner, entry: dict[str, Any]) -> None:
@@ -95,9 +127,12 @@ class Reader:
             self._loose_count += 1
 
     def feed(self, line: int, entry: dict[str, Any]) -> None:
-        if (key := _list_key(entry)) is not None:
+        if chatgpt.recognises(entry):
+            self._ordinal += 1
+            chatgpt.read(self._job, line, entry)
+        elif (key := _list_key(entry)) is not None:
             self._conversation(line, entry, key)
-        elif self._loose is None and not _is_message(entry):
+        elif not _is_message(entry) and (self._loose is None or not ("type" in entry or _is_readable(entry))):
             self.lost()
             raise InvalidInput('neither a message nor an object with a "messages" list')
         else:
@@ -147,6 +182,7 @@ class Reader:
 
     def _require_known(self, line: int, entry: object) -> None:
         if not self._ordinal and not (isinstance(entry, dict) and recognises(entry)):
+            other_kinds.refuse_any(entry)
             raise Unsupported("JSON that holds no provider messages; a transcript or an export needs one entry a line")
 
     def _read_list(self, scanner: Scanner) -> None:

@@ -1,0 +1,149 @@
+"""Storing a `Tree` in short transactions, so that doing it again ends as doing it once would."""
+
+from tlstore.errors import Conflict, InvalidInput
+from tlstore.model.codec import digest
+from tlstore.model.control import IMPORTED, METADATA
+from tlstore.model.limits import TITLE_CHARACTERS, check_id
+from tlstore.storage.engine.connection import Tx
+from tlstore.storage.tables import messages, sessions, usage
+from tlstore.transaction.session import SessionTx
+from tlstore.transfer.foreign import ingest
+from tlstore.transfer.foreign.arranging import Arrangement, Steps
+from tlstore.transfer.foreign.tree import Spent, Tree, model_name
+from tlstore.transfer.job import Job
+from tlstore.transfer.spool import BATCH_BYTES, ITEM_OVERHEAD
+
+# The metadata key that names the session that one was forked from.
+FORKED_FROM = "forked_from"
+# The field that describes the source as it was at the last whole import.
+_SOURCE = "source"
+_ATTEMPTS = 10
+
+
+class _Changed(Exception):
+    """Another writer has changed the session since it was compared with the tree."""
+
+
+def store(job: Job, tree: Tree, line: int | None) -> bool:
+    """Store a tree. If it is refused, report that against a line and return False."""
+    try:
+        check_id(tree.id)
+        for _ in range(_ATTEMPTS):
+            try:
+                job.access.read(lambda tx: _Import(job, tree, SessionTx.find(job.access, tx, tree.id))).run()
+            except _Changed:
+                continue
+            return True
+        raise Conflict("another program keeps changing it; repeat the import")
+    except (Conflict, InvalidInput) as error:
+        job.leave_out(line, f"session {tree.id!r} was left out: {error}")
+        return False
+
+
+class _Import:
+    """One attempt, from the session as it is now."""
+
+    def __init__(self, job: Job, tree: Tree, stored: SessionTx | None) -> None:
+        self._job, self._tree = job, tree
+        self._revision = None if stored is None else stored.header.revision
+        self._earlier = None if stored is None else stored.field(IMPORTED, _SOURCE)
+        self._source = [tree.changed_at, len(tree.nodes), digest([tree.leaf and tree.leaf.id, tree.title]).hex()[:8]]
+        self._arrangement = Arrangement(tree, stored)
+        self._models = [model_name(job.access, model) for model in tree.models]
+        self._part = ingest.Part(
+            id=tree.id,
+            origin=tree.origin,
+            parent_id=tree.parent_id,
+            numbered=False,
+            title=None,
+            model=None,
+            metadata=tree.metadata,
+            started_at=tree.started_at,
+            entries=[],
+            usage=[],
+        )
+
+    def run(self) -> None:
+        job, tree, steps, done = self._job, self._tree, self._steps(), False
+        while not done:
+            created: list[str] = []
+            done = job.access.write(lambda tx: self._advance(tx, steps, created))  # noqa: B023
+            for id in created:
+                job.stored(id, True, 0)
+            if tree.parent_id is not None:
+                job.stored(tree.parent_id, False, 0)
+            job.stored(tree.id, False, self._arrangement.added)
+            self._arrangement.added = 0
+
+    def _advance(self, tx: Tx, steps: Steps, created: list[str]) -> bool:
+        """Take one transaction's steps, and return whether they were the last."""
+        session = self._arrangement.session = ingest.open_session(self._job.access, tx, self._part, created)
+        header, is_new = session.header, self._tree.id in created
+        if self._revision != (None if is_new else header.revision):
+            raise _Changed
+        # A session that has no messages may be the stand-in for a parent, with the times of its child.
+        updated_at = header.updated_at if header.message_count else 0.0
+        written, done = 0, True
+        for size in steps:
+            if (written := written + size) > BATCH_BYTES and self._arrangement.can_commit:
+                done = False
+                break
+        if header.revision != self._revision:
+            sessions.update(tx, header, updated_at=max(updated_at, header.created_at, self._tree.changed_at))
+        self._revision = header.revision
+        return done
+
+    def _steps(self) -> Steps:
+        arrangement, earlier = self._arrangement, self._earlier
+        # A source that has not changed, or an older copy of it, undoes nothing that was done here since.
+        if earlier is not None and not arrangement.has_new and self._source[:2] <= earlier[:2]:
+            if self._source[:2] < earlier[:2]:
+                return
+            if self._source == earlier:
+                yield from self._count()
+                return
+        arrangement.require_no_loss(is_whole=earlier is not None)
+        self._describe(arrangement.session)
+        yield from arrangement.steps()
+        yield from self._count()
+        arrangement.session.set_field(IMPORTED, _SOURCE, self._source)
+
+    def _describe(self, session: SessionTx) -> None:
+        tree, header = self._tree, session.header
+        ingest.backdate(session, tree.started_at)
+        ingest.describe(session, self._part._replace(title=None if tree.title or header.title else tree.opening()))
+        if tree.title:
+            session.rename(session.access.filtered_text(tree.title)[:TITLE_CHARACTERS], generated=True)
+        if self._models and header.model in (None, *self._models):
+            session.update(model=self._models[-1])
+
+    def _count(self) -> Steps:
+        """Make the session's usage what it spent itself, as the source now gives it."""
+        tree = self._tree
+        for key in tree.not_spent if self._earlier is None else ():
+            session = self._arrangement.session
+            usage.remove(session.tx, session.header, key)
+            yield ITEM_OVERHEAD
+        for key, spent in tree.usage.items():
+            session = self._arrangement.session
+            tx, header, holders = session.tx, session.header, usage.under(session.tx, key)
+            held, at = holders.pop(tree.id, None), tree.dated(spent.at)
+            is_copy = any(self._has_counted(id, spent, held is not None) for id in holders)
+            is_stale = held is not None and (is_copy or held != (spent.raw, spent.at or held[1]))
+            if is_stale:
+                usage.remove(tx, header, key)
+            if is_added := not is_copy and (is_stale or held is None):
+                usage.add(tx, header, key, spent.model, spent.raw, at)
+            if (is_stale or is_added) and header.revision == self._revision:
+                session.touch()
+            yield 2 * ITEM_OVERHEAD
+
+    def _has_counted(self, id: str, spent: Spent, is_held: bool) -> bool:
+        """Whether the record that another session has under the same key is for the same response."""
+        session = self._arrangement.session
+        other = SessionTx.get(session.access, session.tx, id)
+        if is_held and other.field(IMPORTED, _SOURCE) is None:
+            return False  # Both have it from an import that told no copies apart, and the other may yet give it up.
+        if spent.message_id is not None:
+            return messages.position_of(other.tx, other.header, spent.message_id) != (None, 0)
+        return any(each.field(METADATA, FORKED_FROM) is not None for each in (session, other))

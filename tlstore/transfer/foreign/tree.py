@@ -1,0 +1,166 @@
+"""A conversation that another program keeps as a tree: the line it would resume with, and those that it undid.
+
+Which line that is shows only at the end of the file. Until then the links are in memory and the bodies on disk.
+"""
+
+import tempfile
+import time
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from tlstore.model import codec
+from tlstore.model.limits import ID_BYTES
+from tlstore.model.message import encode_dated
+from tlstore.transaction.access import Access
+from tlstore.transfer.foreign.conversation import opening
+from tlstore.transfer.spool import BATCH_BYTES
+
+
+class Saved(NamedTuple):
+    """Where a message's JSON is in `Bodies`, and the message's time."""
+
+    offset: int
+    size: int
+    at: float | None
+
+
+class Bodies:
+    """Checked and filtered messages, which move to a private temporary file as they grow."""
+
+    def __init__(self, access: Access) -> None:
+        self._policy, self._end = access.policy, 0
+        self._file = tempfile.SpooledTemporaryFile(BATCH_BYTES)  # noqa: SIM115
+        self._is_at_end = True
+
+    def save(self, id: str, body: object, at: float | None) -> Saved | None:
+        """None if the policy drops the message. Raises `InvalidInput` if it cannot be stored."""
+        if not (raw := encode_dated(body, id, 0.0, self._policy).raw):
+            return None
+        if not self._is_at_end:
+            self._file.seek(self._end)
+        offset, self._is_at_end = self._end, True
+        self._end += self._file.write(raw)
+        return Saved(offset, len(raw), at)
+
+    def read(self, saved: Saved) -> bytes:
+        self._is_at_end = False
+        self._file.seek(saved.offset)
+        return self._file.read(saved.size)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Node:
+    """A message, or without `saved` only a link. If it `compacts`, all that comes before it is archived."""
+
+    id: str
+    parent: "Node | None"
+    saved: Saved | None
+    compacts: bool = False
+    summary: bool = False
+    may_title: bool = False
+
+
+class Spent(NamedTuple):
+    """A usage record. Another session that has its key and the message `message_id` shares the response."""
+
+    model: str | None
+    raw: bytes
+    at: float | None
+    message_id: str | None
+
+
+class Tree:
+    """Add each node after its parent, and set `leaf` to the end of the present line.
+
+    `not_spent` has the usage keys that the session must not hold. It is `partial` if its start could not be read.
+    """
+
+    def __init__(self, access: Access, bodies: Bodies, origin: str, id: str, parent_id: str | None = None) -> None:
+        self.access, self.bodies, self.origin, self.id, self.parent_id = access, bodies, origin, id, parent_id
+        self.nodes: dict[str, Node] = {}
+        self.leaf: Node | None = None
+        self.title: str | None = None
+        self.models: list[str] = []
+        self.metadata: dict[str, bytes] = {}
+        self.started_at: float | None = None
+        self.changed_at = 0.0
+        self.usage: dict[str, Spent] = {}
+        self.not_spent: set[str] = set()
+        self.partial = False
+        self._now = time.time()
+
+    def add(self, node: Node) -> Node:
+        self.nodes[node.id] = node
+        if node.saved is not None:
+            self.saw(node.saved.at)
+        return node
+
+    def saw(self, at: float | None) -> None:
+        """Note the time of something that changed the conversation."""
+        if at is not None:
+            self.started_at, self.changed_at = min(self.started_at or at, at), max(self.changed_at, at)
+
+    def dated(self, at: float | None) -> float:
+        return at or self.started_at or self._now
+
+    def used(self, model: str | None) -> None:
+        """Note a model. The last is the session's."""
+        if model is not None and [model] != self.models[-1:]:
+            self.models.append(model)
+
+    def note(self, key: str, value: object) -> None:
+        """Keep a value in the session's metadata, unless it has that key already."""
+        if value is not None and key not in self.metadata:
+            self.metadata |= self.access.encode_values({key: value}, "metadata")
+
+    def opening(self) -> str | None:
+        """A title from the first prompt, on whichever line."""
+        prompts = sorted(node.saved for node in self.nodes.values() if node.may_title and node.saved)
+        return next(filter(None, (opening(codec.decode(self.bodies.read(saved))) for saved in prompts)), None)
+
+    def lines(self, removed: Container[str]) -> list[list[Node]]:
+        """The present line, and then the others, each after the one that it forks from.
+
+        Links and `removed` messages are left out, and no longer stand between a node and its `parent`.
+        """
+
+        def is_kept(node: Node) -> bool:
+            return node.saved is not None and node.id not in removed
+
+        for node in self.nodes.values():
+            if (above := node.parent) is not None and not is_kept(above):
+                node.parent, node.compacts = above.parent, node.compacts or (above.compacts and above.saved is None)
+        kept = list(filter(is_kept, self.nodes.values()))
+        parents, placed = {node.parent for node in kept}, set[Node]()
+
+        def line_to(end: Node | None) -> list[Node]:
+            line = []
+            while end is not None and end not in placed:
+                line.append(end)
+                end = end.parent
+            placed.update(line)
+            return line[::-1]
+
+        present = line_to(self.leaf if self.leaf is None or is_kept(self.leaf) else self.leaf.parent)
+        ends = [node for node in kept if node not in parents and node not in placed]
+        ends.sort(key=lambda node: (node.saved and node.saved.at) or 0.0)
+        return [present, *map(line_to, reversed(ends))]
+
+
+def spent(
+    access: Access, model: str | None, record: dict[str, Any], at: float | None, message_id: str | None = None
+) -> Spent:
+    """Raises `InvalidInput` if the record cannot be stored."""
+    raw = codec.encode(access.storable(record, "usage") if access.redacts else record, "usage")
+    return Spent(model and model_name(access, model), raw, at, message_id)
+
+
+def model_name(access: Access, model: str) -> str:
+    return access.filtered_text(model)[:ID_BYTES]
