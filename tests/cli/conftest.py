@@ -24,7 +24,7 @@ def run(capsys, monkeypatch):
     """Run a command in this process, with `input` as its standard input."""
 
     def command(*arguments, input=""):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(input.encode())))
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(input.encode()), encoding="utf-8"))
         return Outcome(cli.run([str(argument) for argument in arguments]), *capsys.readouterr())
 
     return command

@@ -241,3 +241,15 @@ def test_a_run_that_takes_no_work_leaves_the_sessions_place_in_the_queue(store):
     store.acquire("s", "admin").release()
     runs = [store.acquire_next("worker") for _ in range(3)]
     assert [run.id for run in runs] == ["a", "s", "b"]
+
+
+@pytest.mark.parametrize("step", [0, -0.001], ids=["standing", "going back"])
+def test_sessions_are_taken_in_order_of_arrival_whatever_the_clock_does(repo, monkeypatch, step):
+    """Before Python 3.13, Windows' clock moves only every 15.6 ms."""
+    ids, now = list("dbeac"), time.time()
+    monkeypatch.setattr(time, "time", lambda: now)
+    for id in ids:
+        repo.inbox.deliver(repo.create(id).id, user("hello"))
+        now += step
+    with contextlib.ExitStack() as runs:
+        assert [runs.enter_context(repo.acquire_next("worker")).id for _ in ids] == ids
