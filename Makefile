@@ -36,6 +36,12 @@ asan: .venv/installed
 test-windows: .venv/installed
 	bash .ci/windows $(ARGS)
 
+check-macos: .venv/installed
+	bash .ci/macos $(ARGS)
+
+check-frozen: .venv/installed
+	bash .ci/frozen
+
 wheel: .venv/installed
 	rm -rf dist
 	.venv/bin/python -m build
