@@ -21,7 +21,7 @@ from tlstore.adapters.interface import (
     same,
     split_key,
 )
-from tlstore.errors import Unsupported
+from tlstore.errors import InvalidInput, Unsupported
 
 try:
     from google.adk.errors import StaleSessionError
@@ -34,6 +34,7 @@ try:
     from google.adk.sessions.base_session_service import BaseSessionService, GetSessionConfig, ListSessionsResponse
     from google.adk.sessions.session import Session
     from google.adk.sessions.state import State
+    from pydantic import ValidationError
 except ImportError as error:
     raise missing_extra("adk", error, "google.adk") from error
 
@@ -116,12 +117,12 @@ class TLStoreSessionService(BaseSessionService):
         self, *, app_name: str, user_id: str, state: dict[str, Any] | None = None, session_id: str | None = None
     ) -> Session:
         """Create a session and store its first state, in every scope. Raises `AlreadyExistsError`."""
-        session_id = (session_id or "").strip() or new_uuid()
-        id, delta, now = join_key(_ROOT, app_name, user_id, session_id), self._delta(state), get_time()
+        name = session_id if session_id and session_id.strip() else new_uuid()
+        delta, now = self._delta(state), get_time()
 
         def body(store: StoreTx) -> Session:
-            if store.find(id) is not None:
-                raise AlreadyExistsError(f"Session with id {session_id} already exists.")
+            if store.find(id := _resolve(store, app_name, user_id, name)) is not None:
+                raise AlreadyExistsError(f"Session with id {name} already exists.")
             log = store.open(id, created_at=now)
             _apply(store, log, app_name, user_id, delta)
             return _session(store, log, [])
@@ -132,10 +133,9 @@ class TLStoreSessionService(BaseSessionService):
         self, *, app_name: str, user_id: str, session_id: str, config: GetSessionConfig | None = None
     ) -> Session | None:
         """The session, or None. Events come in the order in which they were stored, whatever their timestamps."""
-        id = join_key(_ROOT, app_name, user_id, session_id.strip())
 
         def body(store: StoreTx) -> Session | None:
-            log = store.find(id)
+            log = store.find(_resolve(store, app_name, user_id, session_id))
             if log is None:
                 return None
             # Only JSON turns base64 back into the bytes of a signature.
@@ -157,7 +157,7 @@ class TLStoreSessionService(BaseSessionService):
 
     async def delete_session(self, app_name: str, user_id: str, session_id: str) -> None:
         """Delete a session, if it exists, as `SessionRepository.delete` does. App and user state stay."""
-        id = join_key(_ROOT, app_name, user_id, session_id.strip())
+        id = await self._backend.aread(lambda store: _resolve(store, app_name, user_id, session_id))
         await self._backend.run_writes(partial(self._backend.delete, id))
 
     async def get_user_state(self, *, app_name: str, user_id: str) -> dict[str, Any]:
@@ -238,6 +238,20 @@ class TLStoreSessionService(BaseSessionService):
             return None
         scopes = extract_json_safe_state_delta(changes)
         return _Delta._make(self._backend.encode_values(scopes[scope]) for scope in _Delta._fields)
+
+
+def check_event(raw: bytes) -> None:
+    """Raise `InvalidInput` unless `get_session` could load this JSON."""
+    try:
+        Event.model_validate_json(raw)
+    except ValidationError as error:
+        raise InvalidInput(f"it is not a valid event ({error.errors()[0]['msg']})") from None
+
+
+def _resolve(store: StoreTx, app_name: str, user_id: str, session_id: str) -> str:
+    """Blanks around an id are ignored, unless an imported session has them."""
+    exact, stripped = (join_key(_ROOT, app_name, user_id, id) for id in (session_id, session_id.strip()))
+    return exact if exact == stripped or store.find(exact) is not None else stripped
 
 
 def _apply(store: StoreTx, log: StoredSession, app_name: str, user_id: str, delta: _Delta | None) -> None:

@@ -13,7 +13,7 @@ from tlstore.repository import SessionRepository
 from tlstore.results import Problem
 from tlstore.storage.engine import files
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.openai_file import MAGIC
+from tlstore.storage.foreign.source import MAGIC
 from tlstore.storage.tables import sessions
 from tlstore.transfer import markdown
 from tlstore.transfer.native import dump

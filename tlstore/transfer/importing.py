@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from tlstore.errors import InvalidInput, NotFound, StorageError, Unsupported
 from tlstore.repository import SessionRepository
-from tlstore.storage import openai_file
 from tlstore.storage.engine import files
-from tlstore.transfer.foreign import claude_code, codex, openai_agents, other_kinds, provider
+from tlstore.storage.foreign.source import MAGIC
+from tlstore.transfer.foreign import claude_code, codex, databases, other_kinds, provider
 from tlstore.transfer.foreign.tree import Bodies
 from tlstore.transfer.job import Imported, Job, LeftOut
 from tlstore.transfer.native.reader import ExportReader, is_export_line
@@ -119,10 +119,10 @@ def _import_file(
     try:
         with _stopping_at_a_failed_read(job), open_lines(file.path, advance) as lines:
             head = lines.preview(2)
-            if head and head[0].startswith(openai_file.MAGIC):
+            if head and head[0].startswith(MAGIC):
                 if not os.path.isfile(file.path):
                     raise InvalidInput("a SQLite database cannot be read from a pipe; name its file")
-                openai_agents.read(job, advance)
+                databases.read(job, advance)
             elif head and _is_document(head):
                 first = lines.piece()
                 provider.Reader(job).read_document(Scanner(lines.piece, first, lines.number))

@@ -7,12 +7,12 @@ from types import CoroutineType, GeneratorType
 from typing import Any, Generic, TypeVar
 
 from tlstore.adapters.interface.checks import EncodedValues, Scope, check_values
+from tlstore.adapters.interface.naming import message_id
 from tlstore.adapters.interface.session import StoredSession
 from tlstore.adapters.interface.sharing import Store, release, resolve
 from tlstore.aio.dispatch import Dispatcher, dispatcher_for
 from tlstore.errors import InvalidInput
-from tlstore.model.codec import digest
-from tlstore.model.limits import ID_BYTES, LARGEST_INTEGER, check_id, check_key, check_moment
+from tlstore.model.limits import LARGEST_INTEGER, check_id, check_key, check_moment
 from tlstore.model.message import Body, Encoded, Message, encode_message, encode_messages
 from tlstore.results import Deletion
 from tlstore.storage.engine.connection import Tx
@@ -119,8 +119,7 @@ class Backend:
     def encode(self, body: Mapping[str, Any], id: object = None, path: str = "message") -> Encoded:
         """Check, filter and encode a message, under a framework's own id if that is a non-empty string."""
         if isinstance(id, str) and id:
-            usable = id.isascii() and len(id) <= ID_BYTES
-            return encode_message(Message(body, id=id if usable else digest(id).hex()), path, self.policy)
+            return encode_message(Message(body, id=message_id(id)), path, self.policy)
         return encode_message(body, path, self.policy)
 
     def encode_all(self, bodies: Iterable[object]) -> list[Encoded]:

@@ -1,9 +1,10 @@
-"""Session ids for a framework's keys, and the error for a framework that cannot be imported."""
+"""Ids for a framework's keys, and the error for a framework that cannot be imported."""
 
 from importlib.util import find_spec
 
 from tlstore.errors import InvalidInput
-from tlstore.model.limits import check_id
+from tlstore.model.codec import digest
+from tlstore.model.limits import ID_BYTES, check_id
 
 
 def join_key(*parts: str) -> str:
@@ -17,6 +18,11 @@ def join_key(*parts: str) -> str:
 def split_key(id: str) -> list[str]:
     """The parts that `join_key` was given."""
     return [part.replace("%2F", "/").replace("%25", "%") for part in id.split("/")]
+
+
+def message_id(id: str) -> str:
+    """The id under which a message is stored, given a framework's own."""
+    return id if id.isascii() and len(id) <= ID_BYTES else digest(id).hex()
 
 
 def missing_extra(extra: str, error: ImportError, package: str | None = None) -> ImportError:

@@ -10,7 +10,7 @@ from tlstore.adapters.interface.checks import Scope, check_entries, check_values
 from tlstore.errors import Conflict, InvalidInput, NotFound
 from tlstore.model.frameworks import Action, name_of
 from tlstore.model.header import Header
-from tlstore.model.limits import check_count, check_id
+from tlstore.model.limits import check_count, check_id, check_moment
 from tlstore.model.message import Body, Encoded, Message, shared_body
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import messages, sessions, set_aside
@@ -103,6 +103,10 @@ class StoredSession(SessionTx):
     def records(self) -> SessionRecords:
         return SessionRecords(self)
 
+    def backdate(self, updated_at: float) -> None:
+        """Set `updated_at`, after the last change of an import."""
+        sessions.update(self._scope.writing(self.id), self.header, updated_at=check_moment(updated_at, "updated_at"))
+
     def on_rollback(self, hook: Callable[[], object]) -> None:
         """Call a repeatable function if this transaction is a write and rolls back."""
         if self.tx.writing:
@@ -138,13 +142,18 @@ class StoredSession(SessionTx):
     def message(self, id: str) -> Message | None:
         return messages.find(self.tx, self.header, check_id(id, "message id"))
 
+    def has_held(self, id: str) -> bool:
+        """Whether it has a message with this id, or once had."""
+        return messages.position_of(self.tx, self.header, id) != (None, 0)
+
     def unseen(self, entries: list[Encoded]) -> list[Encoded]:
         """The entries that have no id, or one that this session has never held."""
         check_entries(entries, self.id)
-        tx, fresh, seen = self.tx, [], set()
+        self._scope.reading(self.id)
+        fresh, seen = [], set()
         for entry in entries:
             if (message := entry.message) is not None:
-                if message.id in seen or messages.position_of(tx, self.header, message.id) != (None, 0):
+                if message.id in seen or self.has_held(message.id):
                     continue
                 seen.add(message.id)
             fresh.append(entry)

@@ -2,7 +2,7 @@
 
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 
-from tlstore.adapters.interface import Encoded, Message, encode_message, shared_body
+from tlstore.adapters.interface import Encoded, Message, copy_tree, encode_dated, encode_message, shared_body
 from tlstore.adapters.langgraph import bodies
 from tlstore.adapters.langgraph.frames import POOL
 from tlstore.adapters.langgraph.pool import InternPool
@@ -54,7 +54,10 @@ def _take(pool: InternPool, number: int) -> list[Encoded]:
         body = bodies.view_of(value)
     else:
         return []
-    return [encode_message(Message(body, id=pool.row_id(number, blob is not None)), "message", None)]
+    id = pool.row_id(number, blob is not None)
+    if pool.now is not None:
+        return [encode_dated(copy_tree(body), id, pool.now, None)]
+    return [encode_message(Message(body, id=id), "message", None)]
 
 
 def merged(pool: InternPool, numbers: list[int], written: list[int]) -> list[int]:

@@ -10,7 +10,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from tlstore.adapters.interface import Body, PersistencePolicy, footprint, same
 from tlstore.adapters.langgraph import bodies
-from tlstore.adapters.langgraph.filtering import filtered
+from tlstore.adapters.langgraph.filtering import TRUSTING, filtered
 from tlstore.adapters.langgraph.frames import Blob
 
 STOCK = JsonPlusSerializer()
@@ -94,6 +94,9 @@ class Matched(NamedTuple):
 class Encoder:
     """A saver's serializer and its store's policy."""
 
+    # What builds a value again once the policy has changed it.
+    reloader: SerializerProtocol = TRUSTING
+
     def __init__(self, serde: SerializerProtocol, policy: PersistencePolicy | None) -> None:
         self.serde, self.policy = serde, policy
         # Only LangGraph's own serializer is known to hide nothing, so only then are messages stored readably.
@@ -101,8 +104,11 @@ class Encoder:
         # Ciphertext differs every time, so values are compared before encryption.
         self.comparer = serde.serde if type(serde) is EncryptedSerializer else serde
 
+    def filtered(self, value: Any) -> Any:
+        return value if self.policy is None else filtered(value, self.policy, self.reloader)
+
     def _serialize(self, memory: Memory, value: Any) -> Serialized:
-        value = filtered(value, self.policy)
+        value = self.filtered(value)
         if self.readable and (body := bodies.body_of(value)) is not None:
             return Serialized(value, STOCK.dumps_typed(body), None, (Entry(type(value), body, None), hint_of(body)))
         return self.as_blob(memory, value, self.comparer.dumps_typed(value))

@@ -12,7 +12,7 @@ from tlstore.adapters.langgraph.frames import Blob, Frame, pack, unpack
 from tlstore.errors import InvalidInput, Unsupported
 
 # It loads only what it has just dumped, so every type is allowed.
-_SERIALIZER = JsonPlusSerializer(allowed_msgpack_modules=True)
+TRUSTING = JsonPlusSerializer(allowed_msgpack_modules=True)
 _OPTIONS = ormsgpack.OPT_NON_STR_KEYS
 
 
@@ -23,7 +23,7 @@ class _Filtered:
         self.value = value
 
 
-def filtered(value: Any, policy: PersistencePolicy | None) -> Any:
+def filtered(value: Any, policy: PersistencePolicy | None, loader: SerializerProtocol = TRUSTING) -> Any:
     """What the policy lets through: the value itself if that is all of it.
 
     The filters run over the value's msgpack form, which lays open the fields of models, dataclasses and the like.
@@ -33,14 +33,14 @@ def filtered(value: Any, policy: PersistencePolicy | None) -> Any:
     if isinstance(value, bytes | bytearray):
         return type(value)(_walk(bytes(value), policy))
     try:
-        kind, packed = _SERIALIZER.dumps_typed(value)
+        kind, packed = TRUSTING.dumps_typed(value)
     except TypeError as error:
         raise Unsupported(
             f"the store's policy cannot look inside this {type(value).__name__} ({error}); "
             "use dataclasses or pydantic models in the state, or open the store without a policy"
         ) from error
     kept = _repacked(packed, policy)
-    return value if kept == packed else _SERIALIZER.loads_typed((kind, kept))
+    return value if kept == packed else loader.loads_typed((kind, kept))
 
 
 def filtered_record(raw: bytes, policy: PersistencePolicy, serde: SerializerProtocol | None = None) -> bytes:
@@ -65,8 +65,8 @@ def _filtered_blob(blob: Blob, policy: PersistencePolicy, serde: SerializerProto
     if kind in ("null", "bytes", "bytearray"):
         return kind, _walk(data, policy)
     if kind != "msgpack" and serde is not None:
-        kept = _filtered_blob(_SERIALIZER.dumps_typed(serde.loads_typed(blob)), policy, None)
-        return serde.dumps_typed(_SERIALIZER.loads_typed(kept))
+        kept = _filtered_blob(TRUSTING.dumps_typed(serde.loads_typed(blob)), policy, None)
+        return serde.dumps_typed(TRUSTING.loads_typed(kept))
     if kind != "msgpack":
         raise InvalidInput(f"this store's policy cannot look inside a value stored as {kind!r:.40}; import without one")
     tree = _opened(data, policy)

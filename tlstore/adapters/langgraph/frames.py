@@ -14,6 +14,8 @@ from tlstore.errors import InvalidInput, StorageError
 THREAD, CHECKPOINTS, WRITES, POOL, TRANSCRIPTS = "lg.h", "lg.c", "lg.w", "lg.p", "lg.t"
 # Deleted checkpoints that a DeltaChannel still replays.
 ANCESTORS = "lg.a"
+# The checkpoints that an import has taken, each with a fingerprint of its writes.
+IMPORTED = "lg.i"
 SPACES = THREAD, CHECKPOINTS, WRITES, POOL, TRANSCRIPTS, ANCESTORS
 
 # What a serializer returns: a type name and bytes.

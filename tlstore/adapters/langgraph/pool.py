@@ -33,6 +33,7 @@ class InternPool:
         )
         self._stored_state = stored and dict(self.state)
         self.unwritten: dict[int, Frame] = {}
+        self.now: float | None = None  # the time of new rows, if that is not the present
         self._backend, self._key = backend, memory_key(encoder, frames.session.id)
         self._memory = self._recall()
 

@@ -51,18 +51,19 @@ def _replayed_by(thread: Thread, live: dict[str, Frame], dead: dict[str, Frame])
     """The ancestors that the live checkpoints read, for each channel that has a version but no value."""
     every = dead | live
     written = {write[2] for frame in thread.frames.scan(WRITES).values() for write in frame.outline}
-    written.update(name for frame in every.values() for name in frame.outline["values"])
+    held = {key: thread.channels(frame) for key, frame in every.items()}
+    written.update(name for key in every for name in held[key])
     visited: set[tuple[str, str]] = set()
     for key, start in live.items():
         ns = split_key(key)[0]
-        for channel in (thread.fields(start)["channel_versions"].keys() - start.outline["values"].keys()) & written:
-            frame = start
-            while not channel.startswith(_SIGNALS) and channel not in frame.outline["values"]:
-                parent = key_of(ns, frame.outline["parent"] or "")
+        for channel in (thread.fields(start)["channel_versions"].keys() - held[key]) & written:
+            at = key
+            while not channel.startswith(_SIGNALS) and channel not in held[at]:
+                parent = key_of(ns, every[at].outline["parent"] or "")
                 if parent not in every or (parent, channel) in visited:
                     break
                 visited.add((parent, channel))
-                frame = every[parent]
+                at = parent
     return {key for key, _ in visited}
 
 

@@ -219,7 +219,9 @@ class TLStoreSaver(BaseCheckpointSaver[str]):
         checkpoint_id, (encoder, memory) = check_id(id, "checkpoint id"), self._encoder(thread_id)
         drafts = [(channel, encode(encoder, memory, value, channel)) for channel, value in writes]
         return partial(
-            self._change, thread_id, lambda thread: thread.put_writes(ns, checkpoint_id, task_id, task_path, drafts)
+            self._change,
+            thread_id,
+            lambda thread: thread.put_writes(ns, checkpoint_id, task_id, task_path, enumerate(drafts)),
         )
 
     def get_transcript(self, *, config: RunnableConfig, ref: _TranscriptRef) -> _Transcript:

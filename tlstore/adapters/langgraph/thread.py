@@ -1,10 +1,11 @@
 """One thread's checkpoints and pending writes, inside one transaction.
 
 A checkpoint's outline is {"parent", "values": nodes by channel, "metadata": node, "fields": the rest}. A task's
-writes are one record, of [task path, index, channel, node, number of blobs] each.
+writes are one record, of [task path, index, channel, node, number of blobs] each. An imported checkpoint that
+could not be opened is "whole": its fields are all of it, values included.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from itertools import islice
 from typing import Any, NamedTuple, cast
 
@@ -125,6 +126,18 @@ class Thread:
         fields = checkpoint.outline["fields"]
         return cast(dict[str, Any], fields if type(fields) is dict else decode(self.pool, checkpoint.blobs, fields))
 
+    def channels(self, checkpoint: Frame) -> Set[str]:
+        """The names of the channels that have a value."""
+        values = (
+            self.fields(checkpoint)["channel_values"] if "whole" in checkpoint.outline else checkpoint.outline["values"]
+        )
+        return cast(Set[str], values.keys())
+
+    def _value(self, checkpoint: Frame, channel: str) -> Any:
+        if "whole" in checkpoint.outline:
+            return self.fields(checkpoint)["channel_values"][channel]
+        return decode(self.pool, checkpoint.blobs, checkpoint.outline["values"][channel])
+
     def get(self, ns: str, id: str | None, wanted: dict[str, Any] | None = None) -> CheckpointTuple | None:
         """A checkpoint, or the latest, if its metadata has the wanted values."""
         id = id or self.latest(ns)
@@ -137,7 +150,7 @@ class Thread:
         thread_id, parent = self.frames.session.id, frame.outline["parent"]
         return CheckpointTuple(
             config_of(thread_id, ns, id),
-            cast(Checkpoint, {**self.fields(frame), "id": id, "channel_values": values}),
+            cast(Checkpoint, {"channel_values": values, **self.fields(frame), "id": id}),
             metadata,
             config_of(thread_id, ns, parent) if parent else None,
             [self._pending(write) for write in self.writes(ns, id)],
@@ -167,11 +180,14 @@ class Thread:
             self.show(id, frame)
         self.frames.put(CHECKPOINTS, key_of(ns, id), frame)
 
-    def put_writes(self, ns: str, id: str, task: str, path: str, writes: list[tuple[str, Draft]]) -> None:
+    def put_writes(
+        self, ns: str, id: str, task: str, path: str, writes: Iterable[tuple[int, tuple[str, Draft]]]
+    ) -> None:
+        """Store a task's writes, each given as (index, (channel, value))."""
         self._catch_up(ns, id)
         key = key_of(ns, id, task)
         places = {write.place: write for write in _writes_in(self.frames.get(WRITES, key) or Frame([], []), task)}
-        for index, (channel, draft) in enumerate(writes):
+        for index, (channel, draft) in writes:
             place = WRITES_IDX_MAP.get(channel, index)
             if place < 0 or place not in places:
                 blobs: list[Blob] = []
@@ -194,8 +210,8 @@ class Thread:
             for write in reversed(self.writes(ns, ancestor)):
                 if write.channel in unseeded:
                     histories[write.channel]["writes"].append(self._pending(write))
-            for channel in unseeded & frame.outline["values"].keys():
-                histories[channel]["seed"] = decode(self.pool, frame.blobs, frame.outline["values"][channel])
+            for channel in unseeded & self.channels(frame):
+                histories[channel]["seed"] = self._value(frame, channel)
                 unseeded.remove(channel)
             if not unseeded:
                 break
@@ -211,6 +227,8 @@ class Thread:
 
     def _conversation(self, checkpoint: Frame) -> list[int]:
         values = checkpoint.outline["values"]
+        if "whole" in checkpoint.outline:
+            return []
         if "messages" in values:
             return self._numbers(values["messages"])
         if self.pool.encoder.readable and "messages" in self.fields(checkpoint)["channel_versions"]:

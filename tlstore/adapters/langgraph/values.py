@@ -23,7 +23,6 @@ from langgraph.types import Send
 from tlstore.adapters.interface import marks_credential
 from tlstore.adapters.langgraph.bodies import is_message
 from tlstore.adapters.langgraph.encoding import Encoder, Memory
-from tlstore.adapters.langgraph.filtering import filtered
 from tlstore.adapters.langgraph.frames import Blob
 from tlstore.adapters.langgraph.pool import InternPool
 
@@ -65,8 +64,8 @@ def encode(encoder: Encoder, memory: Memory, value: Any, name: str = "", depth: 
         return lambda pool, blobs: ["transcript", *value]
     if not _holds_messages(value, depth):
         if type(value) is str and _names_a_credential(name):
-            return _node("named", _leaf(encoder, memory, filtered({name: value}, encoder.policy)))
-        return _leaf(encoder, memory, filtered(value, encoder.policy))
+            return _node("named", _leaf(encoder, memory, encoder.filtered({name: value})))
+        return _leaf(encoder, memory, encoder.filtered(value))
     if is_message(value):
         single = encoder.match(memory, [value])
         return lambda pool, blobs: ["entry", pool.number_all(single)]
@@ -82,11 +81,11 @@ def encode(encoder: Encoder, memory: Memory, value: Any, name: str = "", depth: 
         return _node("snapshot", part(value.value))
     rest, parts = dict(value), {}
     if not all(type(key) is str for key in rest):
-        return _leaf(encoder, memory, filtered(rest, encoder.policy))
+        return _leaf(encoder, memory, encoder.filtered(rest))
     for index, (key, item) in enumerate(rest.items()):
         if _holds_messages(item, depth - 1):
             parts[str(index)], rest[key] = part(item), None
-    pairs = _leaf(encoder, memory, [list(pair) for pair in filtered(rest, encoder.policy).items()])
+    pairs = _leaf(encoder, memory, [list(pair) for pair in encoder.filtered(rest).items()])
     return lambda pool, blobs: ["dict", pairs(pool, blobs), {key: each(pool, blobs) for key, each in parts.items()}]
 
 

@@ -6,7 +6,8 @@ from itertools import groupby
 
 from tlstore.errors import InvalidInput
 from tlstore.model.limits import MESSAGE_BYTES
-from tlstore.storage import openai_file
+from tlstore.storage.foreign import openai_file
+from tlstore.storage.foreign.source import Source
 from tlstore.transfer.foreign import ingest
 from tlstore.transfer.foreign.conversation import Conversation, moment
 from tlstore.transfer.job import Job
@@ -16,10 +17,10 @@ _ROW = "row-"
 _DIVERGED = "the store's copy has messages that this database lacks, and was kept; delete that copy to import this one"
 
 
-def read(job: Job, advance: Callable[[int], object]) -> None:
+def read(job: Job, source: Source, advance: Callable[[int], object]) -> None:
     """Store each session under its own id, where the adapter for the SDK looks for it."""
     seen, refused = set[str](), set[str]()
-    for id, items in groupby(openai_file.items(job.path), lambda item: item.session_id):
+    for id, items in groupby(openai_file.items(source), lambda item: item.session_id):
         if id in refused:
             continue
         try:

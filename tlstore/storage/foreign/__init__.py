@@ -1,0 +1,1 @@
+"""The SQLite files of other programs, which are only read."""
