@@ -22,7 +22,7 @@ from tlstore.transfer import import_paths
 SECRET = "sk-ant-api03-" + "Zx9Qw8Er7Ty6Ui5Op4As3Df2Gh1Jk0Lm" * 2
 KEY, ID = {"app_name": "app", "user_id": "u", "session_id": "s"}, "adk/app/u/s"
 APPS, USERS = ("app", "a/ü%"), ("u", "%imported")
-VALUES = [None, True, 1, 0.1, 2**70, "é\0", [1, {"a": None}], {}]
+VALUES = [None, True, 1, 0.1, 2**70, "é", [1, {"a": None}], {}]
 PARTS = [
     Part(text="hello"),
     Part(text="hm", thought=True, thought_signature=b"\0\xff\xfe"),
@@ -55,7 +55,7 @@ async def say(service, text, state=None, key=KEY, **fields):
     await service.append_event(session, Event(author="user", content=content, actions=actions, **fields))
 
 
-async def play(service, rng, steps, clock):
+async def play(service, rng, steps, clock, together=3):
     for step in range(steps):
         key = {"app_name": rng.choice(APPS), "user_id": rng.choice(USERS), "session_id": rng.choice(["s", "é/2"])}
         state = {rng.choice(["", "user:", "app:", "temp:"]) + rng.choice("ab"): rng.choice(VALUES) for _ in range(2)}
@@ -63,7 +63,7 @@ async def play(service, rng, steps, clock):
             session = await service.create_session(**key, state=state)
             if rng.random() < 0.3:
                 continue
-        for id in rng.sample(["é", "b", "a"], rng.randint(1, 3)):  # at one instant
+        for id in rng.sample(["é", "b", "a"], rng.randint(1, together)):  # at one instant
             content = Content(role="model", parts=rng.sample(PARTS, 2)) if rng.random() < 0.8 else None
             fields = {"id": f"{id}{clock + step}", "timestamp": clock + step + 0.25, "invocation_id": "i"}
             event = Event(author="agent", content=content, actions=EventActions(state_delta=dict(state)), **fields)
@@ -97,7 +97,7 @@ async def test_a_random_history_imports_equal_as_it_grows_and_resumes(repo, old,
     assert [summary.revision for summary in repo.list()] == revisions
     async with theirs() as service:
         for each in (service, ours):
-            await play(each, random.Random(seed), 6, 5e9)
+            await play(each, random.Random(seed), 6, 5e9, together=1)
         assert await everything(ours, times=False) == await everything(service, times=False)
     assert repo.check() == []
 

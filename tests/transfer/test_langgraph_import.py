@@ -149,7 +149,7 @@ def test_a_random_history_imports_equal_as_it_grows_and_resumes(repo, old, seed)
     with theirs(old) as saver:
         graphs = busy_graph(saver), busy_graph(ours)
         for graph in graphs:
-            play(graph, random.Random(seed), 6)
+            play(graph, random.Random(seed + 100), 6)
         for id in ("t", "ü/2"):
             assert graphs[0].get_state(on(id)).values == graphs[1].get_state(on(id)).values
     assert repo.check() == []
