@@ -1,7 +1,7 @@
 PYTHON ?= python3
 NATIVE := pyproject.toml setup.py $(shell find tlstore -name '*.pyx' -o -name '*.pxi' -o -name '*.pxd')
 
-.PHONY: demo docs test lint bench stress asan wheel test-windows check-macos check-frozen clean
+.PHONY: demo docs test test-ui lint bench stress asan wheel test-windows check-macos check-frozen clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/tlstore demo
@@ -11,6 +11,9 @@ docs: .venv/installed
 
 test: .venv/installed
 	.venv/bin/pytest $(ARGS)
+
+test-ui: .venv/installed
+	.venv/bin/pytest tests/ui/browser $(ARGS)
 
 lint: .venv/installed
 	.venv/bin/ruff check .

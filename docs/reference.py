@@ -20,7 +20,7 @@ dict. [Limits](guide.md#limits) are in the guide. The [framework stores](framewo
 FIRST = {
     "Opening a store": ["open", "restore", "PersistencePolicy"],
     "Repositories and runs": ["operations.Operations", "SessionRepository", "Execution", "Worker"],
-    "Sessions and messages": ["DurableSession", "Stream", "Session", "Message"],
+    "Sessions and messages": ["DurableSession", "Stream", "Session", "Message", "mask"],
 }
 
 

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import click
 
 import tlstore
-from tlstore.cli import demo, inspect, maintain, queue, show, transfer
+from tlstore.cli import demo, inspect, maintain, queue, show, transfer, ui
 from tlstore.cli.terminal import STORE_PATH, Exit, warn
 from tlstore.storage.engine import blame
 
@@ -67,6 +67,7 @@ def _discard_output() -> None:
         *(maintain.prune, maintain.scrub, maintain.rm, maintain.erase, transfer.import_, transfer.export, demo.demo),
         queue.queue,
         queue.work,
+        ui.ui,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

@@ -84,16 +84,19 @@ def _play(repo: tlstore.SessionRepository) -> dict[str, bool]:
 def demo(db: str | None) -> int:
     """Watch several processes write one conversation.
 
-    It uses a temporary store, or creates DB for you to look at afterwards.
+    It uses a temporary store, or creates DB, with some more made-up sessions, for you to look at afterwards.
     """
     import tempfile
 
+    from tlstore.cli import demo_samples
     from tlstore.cli.demo_cast import SESSION
 
     if db is not None and (db == ":memory:" or os.path.lexists(os.path.expanduser(db))):
         raise click.UsageError(f"the demo needs the name of a new file, not {db}")
     with tempfile.TemporaryDirectory() as folder, tlstore.open(db or os.path.join(folder, "demo.db")) as repo:
         print(styled("An agent loop, a UI and a worker share one conversation, each in its own process.\n", "bold"))
+        if db is not None:
+            demo_samples.add_to(repo)
         claims = _play(repo)
         print()
         tail, printer = Tail(repo, SESSION, None), Printer()
@@ -104,6 +107,8 @@ def demo(db: str | None) -> int:
     for claim, holds in claims.items():
         print(f"{styled('ok    ', 'green') if holds else styled('FAILED', 'bold red')} {claim}")
     if all(claims.values()):
+        if db is not None:
+            print(f"\nTo look at the store: tlstore ui {db}")
         return Exit.OK
     warn("the demo's check failed")
     return Exit.INCOMPLETE
