@@ -1,7 +1,6 @@
 """`tlstore ui`."""
 
 import errno
-import socket
 import threading
 
 import click
@@ -15,6 +14,7 @@ from tlstore.cli.terminal import Exit, database, open_store, warn
 @click.option("--no-open", is_flag=True, help="Only print the address.")
 def ui(db: str, port: int, no_open: bool) -> int:
     """Look at a store in the browser, without changing it."""
+    import socket
     import webbrowser
 
     try:

@@ -1,6 +1,7 @@
 """The web application: who may ask, its routes, and how a page learns of changes."""
 
 import asyncio
+import mimetypes
 import secrets
 import socket
 from collections.abc import Callable
@@ -82,6 +83,9 @@ class Viewer(uvicorn.Server):
         token = secrets.token_hex(16)
         self._root = f"/{token}/"
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}{self._root}"
+        # Windows' registry may call these plain text, which a browser would refuse to use.
+        mimetypes.add_type("text/javascript", ".js")
+        mimetypes.add_type("text/css", ".css")
         routes = [
             *(Route(path, self._endpoint(screen)) for path, screen in _SCREENS.items()),
             Route("/changes", self._changes),
