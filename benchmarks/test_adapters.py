@@ -41,7 +41,7 @@ def test_openai_add_items(race, record, block, corpus, openai_sides):
     record("9 adapter add_items / OpenAI", *times, must=1.1, goal=2)
 
 
-@pytest.mark.parametrize(("length", "must", "goal"), [(100, 2, 4), (1000, 5, 10)])
+@pytest.mark.parametrize(("length", "must", "goal"), [(100, 2, 4), (1000, 6, 12)])
 def test_openai_step(race, record, block, loop, corpus, openai_sides, length, must, goal):
     def contender(make):
         name, turns = names("chat-"), corpus.turns()
@@ -87,7 +87,7 @@ def test_openai_other(race, record, block, loop, corpus, openai_sides, name):
         calls = {"get_items(limit=20)": lambda: session.get_items(20), "pop_item": session.pop_item}
         return block(calls.get(name, lambda: make("chat").get_items(20)), 10)
 
-    record(f"OpenAI {name}", *race(*map(contender, openai_sides), rounds=10), table=OTHER)
+    record(f"OpenAI {name}", *race(*map(contender, openai_sides), rounds=10), table=OTHER, must=1, goal=2)
 
 
 @pytest.mark.parametrize("interface", ["sync", "async"])

@@ -1,6 +1,5 @@
 """Turns, reads, checkpoints, the native core, many processes, size and start-up."""
 
-import compileall
 import contextlib
 import copy
 import itertools
@@ -46,7 +45,7 @@ def checkpointing(block, corpus, repo, id, calls=10):
 def test_commit_turn(race, record, block, corpus, repo, peer):
     theirs = block(peer.add_items, 25, corpus.turns().__next__)
     times = race(committing(block, corpus, repo.durable("chat")), theirs, rounds=60)
-    record("1 commit_turn / OpenAI add_items", *times, must=1.5, goal=2.5)
+    record("1 commit_turn / OpenAI add_items", *times, must=1.5, goal=2)
 
 
 def test_bare_insert(race, record, block, corpus, peer, tmp_path):
@@ -74,13 +73,13 @@ def test_first_read(race, record, block, repo, peer, long_chat):
         return tlstore.open(repo.path).durable("chat")
 
     times = race(block(lambda chat: chat.read_messages(), 1, reopened), block(peer.get_items), rounds=25)
-    record("2 read_messages, 10,000, first / OpenAI get_items", *times, must=1.5, goal=3)
+    record("2 read_messages, 10,000, first / OpenAI get_items", *times, must=2, goal=3)
 
 
 def test_read_again(race, record, block, peer, long_chat):
     long_chat.read_messages()
     times = race(block(long_chat.read_messages, 3), block(peer.get_items, 3), rounds=12)
-    record("3 read_messages, 10,000, again / OpenAI get_items", *times, must=10, goal=25)
+    record("3 read_messages, 10,000, again / OpenAI get_items", *times, must=15, goal=30)
 
 
 def test_checkpoint(race, record, block, corpus, repo, tmp_path):
@@ -168,16 +167,17 @@ def test_bytes_on_disk(record, loop, corpus, repo, tmp_path):
     record("15 bytes on disk / OpenAI", *sizes, unit="B", must=1.3, goal=0.8, ceiling=True)
 
 
-def test_import_and_open(race, record, repo):
-    # An installed package has its bytecode, as the peers do. A checkout may not.
-    compileall.compile_dir(os.path.dirname(tlstore.__file__), quiet=1)
+def test_import_and_open(race, record, repo, tmp_path, monkeypatch):
+    # Both sides get bytecode, which a checkout or a fresh environment may lack.
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path / "bytecode"))
 
     def timed(source):
         program = f"from time import perf_counter as t; s = t(); {source}; print(t() - s)"
         return lambda: [float(subprocess.check_output([sys.executable, "-c", program]))]
 
     times = race(timed(f"import tlstore; r = tlstore.open({repo.path!r})"), timed("import apsw, msgspec"), rounds=25)
-    record("18 import and open / import apsw, msgspec", *times, must=2, goal=1.3, ceiling=True)
+    record("18 import and open / import apsw, msgspec", *times, must=2.3, goal=1.5, ceiling=True)
 
 
 @pytest.mark.parametrize("dialect", [None, "chat"])

@@ -57,7 +57,7 @@ def test_shape(race, record, block, repo, peer, shape, operation):
             side()
         source = (lambda: chat) if operation == "read again" else lambda: tlstore.open(repo.path).durable("chat")
         sides = block(lambda chat: chat.read_messages(), 1, source), block(peer.get_items)
-    record(f"{shape}: {operation}", *race(*sides, rounds=20), table=TABLE)
+    record(f"{shape}: {operation}", *race(*sides, rounds=20), table=TABLE, must=1, goal=2)
 
 
 def test_short_sessions(race, record, block, corpus, repo, peer):

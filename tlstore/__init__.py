@@ -1,5 +1,6 @@
 """An embedded store for LLM-agent sessions that is right under races and crashes."""
 
+import os
 from typing import TYPE_CHECKING
 
 from tlstore.control.children import Children
@@ -30,10 +31,8 @@ from tlstore.errors import (
     Unsupported,
 )
 from tlstore.execution import Execution
-from tlstore.model.attachments import Attachment
 from tlstore.model.control import ArchiveEvent, ChildWait, Loop, PermissionSeed, Posture, Question
-from tlstore.model.dialects import ToolCall
-from tlstore.model.history import TranscriptEntry, mask
+from tlstore.model.entries import Attachment, ToolCall, TranscriptEntry, mask
 from tlstore.model.merge import LostEdit
 from tlstore.model.message import Message
 from tlstore.model.policy import PersistencePolicy
@@ -131,6 +130,15 @@ __all__ = [
     "open",
     "restore",
 ]
+
+
+def _import_before_fork() -> None:
+    import tlstore.deferred  # noqa: F401
+
+
+if hasattr(os, "register_at_fork"):
+    # Registered last, so it runs before the stores are locked for the fork.
+    os.register_at_fork(before=_import_before_fork)
 
 if TYPE_CHECKING:
     from tlstore import aio as aio

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tlstore.model.context import Request, Target, TokenCounter
+from tlstore.model.entries import TranscriptEntry
 from tlstore.model.header import Header
-from tlstore.model.history import TranscriptEntry
-from tlstore.model.message import Body, Message, MessageLike
+from tlstore.model.message import Body, Message, MessageLike, Target, TokenCounter
 from tlstore.model.policy import PersistencePolicy
 from tlstore.model.session import Session
 from tlstore.results import Branch, Capabilities, Deletion, SessionSummary, Turn, TurnCommit, TurnOutcome
@@ -16,7 +15,7 @@ from tlstore.storage.engine.connection import MEMORY
 from tlstore.storage.schema import LADDER
 from tlstore.storage.tables import sessions
 from tlstore.transaction.access import Access, Handle
-from tlstore.transcript import drafts, listing, reading, snapshots, turns, viewing
+from tlstore.transcript import drafts, snapshots, turns
 from tlstore.transcript.streams import Stream
 
 if TYPE_CHECKING:
@@ -71,6 +70,8 @@ class DurableSession(Handle):
 
     def summary(self) -> SessionSummary:
         """What `list` gives for this session."""
+        from tlstore.transcript import listing
+
         return listing.summary(self._access, self._header)
 
     def commit_turn(
@@ -118,6 +119,8 @@ class DurableSession(Handle):
 
     def empty_failures(self) -> dict[str, TurnOutcome]:
         """The turns that failed or were cancelled and stored no message, so that no entry shows them. Oldest first."""
+        from tlstore.transcript import viewing
+
         return self._access.read_session(self._header, viewing.empty_failures)
 
     def append(self, messages: Iterable[MessageLike], *, expected_head: int | None = None) -> TurnCommit:
@@ -163,6 +166,9 @@ class DurableSession(Handle):
 
         `dialect="chat"` converts to OpenAI chat messages. Raises `Unsupported` for what has no such form.
         """
+        from tlstore.model.context import Request
+        from tlstore.transcript import reading
+
         request = Request(limit, repair, max_tokens, count_tokens, dialect)
         return reading.read_messages(self._access, self._header, request)
 
@@ -182,16 +188,22 @@ class DurableSession(Handle):
         `reverse` pages backwards, newest first. `around` centres the page on an entry, and `line` pages the line
         through one without switching to it; either may be set aside. Raises `NotFound` for an unknown id.
         """
+        from tlstore.transcript import viewing
+
         return viewing.transcript(
             self._access, self._header, cursor, limit, reverse=reverse, around=around, line=line, reveal=reveal
         )
 
     def attachment(self, entry_id: str, index: int) -> bytes:
         """The bytes of `entry.attachments[index]`. Raises `NotFound`, also for a link, whose bytes are not stored."""
+        from tlstore.transcript import viewing
+
         return viewing.attachment(self._access, self._header, entry_id, index)
 
     def branches(self) -> list[Branch]:
         """Each line that is set aside, oldest first."""
+        from tlstore.transcript import viewing
+
         return self._access.read_session(self._header, viewing.branches)
 
     def annotate(self, entry_id: str, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -199,12 +211,16 @@ class DurableSession(Handle):
 
         Notes never reach a provider and need no lease. Raises `NotFound`, or `InvalidInput` past 64 KiB.
         """
+        from tlstore.transcript import viewing
+
         return viewing.annotate(self._access, self._header, entry_id, values)
 
     def messages(
         self, cursor: str | None = None, limit: int = 200, *, reverse: bool = False, archived: bool = True
     ) -> list[Message]:
         """A page of messages exactly as stored, with their ids. It pages as `transcript` does."""
+        from tlstore.transcript import reading
+
         return reading.page(self._access, self._header, cursor, limit, reverse, active=not archived)
 
     def delete(self) -> Deletion:

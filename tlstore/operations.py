@@ -27,8 +27,7 @@ from tlstore.port import StorePersistence
 from tlstore.results import Change, Deletion, SaveResult, SearchHit, SessionSummary
 from tlstore.scheduling import leases
 from tlstore.transaction.access import Access, Handle
-from tlstore.transcript import branches, forking, listing, rewrites, saving, snapshots
-from tlstore.transcript.feed import Feed
+from tlstore.transcript import saving, snapshots
 
 
 class Operations(Handle):
@@ -141,14 +140,20 @@ class Operations(Handle):
         Any other difference raises `InvalidInput`. If a message of `base` has changed in the store it raises
         `Conflict`, and nothing changes.
         """
+        from tlstore.transcript import rewrites
+
         return rewrites.retrieval_window(self._access, base, staged)
 
     def checkpoint_prompt_rewrite(self, base: Session, staged: Session) -> SaveResult:
         """Commit a staged change to the content of system or developer messages."""
+        from tlstore.transcript import rewrites
+
         return rewrites.prompt_rewrite(self._access, base, staged)
 
     def checkpoint_manual_archive_rejection(self, base: Session, staged: Session) -> SaveResult:
         """Commit one `staged.reject_archive_request(call_id, reason)`."""
+        from tlstore.transcript import rewrites
+
         return rewrites.manual_archive_rejection(self._access, base, staged)
 
     def checkpoint_manual_archive_consumption(self, base: Session, staged: Session) -> SaveResult:
@@ -156,6 +161,8 @@ class Operations(Handle):
 
         Raises `InvalidInput` if the request failed, and `Conflict` if it has been consumed or rejected.
         """
+        from tlstore.transcript import rewrites
+
         return rewrites.manual_archive_consumption(self._access, base, staged)
 
     def interrupt(self, id: str) -> bool:
@@ -183,6 +190,8 @@ class Operations(Handle):
         `order="change"` goes by revision, which maintenance advances too, `"updated"` by `updated_at`, and
         `"message"` by `last_message_at`. Raises `InvalidInput`.
         """
+        from tlstore.transcript import listing
+
         chosen = listing.selection_of(
             self._access, prefix=prefix, parent_id=parent_id, pinned=pinned, status=status, title=title, where=where
         )
@@ -199,6 +208,8 @@ class Operations(Handle):
         title: str | None = None,
     ) -> int:
         """How many sessions `list` would give for these filters."""
+        from tlstore.transcript import listing
+
         chosen = listing.selection_of(
             self._access, prefix=prefix, parent_id=parent_id, pinned=pinned, status=status, title=title, where=where
         )
@@ -212,6 +223,8 @@ class Operations(Handle):
         Changes to one session that come in quick succession may arrive as one. It ends after `timeout` seconds
         without a change, and may be abandoned at any point.
         """
+        from tlstore.transcript.feed import Feed
+
         return iter(Feed(self._access, after, id, timeout))
 
     def rewind(self, id: str, *, before: str) -> int:
@@ -220,6 +233,8 @@ class Operations(Handle):
         What a removed summary covered is unarchived, and a retry of a removed turn conflicts. The lines that fork
         after the message go too, but not its alternatives. It may itself be set aside. Raises `NotFound`.
         """
+        from tlstore.transcript import branches
+
         return branches.rewind(self._access, id, before)
 
     def branch(self, id: str, *, before: str) -> int:
@@ -228,6 +243,8 @@ class Operations(Handle):
         It counts as a `rewind` for snapshots, questions and waits, and aborts any turn that has a draft. Raises
         `NotFound`, or `Conflict` if the message is already set aside.
         """
+        from tlstore.transcript import branches
+
         return self._access.write_session(id, lambda session: branches.branch(session, before))
 
     def switch(self, id: str, *, to: str) -> None:
@@ -235,6 +252,8 @@ class Operations(Handle):
 
         It counts as `branch` does, unless the message is in the transcript already. Raises `NotFound`.
         """
+        from tlstore.transcript import branches
+
         self._access.write_session(id, lambda session: branches.switch(session, to))
 
     def fork(self, id: str, new_id: str, *, before: str | None = None) -> Session:
@@ -243,6 +262,8 @@ class Operations(Handle):
         The policy filters the copy, and large bodies are shared. Past 10,000 messages, the snapshot reads them when
         it is first used. Raises `NotFound`, or `Conflict` if `new_id` exists.
         """
+        from tlstore.transcript import forking
+
         return forking.fork(self._access, id, new_id, before)
 
     def search(

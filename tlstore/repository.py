@@ -10,14 +10,13 @@ from typing import Literal, Self
 
 from tlstore.errors import InvalidInput, SessionBusy
 from tlstore.execution import Execution
-from tlstore.maintenance import leftovers
 from tlstore.model.header import DEFAULT_QUEUE
 from tlstore.model.limits import check_count, check_id, check_seconds
 from tlstore.model.policy import PersistencePolicy, tighten
 from tlstore.model.where import Where
 from tlstore.operations import Operations
 from tlstore.results import Deletion, Problem, Progress, Scrubbed, Stats
-from tlstore.scheduling import leases, polling
+from tlstore.scheduling import leases
 from tlstore.storage.engine.connection import Options, Tx
 from tlstore.storage.engine.database import Database
 from tlstore.storage.engine.opening import resolve
@@ -51,6 +50,8 @@ class SessionRepository(Operations):
         Others may take the session `ttl` seconds after this process stops renewing. `force` fences a live holder.
         Raises `NotFound`, or `SessionBusy` naming the holder.
         """
+        from tlstore.scheduling import polling
+
         database, refusals = self._access.database, list[SessionBusy]()
         attempt = partial(leases.try_acquire, database, check_id(id), leases.check_terms(run_id, ttl), force, refusals)
         if (lease := polling.wait_for(database, leases.Free(id), attempt, check_seconds(wait, "wait"))) is None:
@@ -65,6 +66,8 @@ class SessionRepository(Operations):
         The highest priority goes first, and then the earliest arrival. Ready means waking input, an unclaimed
         answer, a satisfied or overdue wait, a timer, or a lease that expired; and neither backing off nor parked.
         """
+        from tlstore.scheduling import polling
+
         database, terms = self._access.database, leases.check_terms(run_id, ttl)
         terms = terms._replace(queues=leases.check_queues(queues))
         attempt = partial(leases.try_acquire_next, database, terms)
@@ -147,6 +150,8 @@ class SessionRepository(Operations):
 
         First, streams store their text, runs hand their work back, and removed text leaves the search index and WAL.
         """
+        from tlstore.maintenance import leftovers
+
         database = self._access.database
         try:
             streams.finish_all(database)

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from tlstore.model.control import Loop
+from tlstore.model.entries import TurnOutcome as TurnOutcome
 from tlstore.model.header import Status
-from tlstore.model.history import TurnOutcome as TurnOutcome
 from tlstore.model.merge import LostEdit
 from tlstore.model.message import Body, Message
 from tlstore.model.policy import PersistencePolicy

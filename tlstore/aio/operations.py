@@ -13,8 +13,7 @@ from tlstore.aio.waiting import wait_for
 from tlstore.aio.wrapper import AsyncWrapper, awaited
 from tlstore.errors import InvalidInput, NotFound
 from tlstore.model import copies
-from tlstore.model.context import Target, TokenCounter
-from tlstore.model.message import Body
+from tlstore.model.message import Body, Target, TokenCounter
 from tlstore.model.session import Session
 from tlstore.operations import Operations as _Sync
 from tlstore.results import Change

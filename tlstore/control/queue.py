@@ -6,7 +6,7 @@ from datetime import datetime
 from tlstore.errors import InvalidInput
 from tlstore.model.limits import PRIORITY, check_count, check_id, check_text, shown
 from tlstore.results import QueueEntry, QueueState
-from tlstore.scheduling import entries, queue
+from tlstore.scheduling import queue
 from tlstore.storage.tables import sessions
 from tlstore.transaction.access import Handle
 from tlstore.transaction.session import SessionTx
@@ -67,6 +67,8 @@ class Queue(Handle):
 
         For the next page, pass the last entry as `cursor`.
         """
+        from tlstore.scheduling import entries
+
         if queue is not None:
             check_id(queue, "queue name")
         if state is not None and state not in entries.STATES:

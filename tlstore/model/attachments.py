@@ -1,25 +1,15 @@
 """A message's images, documents and sounds."""
 
 from base64 import b64decode, b64encode
-from typing import NamedTuple
 
 from tlstore.errors import InvalidInput, NotFound
 from tlstore.model.dialects.base import Media
 from tlstore.model.dialects.parsing import parse
 from tlstore.model.dialects.views import media_in
+from tlstore.model.entries import Attachment
 from tlstore.model.message import Message
 
 _BLANKS = " \t\r\n"
-
-
-class Attachment(NamedTuple):
-    """An image, document, audio or video. `size` is in bytes, or None if the message holds only a link or a file id."""
-
-    kind: str
-    media_type: str | None
-    name: str | None
-    size: int | None
-    url: str | None
 
 
 def describe(media: Media) -> Attachment:

@@ -1,7 +1,5 @@
 """JSON in and out, exactly."""
 
-import hashlib
-import json
 import re
 from typing import Any
 
@@ -17,6 +15,8 @@ decode_plain = msgspec.json.Decoder().decode
 
 def _encode_stdlib(value: object) -> bytes:
     """Write NaN, infinities and lone surrogates, which msgspec drops or refuses."""
+    import json
+
     text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
     # A low surrogate after a high one stays raw: two escapes would read back as a single character.
     lone = r"[\ud800-\udbff]|(?<![\ud800-\udbff])[\udc00-\udfff]"
@@ -25,6 +25,8 @@ def _encode_stdlib(value: object) -> bytes:
 
 def decode_stdlib(raw: bytes | str) -> Any:
     """Read what `_encode_stdlib` wrote."""
+    import json
+
     return json.loads(raw if isinstance(raw, str) else raw.decode("utf-8-sig", "surrogatepass"))
 
 
@@ -57,6 +59,9 @@ def freeze(value: object, path: str, limit: int = METADATA_BYTES) -> Any:
 
 def digest(tree: object) -> bytes:
     """A fingerprint of a checked value that ignores key order."""
+    import hashlib
+    import json
+
     return hashlib.sha256(json.dumps(tree, sort_keys=True).encode()).digest()[:16]
 
 

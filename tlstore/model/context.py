@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from operator import attrgetter
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from tlstore._fastmerge import bodies, copy_tree
 from tlstore.errors import InvalidInput, Unsupported
@@ -14,11 +14,8 @@ from tlstore.model.dialects import views
 from tlstore.model.dialects.base import as_json, replaced
 from tlstore.model.dialects.parsing import parse
 from tlstore.model.limits import check_count
-from tlstore.model.message import Body, Message
+from tlstore.model.message import Body, Message, Target, TokenCounter
 from tlstore.model.repair import repair
-
-TokenCounter = Callable[[Body], int]
-Target = Literal["chat"]
 
 # How far past the user's messages at the start to look for the provider's compaction.
 _LONGEST_HEAD = 256

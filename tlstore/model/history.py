@@ -1,52 +1,21 @@
 """A transcript as a person sees it."""
 
-import enum
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple
 
 from tlstore._fastmerge import copy_tree
 from tlstore.model import ansi
-from tlstore.model.attachments import Attachment, describe
-from tlstore.model.dialects import ToolCall
+from tlstore.model.attachments import describe
 from tlstore.model.dialects.base import text_of
 from tlstore.model.dialects.parsing import parse
 from tlstore.model.dialects.views import is_prompt, media_in, reasoning_in
 from tlstore.model.display import placeholder
+from tlstore.model.entries import ToolCall, TranscriptEntry, TurnOutcome
 from tlstore.model.message import Message
 from tlstore.model.redaction import redact, redact_text, split_stream
 
 _PREVIEW, _PREVIEW_SOURCE = 160, 4096
 # So few characters of an unfinished credential are hardly more than its prefix.
 _HARMLESS_TAIL = 8
-_T = TypeVar("_T")
-
-
-class TurnOutcome(enum.StrEnum):
-    """How a turn ended."""
-
-    SUCCESS = "success"
-    ERROR = "error"
-    CANCELLED = "cancelled"
-
-
-class TranscriptEntry(NamedTuple):
-    """One message, or one of its results, as a person sees it: credentials masked, and no provider payload."""
-
-    entry_id: str
-    turn_id: str | None
-    timestamp: float
-    role: str | None
-    content: str
-    tool_calls: list[ToolCall]
-    tool_call_id: str | None
-    is_error: bool
-    archived: bool
-    outcome: TurnOutcome | None = None
-    notes: dict[str, Any] = {}  # noqa: RUF012
-    alternatives: list[str] = []  # noqa: RUF012
-    attachments: list[Attachment] = []  # noqa: RUF012
-    reasoning: str = ""  # as much of it as a person can read
-    is_summary: bool = False
-    placeholder: str = ""  # what stands for a message that has nothing else to show, such as "[web_search_call]"
 
 
 class Shown(NamedTuple):
@@ -62,18 +31,11 @@ def _masked(text: str) -> str:
     return ansi.without_colours(redact_text(text))
 
 
-def mask(value: _T, *, partial: bool = False) -> _T:
-    """Text or a JSON value with credentials masked, as `transcript` masks them: for a title, a draft or a question.
-
-    With `partial` the text is still being written, so an end that may become a credential is replaced by "…".
-    """
-    if not isinstance(value, str):
-        return redact(value)
-    text: str = value
+def masked_for_display(text: str, partial: bool) -> str:
     if partial:
         settled, tail = split_stream(text)
         text = text if len(tail) <= _HARMLESS_TAIL else settled + "…"
-    return cast(_T, _masked(text))
+    return _masked(text)
 
 
 def entries_for(shown: Shown, *, reveal: bool = False) -> list[TranscriptEntry]:

@@ -2,17 +2,21 @@
 
 import os
 import time
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple, Protocol, Self
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 from tlstore._fastmerge import Envelope, checked, copy_tree, same
 from tlstore.errors import InvalidInput
-from tlstore.model import dialects
 from tlstore.model.codec import encode, encode_checked
 from tlstore.model.limits import MESSAGE_BYTES, check_id
 from tlstore.model.policy import PersistencePolicy, filter_message
 
 Body = dict[str, Any]
+TokenCounter = Callable[[Body], int]
+Target = Literal["chat"]
+
+# The number of an archive event until the store gives it one.
+STAGED = -1
 
 
 class SDKObject(Protocol):
@@ -69,11 +73,15 @@ class Message(Envelope):
     @property
     def role(self) -> str | None:
         """`system`, `developer`, `user`, `assistant` or `tool`, in any dialect."""
+        from tlstore.model import dialects
+
         return dialects.role(self._body)
 
     @property
     def text(self) -> str:
         """The visible text, in any dialect."""
+        from tlstore.model import dialects
+
         return dialects.text(self._body)
 
     def to_dict(self) -> Body:

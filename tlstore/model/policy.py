@@ -1,11 +1,11 @@
 """What a store leaves out of the messages that it writes."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tlstore.errors import InvalidInput
-from tlstore.model.dialects import edits
-from tlstore.model.dialects.parsing import UNKNOWN, Parsed, parse
-from tlstore.model.redaction import redact
+
+if TYPE_CHECKING:
+    from tlstore.model.dialects.parsing import Parsed
 
 OMITTED_OUTPUT = "[tool output not stored]"
 
@@ -64,6 +64,9 @@ def filter_message(
     if policy is None:
         return body
     if not (policy.keep_reasoning and policy.keep_tool_output):
+        from tlstore.model.dialects import edits
+        from tlstore.model.dialects.parsing import UNKNOWN, parse
+
         parsed = parse(body)
         if not (may_be_data and parsed.dialect is UNKNOWN):
             _require_understood(parsed, policy, path)
@@ -73,10 +76,14 @@ def filter_message(
                     return None
                 parsed = parsed if kept is parsed.body else parse(kept)
         body = parsed.body if policy.keep_tool_output else edits.drop_tool_output(parsed, OMITTED_OUTPUT)
-    return redact(body) if policy.redact_secrets else body
+    if not policy.redact_secrets:
+        return body
+    from tlstore.model.redaction.trees import redact
+
+    return redact(body)
 
 
-def _require_understood(parsed: Parsed, policy: PersistencePolicy, path: str) -> None:
+def _require_understood(parsed: "Parsed", policy: PersistencePolicy, path: str) -> None:
     if policy.keep_tool_output and parsed.role in ("user", "system", "developer", "tool"):
         return  # only a model reasons
     for block in parsed.blocks:

@@ -11,9 +11,8 @@ from tlstore.model.control import METADATA, Question
 from tlstore.model.header import Header
 from tlstore.model.limits import LARGEST_INTEGER, check_id, check_key, check_moment
 from tlstore.model.merge import DIGEST_ONLY, SCALARS, Content, State, digest_of
-from tlstore.model.message import Message
+from tlstore.model.message import STAGED, Message
 from tlstore.model.readonly import Snapshot
-from tlstore.model.staging import STAGED
 from tlstore.model.transcript import Transcript
 
 # Version 1 has no "version" key, and more header fields than are read.

@@ -4,15 +4,14 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tlstore._fastmerge import bodies, copy_tree, diff, merge, patch, same, swap, tail_after, unwrapped
 from tlstore.errors import InvalidInput
-from tlstore.model import context, control, copies, readonly, serial, staging
+from tlstore.model import control, copies, readonly
 from tlstore.model.codec import freeze
-from tlstore.model.context import Request, Target, TokenCounter
 from tlstore.model.control import CONSUMED, GUARDED, METADATA
-from tlstore.model.dialects import ToolCall
+from tlstore.model.entries import ToolCall
 from tlstore.model.header import STATUSES, Header, Status
 from tlstore.model.limits import ID_BYTES, check_id, check_list, check_text, shown
 from tlstore.model.merge import (
@@ -28,10 +27,12 @@ from tlstore.model.merge import (
     rewound,
     scalars_of,
 )
-from tlstore.model.message import Body, Message, MessageLike
+from tlstore.model.message import Body, Message, MessageLike, Target, TokenCounter
 from tlstore.model.readonly import Stored, guarded
-from tlstore.model.repair import open_calls
 from tlstore.model.transcript import Transcript, positional_ids
+
+if TYPE_CHECKING:
+    from tlstore.model.staging import ArchiveRequest
 
 
 class Pending(NamedTuple):
@@ -219,12 +220,16 @@ class Session:
 
         The arguments are those of `DurableSession.read_messages`.
         """
-        request = Request(limit, repair, max_tokens, count_tokens, dialect)
+        from tlstore.model import context
+
+        request = context.Request(limit, repair, max_tokens, count_tokens, dialect)
         active = context.of_snapshot(self._capture().messages(), request, self._held_calls(), self.id)
         return copies.remember(self.uuid, copy_tree(active))
 
     def open_calls(self) -> list[ToolCall]:
         """The tool calls at the end of the transcript that have no result yet."""
+        from tlstore.model.repair import open_calls
+
         calls = open_calls(bodies(self._capture().messages()))
         return [call._replace(arguments=copy_tree(call.arguments)) for call in calls]
 
@@ -258,11 +263,15 @@ class Session:
 
     def to_dict(self) -> dict[str, Any]:
         """The snapshot as JSON values, with enough of its base for `from_dict` to restore unsaved changes."""
+        from tlstore.model import serial
+
         return serial.dump(self, self._capture(), self._consumed)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Session":
         """Restore a snapshot from `to_dict`. Raises `InvalidInput`, or `Unsupported` if a newer tlstore wrote it."""
+        from tlstore.model import serial
+
         base, attributes = serial.parse(data)
         session = Session(data["id"]) if base is None else Session._of(base)
         for name, value in attributes.items():
@@ -276,6 +285,8 @@ class Session:
         System messages stay. The range ends earlier if it would split a call group or cover an open one.
         Raises `NotFound` for an unknown id, and `InvalidInput` if nothing can be archived.
         """
+        from tlstore.model import staging
+
         self.messages[:] = staging.archive(self._capture().messages(), through, summary, self._held_calls())
 
     def archive_requests(self) -> list[str]:
@@ -284,6 +295,8 @@ class Session:
 
     def consume_archive_request(self, call_id: str) -> None:
         """Stage the consumed mark of an `archive_context` call. Raises `NotFound` if it has no result."""
+        from tlstore.model import staging
+
         latest = staging.archive_request(self._capture().messages(), call_id)
         # Providers reuse call ids, so an earlier request with this one may be the one that is still open.
         requests = [request for request in self._open_archive_requests() if request.call_id == call_id]
@@ -291,6 +304,8 @@ class Session:
 
     def reject_archive_request(self, call_id: str, reason: str) -> None:
         """Stage turning the result of an `archive_context` call into an error, and its consumed mark."""
+        from tlstore.model import staging
+
         self.messages[:] = staging.reject(self._capture().messages(), call_id, check_text(reason, "the reason"))
         self._consumed[staging.archive_request(self.messages, call_id).key] = call_id
 
@@ -348,7 +363,9 @@ class Session:
         count = self._base.transcript.length if self._messages is None else len(self._messages)
         return f"<Session {self.id!r} revision={self.revision} messages={count} status={self.status}>"
 
-    def _open_archive_requests(self) -> list[staging.ArchiveRequest]:
+    def _open_archive_requests(self) -> "list[ArchiveRequest]":
+        from tlstore.model import staging
+
         consumed = self._base.fields.get(CONSUMED, {}) | self._consumed
         requests = staging.archive_requests(self._capture().messages())
         return [request for request in requests if not request.failed and request.key not in consumed]

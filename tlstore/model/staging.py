@@ -7,11 +7,9 @@ from tlstore._fastmerge import bodies
 from tlstore.errors import InvalidInput, NotFound
 from tlstore.model import dialects
 from tlstore.model.dialects.parsing import parse
-from tlstore.model.message import Message, MessageLike
+from tlstore.model.message import STAGED, Message, MessageLike
 from tlstore.model.repair import safe_cut
 
-# The number of an archive event until the store gives it one.
-STAGED = -1
 _OPENING = "[Earlier messages are not shown.]"
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 
-from tlstore.model import dialects, repair
 from tlstore.model.codec import digest
 from tlstore.model.control import (
     CLOSED_QUESTIONS,
@@ -15,6 +14,7 @@ from tlstore.model.control import (
     questions_in,
     wait_in,
 )
+from tlstore.model.entries import ToolCall
 from tlstore.model.header import Header
 from tlstore.model.message import Body, Message, shared_body
 from tlstore.scheduling import queue
@@ -43,6 +43,8 @@ def clear(tx: Tx, header: Header, questions: list[Question], wait: ChildWait | N
 
 def clear_answered_calls(tx: Tx, header: Header, stored: list[Body]) -> None:
     """Clear the questions and the wait whose calls have just got their results."""
+    from tlstore.model import dialects
+
     # Providers reuse ids. A result for an earlier call always counts, so that its approval never passes to a new one.
     answered, earlier, called = set[str | None](), set[str | None](), set[str]()
     for body in stored:
@@ -55,14 +57,18 @@ def clear_answered_calls(tx: Tx, header: Header, stored: list[Body]) -> None:
     clear_calls(tx, header, answered | earlier)
 
 
-def open_calls(tx: Tx, header: Header, after: int = 0) -> list[dialects.ToolCall]:
+def open_calls(tx: Tx, header: Header, after: int = 0) -> list[ToolCall]:
     """The calls at the end of the transcript that have no result, leaving out those up to a position."""
+    from tlstore.model import repair
+
     newest_first = messages.scan(tx, header, after, page=4, reverse=True, body_only=True)
     return repair.open_calls(repair.last_group(shared_body(message) for message in newest_first))
 
 
-def clear_removed_calls(tx: Tx, header: Header, open_before: list[dialects.ToolCall], removed: list[Message]) -> None:
+def clear_removed_calls(tx: Tx, header: Header, open_before: list[ToolCall], removed: list[Message]) -> None:
     """Clear the holds of removed calls, so that an approval never passes to a call that reuses an id."""
+    from tlstore.model import dialects
+
     if gone := [
         call for message in removed for call in dialects.tool_calls(shared_body(message)) if call in open_before
     ]:

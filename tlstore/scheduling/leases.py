@@ -13,7 +13,6 @@ from tlstore.errors import Conflict, Error, Fenced, InvalidInput, SessionBusy, S
 from tlstore.model.codec import encode
 from tlstore.model.header import Header
 from tlstore.model.limits import check_id, check_seconds, shown
-from tlstore.model.redaction import redact_text
 from tlstore.scheduling import expiry, holds, queue
 from tlstore.scheduling.queue import Ending, Outcome, Terms
 from tlstore.scheduling.renewal import Renewer
@@ -114,6 +113,8 @@ def first_cause(error: BaseException) -> BaseException:
 
 def failure(error: BaseException) -> Ending:
     """The ending of a run that raised."""
+    from tlstore.model.redaction import redact_text
+
     error = first_cause(error)
     try:
         text = redact_text(str(error))

@@ -1,7 +1,5 @@
 """The terms of `metadata_index`: a hash of a key with each scalar that its value matches. The format fixes them."""
 
-from hashlib import blake2b
-
 from tlstore.model.codec import decode
 from tlstore.model.where import Scalar, matching_values
 from tlstore.storage.engine._cursor import Cursor
@@ -14,6 +12,8 @@ INSERT = "INSERT OR IGNORE INTO metadata_index VALUES (?, ?, ?)"
 
 
 def _hash(*parts: Scalar) -> int:
+    from hashlib import blake2b
+
     # `ascii` tells 1, 1.0 and True apart, as the matching rule does, and is the same in every Python version.
     return int.from_bytes(blake2b(ascii(parts).encode(), digest_size=8).digest(), signed=True)
 

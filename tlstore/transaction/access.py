@@ -11,7 +11,6 @@ from tlstore.model import codec
 from tlstore.model.header import Header
 from tlstore.model.limits import check_id
 from tlstore.model.policy import PersistencePolicy
-from tlstore.model.redaction import mask_key, redact, redact_text
 from tlstore.model.where import Where, check_where
 from tlstore.scheduling.leases import Lease
 from tlstore.storage.engine.blame import call_user
@@ -70,17 +69,29 @@ class Access:
 
     def filtered(self, tree: T) -> T:
         """A checked value as the policy lets it reach the disk."""
-        return redact(tree) if self.redacts else tree
+        if not self.redacts:
+            return tree
+        from tlstore.model.redaction import redact
+
+        return redact(tree)
 
     def matches(self, stored: object, given: object) -> bool:
         """Whether a stored value is the caller's checked one. A writer with no policy may have stored it unmasked."""
-        return same(stored, given) or (self.redacts and same(stored, redact(given)))
+        return same(stored, given) or (self.redacts and same(stored, self.filtered(given)))
 
     def filtered_text(self, text: str) -> str:
-        return redact_text(text) if self.redacts else text
+        if not self.redacts:
+            return text
+        from tlstore.model.redaction import redact_text
+
+        return redact_text(text)
 
     def filtered_key(self, key: str) -> str:
-        return mask_key(key) if self.redacts else key
+        if not self.redacts:
+            return key
+        from tlstore.model.redaction import mask_key
+
+        return mask_key(key)
 
     def conditions(self, where: object) -> Where:
         """A caller's `where`, checked, under the keys that the policy stores."""
@@ -93,7 +104,7 @@ class Access:
     def encode_under(self, key: str, value: object, path: str) -> bytes:
         """Check, filter and encode a caller's value. Its key can mark it as a credential."""
         if self.redacts:
-            (value,) = redact({key: codec.freeze(value, path)}).values()
+            (value,) = self.filtered({key: codec.freeze(value, path)}).values()
         return codec.encode(value, path)
 
     def encode_values(self, values: Mapping[str, Any], path: str) -> dict[str, bytes]:

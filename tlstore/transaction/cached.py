@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from tlstore._fastmerge import bodies, footprint
 from tlstore.errors import StorageError
-from tlstore.model import context, history
 from tlstore.model.control import Fields
 from tlstore.model.header import Header
 from tlstore.model.message import Body, Encoded, Message
@@ -78,6 +77,8 @@ def preview(cache: Cache, tx: Tx, header: Header) -> str | None:
     head, after, text = cache.get(key) or (0, 0, None)
     if head == header.head:
         return text
+    from tlstore.model import history
+
     if not 0 < head < header.head or _is_undone(tx, head, header.head) or messages.edited_positions(tx, header, head):
         after, text = 0, None
     try:
@@ -133,11 +134,17 @@ def active_bodies(
 
 
 def _view(found: list[Message], held: frozenset[str] | None) -> list[Body]:
-    return bodies(found) if held is None else context.repaired(found, held)
+    if held is None:
+        return bodies(found)
+    from tlstore.model import context
+
+    return context.repaired(found, held)
 
 
 def _tail(cache: Cache, tx: Tx, header: Header, limit: int, widen: bool) -> list[Message]:
     if widen:
+        from tlstore.model import context
+
         newest_first, oldest_first = from_both_ends(cache, tx, header, page=limit + 4)
         return context.window(newest_first, oldest_first, limit)
     if (header.born, header.uuid, BODY_ONLY) in cache:

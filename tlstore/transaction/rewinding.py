@@ -11,7 +11,6 @@ from functools import partial
 
 from tlstore.errors import Error, Timeout
 from tlstore.model.control import ARCHIVES, ArchiveEvent, questions_in, wait_in
-from tlstore.model.dialects import tool_calls
 from tlstore.model.header import Header
 from tlstore.model.message import Message, shared_body
 from tlstore.scheduling import holds
@@ -79,7 +78,11 @@ def forget(tx: Tx, header: Header, removed: list[tuple[str, str | None]]) -> Non
 
 def calls_in(header: Header, leaving: Iterable[Message]) -> set[str]:
     """The ids of the calls that some messages make, if any question or wait could be holding one."""
-    return {call.id for message in (leaving if header.holds else ()) for call in tool_calls(shared_body(message))}
+    if not header.holds:
+        return set()
+    from tlstore.model.dialects import tool_calls
+
+    return {call.id for message in leaving for call in tool_calls(shared_body(message))}
 
 
 def clear_holds(tx: Tx, header: Header, cut: int, calls: set[str]) -> None:

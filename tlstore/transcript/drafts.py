@@ -3,7 +3,6 @@
 from tlstore.errors import TurnConflict
 from tlstore.model.header import Header
 from tlstore.model.limits import MESSAGE_BYTES, check_id, check_text
-from tlstore.model.redaction import redact_text, split_stream, stream_context
 from tlstore.storage.tables import sessions, turns
 from tlstore.storage.tables.turns import ABORTED, REWOUND
 from tlstore.transaction.access import Access
@@ -53,6 +52,8 @@ def restart(session: SessionTx, turn_id: str) -> int | None:
 def add(session: SessionTx, turn_id: str, text: str, *, last: bool = False) -> None:
     """The end of a chunk may be the start of a credential, so a policy keeps it in memory until the next or `last`."""
     if session.access.redacts:
+        from tlstore.model.redaction import redact_text, split_stream, stream_context
+
         tail, context = _take_tail(session, turn_id)
         if last:
             text = redact_text(tail + text, context)
@@ -76,6 +77,8 @@ def _add_chunk(session: SessionTx, turn_id: str, text: str) -> None:
 
 
 def texts(access: Access, known: Header) -> dict[str, str]:
+    from tlstore.model.redaction import redact_text
+
     stored = access.read_session(known, lambda session: turns.drafts(session.tx, session.header))
     tails = access.database.draft_tails
     return {id: text + redact_text(*tails.get((known.born, id), _NOTHING_HELD)) for id, text in stored.items()}

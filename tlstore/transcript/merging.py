@@ -9,9 +9,8 @@ from tlstore.model.codec import encode
 from tlstore.model.frameworks import Action
 from tlstore.model.limits import MESSAGE_BYTES
 from tlstore.model.merge import Content, LostEdit, has_body, lost_message, rewound
-from tlstore.model.message import Encoded, Message, encode_message
+from tlstore.model.message import STAGED, Encoded, Message, encode_message
 from tlstore.model.policy import PersistencePolicy, filter_message
-from tlstore.model.staging import STAGED
 from tlstore.model.transcript import Transcript
 from tlstore.storage.tables import messages
 from tlstore.storage.tables.editor import Editor

@@ -7,9 +7,8 @@ from tlstore.errors import Conflict, InvalidInput
 from tlstore.model import dialects, staging
 from tlstore.model.control import ARCHIVES, CONSUMED, ArchiveEvent
 from tlstore.model.frameworks import Action
-from tlstore.model.message import Encoded, Message, encode_message
+from tlstore.model.message import STAGED, Encoded, Message, encode_message
 from tlstore.model.session import Session
-from tlstore.model.staging import STAGED
 from tlstore.results import SaveResult
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import fields, messages

@@ -7,8 +7,9 @@ from tlstore._fastmerge import same
 from tlstore.errors import InvalidInput
 from tlstore.model import attachments, history
 from tlstore.model.codec import encode, freeze
+from tlstore.model.entries import TranscriptEntry
 from tlstore.model.header import Header
-from tlstore.model.history import Shown, TranscriptEntry
+from tlstore.model.history import Shown
 from tlstore.model.limits import NOTES_BYTES, check_count, check_flag
 from tlstore.model.message import Message
 from tlstore.results import Branch, TurnOutcome

@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterable
 from typing import Any, ClassVar, Literal, NamedTuple
 
+from tlstore.model.entries import ToolCall as ToolCall
+
 Node = dict[str, Any]
 Shapes = tuple[tuple[int, Node], ...]
 Kind = Literal[
@@ -24,14 +26,6 @@ Kind = Literal[
 # Chat and most Responses results have no error flag, so their text says it.
 ERROR_PREFIX = "Error: "
 FAILED_STATES = ("error", "failed", "incomplete")
-
-
-class ToolCall(NamedTuple):
-    """A model's call of a tool, in one shape for every dialect."""
-
-    id: str
-    name: str
-    arguments: Any
 
 
 class ToolResult(NamedTuple):

@@ -2,7 +2,6 @@
 
 import opcode
 from collections.abc import Callable
-from traceback import walk_tb
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -18,7 +17,10 @@ def call_user(function: Callable[[], T]) -> T:
 
 
 def is_users(error: BaseException) -> bool:
-    return any(frame.f_code is call_user.__code__ for frame, _ in walk_tb(error.__traceback__))
+    step = error.__traceback__
+    while step is not None and step.tb_frame.f_code is not call_user.__code__:
+        step = step.tb_next
+    return step is not None
 
 
 def may_be_damage(error: BaseException) -> bool:

@@ -5,7 +5,6 @@ records that number, so the first write after a restore sees the difference. It 
 from the clock, and records the skipped range: whatever was read at one of those revisions has been undone.
 """
 
-import random
 import time
 
 from tlstore.model.codec import decode, encode
@@ -43,6 +42,8 @@ def undone(tx: Cursor) -> Undone:
 
 def record(tx: Cursor, kept: int, latest: int) -> int:
     """Record that the revisions after `kept` have been undone, and return the last that is skipped."""
+    import random
+
     ranges = undone(tx)
     skipped = max(time.time_ns() // 1000, FIRST_SKIPPED_TO, latest, *(high for _, high in ranges))
     ranges = [pair for pair in ranges if pair[0] < kept] + [[kept, skipped]]

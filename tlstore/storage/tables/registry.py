@@ -1,7 +1,6 @@
 """The registry of tables. Delete, export, import, scrub, check and fork know a table only by its entry here."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -41,12 +40,10 @@ class Fork(NamedTuple):
     through: int
 
 
-@dataclass(eq=False)
-class Table:
+class Table(msgspec.Struct, eq=False, dict=True):
     """One table. A subclass overrides the methods that do not suit it. A `sid` of 0 is the store."""
 
     name: str
-    _: KW_ONLY
     owner: Literal["sid", "at", "at, sid", "store"]  # the columns that tie a row to its session
     fork: Callable[["Table", Fork], object] | None  # `copy_rows`, another function, or None to copy nothing
     row: type[Row] | None = None  # None if it has nothing to export or to scrub
@@ -59,10 +56,10 @@ class Table:
     exported: str = "TRUE"  # which rows an export has, as SQL
     parts: tuple[str, ...] = ()  # the tables of the schema that it is made of, if not just `name`
     source: str = ""  # what its rows are selected from, if not `name`
-    computed: Mapping[str, str] = field(default_factory=dict)  # SQL for the fields that are not plain columns
+    computed: Mapping[str, str] = {}  # SQL for the fields that are not plain columns
     size: str = ""  # SQL for a row's bytes, if they are not those of its JSON and opaque columns
     checksum: Callable[[int, Values], int] | None = None  # computes its `checksum` column from a sid and a row
-    local: Mapping[str, Content | None] = field(default_factory=dict)  # columns that are read, but not exported
+    local: Mapping[str, Content | None] = {}  # columns that are read, but not exported
 
     def __post_init__(self) -> None:
         self.parts = self.parts or (self.name,)

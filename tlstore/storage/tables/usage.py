@@ -6,7 +6,6 @@ from tlstore.model.header import Header
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables.keys import MAX_POSITION, position_at, span, sql_at
 from tlstore.storage.tables.registry import Table, register
-from tlstore.storage.tables.selection import Sql, id_range
 from tlstore.storage.tables.shapes import JsonObject, Name, Position, Row, Text, Time
 
 
@@ -76,6 +75,8 @@ class Scope(NamedTuple):
 
 def page(tx: Tx, scope: Scope, after: Record | None, limit: int) -> list[Record]:
     """The records after one, by session id and then oldest first. Other sessions' records are not read."""
+    from tlstore.storage.tables.selection import Sql, id_range
+
     last_id, last = ("", 0) if after is None else (after.session_id, after.at)
     ids = id_range(scope.prefix, last_id or None)
     if scope.id is not None:
