@@ -29,16 +29,19 @@ from google.genai import types
 from langchain_core.messages import HumanMessage
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, Send, interrupt
+from pydantic_ai import Conversation
 
 import tlstore
 from tests.adapters import test_adk as adk
 from tests.adapters.langgraph import graphs
+from tests.adapters.pydantic_ai import conversations
 from tests.maintenance.files import sql
 from tests.model.histories import DIALECTS, REASONING_ITEM, THINKING, as_sent
 from tlstore.adapters.adk import TLStoreSessionService
 from tlstore.adapters.claude_agent import TLStoreSessionStore
 from tlstore.adapters.langgraph import TLStoreSaver
 from tlstore.adapters.openai_agents import TLStoreSession
+from tlstore.adapters.pydantic_ai import TLStoreConversationStore
 from tlstore.model import dialects
 
 TEXT = 'Bob the human said "hi"\n1 é'
@@ -156,6 +159,14 @@ async def fill(path):
         session = await service.get_session(**adk.KEY)
         await service.append_event(session, event)
 
+        store = TLStoreConversationStore(repo)
+        await store.save(Conversation(conversation_id="rich", messages=conversations.rich(TEXT)), scope="ann")
+        await store.update("rich", title=TEXT, metadata={"Bob": TEXT})
+        for _ in range(2):
+            await conversations.turn(store, "paused", f"book {TEXT}")
+            await store.branch("paused", at=0, expected_revision=(await store.read_record("paused")).revision)
+        await conversations.turn(store, "paused", f"book {TEXT}")
+
         saver = TLStoreSaver(repo)
         for name, state in graphs.STATES.items():
             graph = graphs.chat(saver, state)
@@ -221,6 +232,24 @@ async def check_sdks(repo):
     assert [content["role"] for content in await adk.ask(service, "more")] == ["user", "model"] * 2 + ["user"] * 2
 
 
+async def check_conversations(repo):
+    store = TLStoreConversationStore(repo)
+    (record,) = await store.list_conversations(scope="ann")
+    assert len(record.metadata) == 1
+    messages = (await store.load("rich")).messages
+    for stored, given in zip(messages, conversations.rich(TEXT), strict=True):
+        assert kinds_of_part(stored) == kinds_of_part(given)
+    assert messages[0].parts[1].content[1:4] == conversations.rich(TEXT)[0].parts[1].content[1:4]
+    assert messages[2].parts[0].content[1:] == conversations.rich(TEXT)[2].parts[0].content[1:]
+    assert (await conversations.turn(store, "rich", "more")).startswith("seen")
+    assert len((await store.read_record("paused")).branches) == 2
+    assert await conversations.approve(store, "paused") == "seen 3"
+
+
+def kinds_of_part(message):
+    return [type(part) for part in message.parts if part.part_kind != "thinking"]
+
+
 def check_graphs(repo):
     saver = TLStoreSaver(repo)
     for name, state in graphs.STATES.items():
@@ -245,6 +274,7 @@ def scrub_and_check(original, copy, text):
         check_dialects(repo, text)
         check_graphs(repo)
         asyncio.run(check_sdks(repo))
+        asyncio.run(check_conversations(repo))
 
 
 if __name__ == "__main__":

@@ -7,13 +7,17 @@ from google.adk.errors.already_exists_error import AlreadyExistsError
 from google.adk.events import Event, EventActions
 from google.genai.types import Content, Part
 from langgraph.checkpoint.base import empty_checkpoint
+from pydantic_ai import Conversation
+from pydantic_ai.conversation_store import ConversationConflict
 
+from tests.adapters.pydantic_ai.conversations import ask, say
 from tests.messages import user
 from tests.stress.workload import Refused
 from tlstore.adapters.adk import TLStoreSessionService
 from tlstore.adapters.claude_agent import TLStoreSessionStore
 from tlstore.adapters.langgraph import TLStoreSaver
 from tlstore.adapters.openai_agents import TLStoreSession
+from tlstore.adapters.pydantic_ai import TLStoreConversationStore
 
 
 class OpenAI:
@@ -69,4 +73,26 @@ class LangGraph:
         return [each.checkpoint["channel_values"] async for each in saved]
 
 
-ADAPTERS = {"openai": OpenAI(), "claude": Claude(), "adk": Adk(), "langgraph": LangGraph()}
+class PydanticAI:
+    """About half of the saves replace the last message, so the marks are read from every branch."""
+
+    async def write(self, repo, target, token, texts):
+        store = TLStoreConversationStore(repo)
+        conversation = await store.load(target, limit=2) or Conversation(conversation_id=target)
+        if sum(token.encode()) % 2 and conversation.messages:
+            conversation.messages.pop()
+        conversation.messages += [ask(texts[0]), say(texts[1])]
+        try:
+            await store.save(conversation)
+        except ConversationConflict:
+            raise Refused from None
+
+    async def read(self, repo, target):
+        store = TLStoreConversationStore(repo)
+        if (record := await store.read_record(target)) is None:
+            return None
+        lines = [await store.read_history(tip) for tip in (record.head_id, *record.branches)]
+        return list({entry.id: entry.message.parts[0].content for line in lines for entry in line}.values())
+
+
+ADAPTERS = {"openai": OpenAI(), "claude": Claude(), "adk": Adk(), "langgraph": LangGraph(), "pydantic": PydanticAI()}

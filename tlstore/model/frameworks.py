@@ -45,6 +45,11 @@ _RULES = {
         frozenset({Action.ADD, Action.EDIT, Action.REWIND}),
         "use graph.update_state, or the saver's copy_thread",
     ),
+    "pydantic-ai": _Rule(
+        "Pydantic AI",
+        frozenset({Action.REWIND, Action.BRANCH}),
+        "use the conversation store's save or fork",
+    ),
 }
 
 

@@ -9,7 +9,10 @@ from tlstore.model.policy import PersistencePolicy
 from tlstore.model.redaction.masker import Masker
 
 # By name, since the adapter needs a framework that may not be installed.
-_BUILT_IN = {"lg": "tlstore.adapters.langgraph.records:ThreadRecords"}
+_BUILT_IN = {
+    "lg": "tlstore.adapters.langgraph.records:ThreadRecords",
+    "pai": "tlstore.adapters.pydantic_ai.records:ConversationRecords",
+}
 _ENTRY_POINTS = "tlstore.records"
 
 

@@ -134,6 +134,9 @@ DROP INDEX inbox_pending;
 CREATE INDEX inbox_pending ON inbox (sid, kind, at, wake, due_at, state) WHERE state = 'pending';
 
 ALTER TABLE sessions ADD COLUMN framework TEXT;
+-- Only a UUID of version 7, which starts with the time, so that a commit's new ids share a page.
+CREATE INDEX message_ids_by_uuid ON message_ids (id) WHERE id GLOB '????????-????-7*';
+CREATE INDEX records_indexed ON records (space, key) WHERE space GLOB '*.index';
 """
 
 # Format 1 and its exports do not say whose a session is, so that is told from what the adapters of that time wrote.

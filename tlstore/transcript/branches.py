@@ -69,6 +69,15 @@ def switch(session: SessionTx, to: str) -> None:
         as_rewind(session, change)
 
 
+def end_at(session: SessionTx, id: str | None) -> None:
+    """Make the transcript end in a message, or be empty, and set aside what that displaces."""
+    if id is not None and lines.locate(session, id).line is not None:
+        switch(session, id)
+    position = 0 if id is None else lines.locate(session, id).through
+    if (cut := messages.nth_position(session.tx, session.header, 1, after=position)) is not None:
+        as_rewind(session, lambda: _set_aside(session, cut))
+
+
 def as_rewind(session: SessionTx, change: Callable[[], None]) -> None:
     """Snapshots from before the change can add nothing after it, and no late reply lands on the wrong line."""
     tx, header = session.tx, session.header

@@ -1,5 +1,7 @@
 """Reading a session's tree: the path through a message, and the alternatives to one."""
 
+from bisect import bisect_right
+from operator import attrgetter
 from typing import NamedTuple
 
 from tlstore.errors import NotFound, StorageError
@@ -10,7 +12,7 @@ from tlstore.model.transcript import position_in
 from tlstore.storage.tables import fields, messages, set_aside
 from tlstore.storage.tables.keys import MAX_POSITION
 from tlstore.storage.tables.set_aside import Line
-from tlstore.transaction import rewinding
+from tlstore.transaction import cached, rewinding
 from tlstore.transaction.session import SessionTx
 
 # Where a message is on a path: the index of its segment, and its position there.
@@ -100,6 +102,16 @@ class Path:
             messages.under_archive(message, mark if mark in events else covered.get(message.id, 0))
             for message, mark in zip(page, marks, strict=True)
         ]
+
+
+def ending_in(session: SessionTx, id: str, limit: int | None) -> list[Message]:
+    """The last `limit` messages of the path to one, oldest first."""
+    line, position = locate(session, id)
+    if line is None and limit is None:
+        whole = cached.whole_transcript(session.access.database.cache, session.tx, session.header)
+        return whole.log[: bisect_right(whole.log, position, hi=whole.length, key=attrgetter("position"))]
+    path = Path(session, id)
+    return path.page((len(path.segments) - 1, position + 1), -1 if limit is None else limit, reverse=True)[::-1]
 
 
 def alternatives(session: SessionTx, predecessor: str | None) -> list[str]:

@@ -12,7 +12,7 @@ from tlstore.adapters.interface.session import StoredSession
 from tlstore.adapters.interface.sharing import Store, release, resolve
 from tlstore.aio.dispatch import Dispatcher, dispatcher_for
 from tlstore.errors import InvalidInput
-from tlstore.model.limits import LARGEST_INTEGER, check_id, check_key, check_moment
+from tlstore.model.limits import LARGEST_INTEGER, check_count, check_id, check_key, check_moment
 from tlstore.model.message import Body, Encoded, Message, encode_message, encode_messages
 from tlstore.results import Deletion
 from tlstore.storage.engine.connection import Tx
@@ -50,6 +50,22 @@ class StoreTx:
 
     def ids_with_records(self, space: str) -> list[str]:
         return records.holders(self._scope.reading(), space)
+
+    def indexed(self, space: str, prefix: str = "", limit: int | None = None) -> list[StoredSession]:
+        """The session of each record that has a prefix, by falling key. The space's name must end in `.index`."""
+        if not check_id(space, "space").endswith(".index"):
+            raise InvalidInput(f"the space {space!r} is not indexed across sessions; end its name in '.index'")
+        count = -1 if limit is None else check_count(limit, "limit")
+        headers = records.indexed(self._scope.reading(), space, check_key(prefix), count)
+        return [StoredSession(self._scope, header) for header in headers]
+
+    def holding(self, message_id: str) -> StoredSession | None:
+        """One of this framework's sessions that has a message under an id that `encode` was given, on any line.
+
+        A UUID of version 7 is found by an index. Any other id takes a look at each session.
+        """
+        ids = sessions.given_message(self._scope.reading(), check_id(message_id, "message id"), self._scope.framework)
+        return next((session for session in map(self.find, ids) if session and session.has(message_id)), None)
 
     def state(self, namespace: str) -> dict[str, Any]:
         """A fresh copy of a namespace of `repo.state`."""

@@ -8,16 +8,17 @@ from typing import Generic, Self, TypeVar, cast
 
 from tlstore.adapters.interface.checks import Scope, check_entries, check_values
 from tlstore.errors import Conflict, InvalidInput, NotFound
+from tlstore.model.control import METADATA
 from tlstore.model.frameworks import Action, name_of
 from tlstore.model.header import Header
-from tlstore.model.limits import check_count, check_id, check_moment
+from tlstore.model.limits import check_count, check_id, check_key, check_list, check_moment
 from tlstore.model.message import Body, Encoded, Message, shared_body
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables import messages, sessions, set_aside
+from tlstore.storage.tables import fields, messages, sessions, set_aside
 from tlstore.transaction import cached, rewinding
 from tlstore.transaction.records import SessionRecords
 from tlstore.transaction.session import Edit, SessionTx
-from tlstore.transcript import rewrites
+from tlstore.transcript import branches, lines, rewrites
 
 T = TypeVar("T")
 
@@ -45,6 +46,7 @@ class StoredSession(SessionTx):
     revision = _Column[int]()
     head = _Column[int]()
     context_epoch = _Column[int]()
+    title = _Column[str | None]()
     framework = _Column[str | None]()
 
     def __init__(self, scope: Scope, header: Header) -> None:
@@ -88,6 +90,13 @@ class StoredSession(SessionTx):
         self._scope.writing(self.id)
         check_values(values, self.id)
         super().set_metadata(values)
+
+    def remove_metadata(self, keys: Iterable[str]) -> None:
+        tx = self._scope.writing(self.id)
+        if checked := [check_key(key) for key in check_list(keys, "keys")]:
+            self.update()
+        for key in checked:
+            fields.remove(tx, self.header, METADATA, key)
 
     @property
     def length(self) -> int:
@@ -145,6 +154,24 @@ class StoredSession(SessionTx):
     def has_held(self, id: str) -> bool:
         """Whether it has a message with this id, or once had."""
         return messages.position_of(self.tx, self.header, id) != (None, 0)
+
+    def has(self, id: str) -> bool:
+        """Whether a message is in the transcript, or set aside."""
+        tx, header, id = self.tx, self.header, check_id(id, "message id")
+        return messages.position_of(tx, header, id)[0] is not None or set_aside.find(tx, header, id) is not None
+
+    def line(self, id: str, limit: int | None = None) -> list[Message]:
+        """The last `limit` messages up to and including one, on any line. Raises `NotFound`."""
+        return lines.ending_in(self, id, None if limit is None else check_count(limit, "limit"))
+
+    def line_ends(self) -> list[str]:
+        """The id of the last message of each line that is set aside, oldest line first."""
+        return set_aside.last_ids(self.tx, self.header)
+
+    def end_at(self, id: str | None) -> None:
+        """Make the transcript end in a message of any line, or be empty. Nothing is removed. Raises `NotFound`."""
+        self.check_lease()
+        branches.end_at(self, id)
 
     def unseen(self, entries: list[Encoded]) -> list[Encoded]:
         """The entries that have no id, or one that this session has never held."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Annotated, Any
 
@@ -134,6 +135,15 @@ def get_lifetime(tx: Tx, known: Header) -> Header:
 def select(tx: Tx, source: str, *values: Any) -> list[Header]:
     """The headers that the SQL after `FROM` selects. They are for reading only."""
     return [Header(*row) for row in tx.rows(f"{_SELECT.removesuffix('sessions')}{source}", *values)]
+
+
+def given_message(tx: Tx, message_id: str, framework: str | None) -> list[str]:
+    """The ids of a framework's sessions that have been given a message with an id, whether or not it is still there."""
+    pattern = "????????-????-7*"  # that of `message_ids_by_uuid`
+    source = "sessions s CROSS JOIN message_ids m USING (sid) WHERE"
+    if fnmatchcase(message_id, pattern):
+        source = f"message_ids m CROSS JOIN sessions s USING (sid) WHERE m.id GLOB '{pattern}' AND"
+    return [id for (id,) in tx.rows(f"SELECT s.id FROM {source} m.id = ? AND framework IS ?", message_id, framework)]
 
 
 def by_sid(tx: Tx, sid: int) -> Header | None:

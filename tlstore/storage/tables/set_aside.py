@@ -121,6 +121,13 @@ def lines_after(tx: Tx, header: Header, id: str | None) -> list[Line]:
     return [Line._make(row) for row in tx.rows(f"{_LINES} sid = ? AND after IS ?", header.sid, id)]
 
 
+def last_ids(tx: Tx, header: Header) -> list[str]:
+    """The last message of each line, in the order in which the lines were set aside."""
+    last = "SELECT id FROM set_aside WHERE sid = ?1 AND line = first.line ORDER BY at DESC LIMIT 1"
+    sql = f"SELECT ({last}) FROM set_aside first INDEXED BY set_aside_by_fork WHERE sid = ?1 AND {_FIRST} ORDER BY at"
+    return [id for (id,) in tx.rows(sql, header.sid)] if header.branched else []
+
+
 def find(tx: Tx, header: Header, id: str) -> tuple[Line, int] | None:
     """The line that has a message, and the message's number."""
     if not header.branched:

@@ -1,0 +1,82 @@
+"""A conversation's entries, which are its session's messages under the entries' ids.
+
+The line that ends in the head is the transcript, and the other lines are set aside. A fork has its own copy of each
+entry that it shares, so removing one session never changes another.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pydantic import ValidationError
+from pydantic_ai.conversation_store import ConversationEntry
+from pydantic_ai.messages import ModelMessagesTypeAdapter
+
+from tlstore.adapters.interface import (
+    Backend,
+    Encoded,
+    Message,
+    StoredSession,
+    StoreTx,
+    check_id,
+    copy_tree,
+    encode_message,
+    shared_body,
+)
+from tlstore.errors import InvalidInput
+
+
+class Run(NamedTuple):
+    """Entries in a row, and the id of the one that they follow."""
+
+    parent_id: str | None
+    entries: list[Encoded]
+
+
+def encode(backend: Backend, entries: Sequence[ConversationEntry]) -> list[Run]:
+    """Raises `InvalidInput` for a message that could not be loaded again."""
+    bodies = ModelMessagesTypeAdapter.dump_python([entry.message for entry in entries], mode="json")
+    runs: list[Run] = []
+    last = None
+    for index, (entry, body) in enumerate(zip(entries, bodies, strict=True)):
+        if not runs or entry.parent_id != last:
+            runs.append(Run(entry.parent_id, []))
+        last = check_id(entry.id, "entry id")
+        runs[-1].entries.append(encode_message(Message(body, id=last), f"new_entries[{index}]", backend.policy))
+    try:
+        ModelMessagesTypeAdapter.validate_python([each.body for run in runs for each in run.entries])
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InvalidInput(f"Pydantic AI could not load the new message at {first['loc']}: {first['msg']}") from None
+    return runs
+
+
+def decode(line: list[Message], limit: int | None) -> list[ConversationEntry]:
+    """The last `limit` entries of a line. A message before those gives the first its parent."""
+    start = 0 if limit is None else max(len(line) - limit, 0)
+    ids: list[str | None] = [None, *(message.id for message in line)]
+    messages = ModelMessagesTypeAdapter.validate_python(copy_tree([shared_body(each) for each in line[start:]]))
+    return [
+        ConversationEntry(id=stored.id, parent_id=parent_id, message=message)
+        for stored, parent_id, message in zip(line[start:], ids[start:], messages, strict=False)
+    ]
+
+
+def holder(store: StoreTx, entry_id: str, likely: str | None) -> StoredSession | None:
+    """A session that has an entry: the one with the id `likely` if it does, and otherwise any."""
+    if likely is not None and (session := store.find(likely)) is not None and session.has(entry_id):
+        return session
+    return store.holding(entry_id)
+
+
+def move_to(backend: Backend, store: StoreTx, session: StoredSession, entry_id: str | None, likely: str | None) -> bool:
+    """End the transcript in an entry, copying what it lacks of that entry's history. False if no session has it."""
+    if entry_id is None or session.has(entry_id):
+        session.end_at(entry_id)
+        return True
+    if (source := holder(store, entry_id, likely)) is None:
+        return False
+    line = source.line(entry_id)
+    shared = next(count for count, message in enumerate(line) if not session.has(message.id))
+    session.end_at(line[shared - 1].id if shared else None)
+    session.append(backend.encode_all(line[shared:]))
+    return True
