@@ -7,9 +7,11 @@ import shutil
 import pytest
 from google.adk.events import Event, EventActions
 from google.genai.types import Content, Part
+from pydantic_ai import Conversation, DeferredToolRequests, ToolCallPart
 
 import tlstore
 import tlstore.aio
+from tests.adapters.pydantic_ai import conversations
 from tests.adapters.running import on_asyncio, python, write_lock_held
 from tests.storage.processes import descriptors_under
 from tests.systems import needs_fork, needs_symlinks, removes_open_files
@@ -17,6 +19,7 @@ from tlstore.adapters.adk import TLStoreSessionService
 from tlstore.adapters.claude_agent import TLStoreSessionStore
 from tlstore.adapters.interface import Backend
 from tlstore.adapters.openai_agents import TLStoreSession
+from tlstore.adapters.pydantic_ai import TLStoreConversationStore
 from tlstore.transfer import export, import_paths
 
 SECRET = "sk-ant-api03-" + "Zx9Qw8Er7Ty6Ui5Op4As3Df2Gh1Jk0Lm" * 2
@@ -66,7 +69,25 @@ class ADK:
         return [event.content.parts[0].text for event in session.events] if session else []
 
 
-@pytest.fixture(params=[OpenAI, Claude, ADK])
+class PydanticAI:
+    id = "pydantic-ai/chat"
+
+    def __init__(self, store):
+        self.store = TLStoreConversationStore(store)
+
+    async def say(self, text):
+        conversation = await self.store.load("chat") or Conversation(conversation_id="chat")
+        conversation.messages.append(conversations.ask(text))
+        conversation.deferred_tool_requests = DeferredToolRequests(calls=[ToolCallPart("echo", {"text": text})])
+        await self.store.save(conversation, scope="ann")
+        await self.store.update("chat", title=text, metadata={"last": text})
+
+    async def heard(self):
+        conversation = await self.store.load("chat")
+        return conversations.texts(conversation) if conversation else []
+
+
+@pytest.fixture(params=[OpenAI, Claude, ADK, PydanticAI])
 def adapter(request):
     return request.param
 
@@ -273,6 +294,7 @@ def test_a_shared_repository_crosses_a_fork_and_is_one_file_after_exit(path):
         ("openai_agents", "agents", "openai-agents"),
         ("claude_agent", "claude_agent_sdk", "claude-agent"),
         ("adk", "google.adk", "adk"),
+        ("pydantic_ai", "pydantic_ai", "pydantic-ai"),
     ],
 )
 def test_a_missing_framework_gives_the_install_command(module, framework, extra):

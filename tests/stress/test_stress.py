@@ -16,7 +16,9 @@ def test_a_small_run_finds_no_fault():
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.endswith("faults: 0\n")
-    assert all(f"\n{kind} " in done.stdout for kind in ("turn", "save", "run", *["openai", "langgraph", "pydantic"] * CAN_FORK))
+    assert all(
+        f"\n{kind} " in done.stdout for kind in ("turn", "save", "run", *["openai", "langgraph", "pydantic"] * CAN_FORK)
+    )
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ def say(text):
 
 
 def texts(conversation):
-    return [message.parts[-1].content for message in conversation.messages]
+    return [getattr(message.parts[-1], "content", None) for message in conversation.messages]
 
 
 async def start(store, id, *words, **options):

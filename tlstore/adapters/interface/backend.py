@@ -51,13 +51,12 @@ class StoreTx:
     def ids_with_records(self, space: str) -> list[str]:
         return records.holders(self._scope.reading(), space)
 
-    def indexed(self, space: str, prefix: str = "", limit: int | None = None) -> list[StoredSession]:
-        """The session of each record that has a prefix, by falling key. The space's name must end in `.index`."""
+    def indexed(self, space: str, prefix: str = "", limit: int | None = None) -> list[tuple[str, int]]:
+        """The id and `revision` of the session of each record with a prefix, by falling key, in a space `*.index`."""
         if not check_id(space, "space").endswith(".index"):
             raise InvalidInput(f"the space {space!r} is not indexed across sessions; end its name in '.index'")
         count = -1 if limit is None else check_count(limit, "limit")
-        headers = records.indexed(self._scope.reading(), space, check_key(prefix), count)
-        return [StoredSession(self._scope, header) for header in headers]
+        return records.indexed(self._scope.reading(), space, check_key(prefix), count)
 
     def holding(self, message_id: str) -> StoredSession | None:
         """One of this framework's sessions that has a message under an id that `encode` was given, on any line.

@@ -21,8 +21,10 @@ from tlstore.adapters.interface import (
     StoredSession,
     StoreTx,
     check_key,
+    copy_tree,
     decode_json,
     encode_json,
+    footprint,
     redact,
     split_key,
 )
@@ -104,19 +106,31 @@ def current(session: StoredSession, document: Document) -> Document:
     return {**document, **changes, "branches": list(tips), _BRANCH_REQUESTS: paused}
 
 
-def read(session: StoredSession | None) -> ConversationRecord | None:
+def _fields(session: StoredSession | None) -> Document | None:
     if session is None or (document := stored(session)) is None:
         return None
     metadata = session.metadata()
     metadata.pop(_SCOPE, None)
     details = {"title": session.title, "metadata": metadata if metadata.pop(_HAS_METADATA, None) or metadata else None}
-    fields = current(session, document) | details | {"conversation_id": split_key(session.id)[-1]}
-    return _adapter().validate_python(fields)
+    return current(session, document) | details | {"conversation_id": split_key(session.id)[-1]}
 
 
-def newest(store: StoreTx, scope: str | None, limit: int | None) -> list[ConversationRecord]:
-    sessions = store.indexed(_LISTING, _listing_prefix(scope), limit)
-    return [record for session in sessions if (record := read(session)) is not None]
+def read(session: StoredSession | None) -> ConversationRecord | None:
+    return None if (fields := _fields(session)) is None else _adapter().validate_python(fields)
+
+
+def newest(backend: Backend, store: StoreTx, scope: str | None, limit: int | None) -> list[ConversationRecord]:
+    """Only the sessions that have changed since the last listing are read."""
+    found, validate = [], _adapter().validate_python
+    for id, revision in store.indexed(_LISTING, _listing_prefix(scope), limit):
+        key = f"{_RECORD} {id}"
+        known, fields = backend.recall(key) or (None, None)
+        if known != revision:
+            fields = _fields(store.find(id))
+            backend.remember(key, (revision, fields), footprint(fields))
+        if fields is not None:
+            found.append(validate(copy_tree(fields)))
+    return found
 
 
 def as_json(details: Mapping[str, Any]) -> Document:

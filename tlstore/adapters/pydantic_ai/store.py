@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
+from os import PathLike
+from pathlib import Path
 from typing import Any, TypeVar
 
 from anyio.to_thread import run_sync
@@ -44,13 +46,17 @@ class TLStoreConversationStore(ConversationStore):
         media_store: object = "auto",
         media_threshold_bytes: int = 64 << 10,
     ) -> None:
-        """`store` and `database` are one argument. A connection or a media store raises `Unsupported`.
+        """`database` is `store`, except that a missing folder is created, as the harness does.
 
-        Media stays in its message, so `media_threshold_bytes` changes nothing.
+        A connection or a media store raises `Unsupported`. Media stays in its message, so `media_threshold_bytes`
+        changes nothing.
         """
         if media_store not in ("auto", None):
             raise Unsupported("tlstore keeps media in its messages, and deletes it with them; leave out media_store")
-        self._backend = Backend(one_store(store=store, database=database, connection=connection), framework=_FRAMEWORK)
+        given = one_store(store=store, database=database, connection=connection)
+        if isinstance(database, str | PathLike) and "://" not in str(database):
+            Path(database).expanduser().parent.mkdir(parents=True, exist_ok=True)
+        self._backend = Backend(given, framework=_FRAMEWORK)
 
     def close(self) -> None:
         """Close a file that was given by name, unless another adapter still uses it."""
@@ -63,7 +69,8 @@ class TLStoreConversationStore(ConversationStore):
 
     async def read_records(self, *, scope: str | None = None, limit: int | None = None) -> Sequence[ConversationRecord]:
         """The records, or those of a scope, newest `updated_at` first."""
-        return await self._reading(partial(self._backend.read, lambda store: records.newest(store, scope, limit)))
+        body = partial(records.newest, self._backend, scope=scope, limit=limit)
+        return await self._reading(partial(self._backend.read, body))
 
     async def read_history(self, head_id: str | None, *, limit: int | None = None) -> list[ConversationEntry]:
         """The entries up to one, or the last `limit` of them. Raises `KeyError` if no conversation has it."""

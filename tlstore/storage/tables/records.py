@@ -6,7 +6,6 @@ from typing import Annotated
 from tlstore.model.header import Header
 from tlstore.storage._checksum import of_record
 from tlstore.storage.engine.connection import DamageError, Tx
-from tlstore.storage.tables import sessions
 from tlstore.storage.tables.registry import Table, register
 from tlstore.storage.tables.shapes import Content, Key, Name, Opaque, Row
 
@@ -89,13 +88,13 @@ def keys(tx: Tx, header: Header, space: str, prefix: str, before: str | None, li
     return [key for (key,) in rows]
 
 
-def indexed(tx: Tx, space: str, prefix: str, limit: int) -> list[Header]:
-    """The session of each record with a prefix, by falling key, in a space whose name ends in `.index`."""
-    source = (
-        "records CROSS JOIN sessions USING (sid) WHERE space = ?1 AND space GLOB '*.index' "
+def indexed(tx: Tx, space: str, prefix: str, limit: int) -> list[tuple[str, int]]:
+    """The id and revision of the session of each record with a prefix, by falling key, in an indexed space."""
+    sql = (
+        "SELECT id, revision FROM records CROSS JOIN sessions USING (sid) WHERE space = ?1 AND space GLOB '*.index' "
         "AND key >= ?2 AND key < ?2 || x'ff' ORDER BY key DESC LIMIT ?3"
     )
-    return sessions.select(tx, source, space, prefix, limit)
+    return tx.rows(sql, space, prefix, limit)
 
 
 def holders(tx: Tx, space: str) -> list[str]:
