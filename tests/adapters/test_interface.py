@@ -36,6 +36,8 @@ CHANGES = {
     "append": lambda backend, store, session: session.append(backend.encode_all([HELLO])),
     "clear": lambda backend, store, session: session.clear(),
     "supersede": lambda backend, store, session: session.supersede([], backend.encode_all([HELLO])),
+    "end_at": lambda backend, store, session: session.end_at(None),
+    "remove_metadata": lambda backend, store, session: session.remove_metadata(["a"]),
     "rename": lambda backend, store, session: session.rename("Title", generated=False),
     "set_metadata": lambda backend, store, session: session.set_metadata(backend.encode_values({"a": 1})),
     "child": lambda backend, store, session: session.child("new"),

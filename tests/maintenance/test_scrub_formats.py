@@ -4,12 +4,14 @@ import asyncio
 import base64
 import json
 import random
+import re
 from typing import TypedDict
 
 import pytest
 from google.adk.events import Event
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import START, StateGraph
+from pydantic_ai.messages import ModelMessagesTypeAdapter
 
 import tlstore
 from tests.adapters.langgraph import graphs
@@ -93,6 +95,31 @@ def test_a_users_key_in_graph_state_is_masked_but_a_channel_of_that_name_is_not(
     first = list(graph.get_state_history(graphs.on()))[-1]
     for state in (graph.get_state(graphs.on()).values, graph.invoke(None, first.config)):
         assert [key.partition("#")[0] for key in state["value"]] == [MASK]
+
+
+def test_no_field_of_a_pydantic_ai_message_that_has_a_fixed_form_is_masked():
+    shapes = ModelMessagesTypeAdapter.json_schema(mode="serialization")["$defs"]
+    marks = ('"enum"', '"const"', '"format"', *(f'/{name}"' for name, shape in shapes.items() if "enum" in shape))
+    checked = set()
+
+    def sample(name, path):
+        """An object with its labels, and "AAAA" in each field of a fixed form, down to the objects inside it."""
+        node = {}
+        for key, field in shapes[name].get("properties", {}).items():
+            inner = [each for each in re.findall(r'/(\w+)"', json.dumps(field)) if "properties" in shapes[each]]
+            if key in ("kind", "part_kind") and "const" in field:
+                node[key] = field["const"]
+            elif inner and len(path) < 4:
+                node[key] = [sample(each, (*path, name)) for each in inner]
+            elif any(mark in json.dumps(field) for mark in marks) or key == "media_type":
+                node[key] = "AAAA"
+                checked.add(key)
+        return node
+
+    for name in ("ModelRequest", "ModelResponse"):
+        body = sample(name, ())
+        assert Masker("A").message(body) == body
+    assert {"state", "duration", "data", "cause", "authority", "granularity", "thinking"} <= checked
 
 
 def test_no_enum_or_bytes_field_of_an_adk_event_is_masked():

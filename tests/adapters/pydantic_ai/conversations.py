@@ -31,6 +31,7 @@ def rich(text):
     uploaded, openai = m.UploadedFile("file-1", "openai"), {"provider_name": "openai"}
     invalid = [{"type": "missing", "loc": ("city",), "msg": text, "input": {text: text}}]
     discovered = {"discovered_tools": [{"name": "map"}], "message": text}
+    state = [m.StatePart(key="mood", content=text)] if hasattr(m, "StatePart") else []  # which 2.81 lacks
     citation = m.Citation(sources=[m.WebCitationSource(url="https://example.com", title=text)])
     prompt = [text, image, link, uploaded, m.TextContent(text), m.StructuredContent({"who": text}, tag="seen")]
     return [
@@ -58,7 +59,7 @@ def rich(text):
         m.ModelResponse([m.ThinkingPart(text, signature="SEALED", **openai)], state="incomplete"),
         m.ModelRequest([m.RetryFeedbackPart(invalid, retry=m.RetryInfo(cause="validation_error"))]),
         m.ModelResponse([m.FilePart(image), m.SpeechPart(speaker="assistant", transcript=text)]),
-        m.ModelRequest([m.CompactionPart(text), m.StatePart(key="mood", content=text), m.UserPromptPart(text)]),
+        m.ModelRequest([m.CompactionPart(text), *state, m.UserPromptPart(text)]),
         m.ModelResponse([m.TextPart(text, id="msg_1", citations=[citation], **openai)]),
     ]  # fmt: skip
 

@@ -116,7 +116,7 @@ async def test_edits_that_the_framework_could_not_follow_are_refused(store, repo
         lambda: repo.durable(ID).append([prompt]),
         lambda: repo.durable(ID).commit_turn("turn", [prompt]),
         lambda: repo.update(ID, lambda session: session.messages.pop(0)),
-        lambda: repo.save_rewrite(archived),
+        lambda: repo.checkpoint_retrieval_window(repo.load(ID), archived),
         lambda: repo.fork(ID, "pydantic-ai/fork"),
     ]
     for edit in edits:

@@ -182,3 +182,12 @@ async def test_a_subclass_sees_every_read_and_write(repo):
     for prompt in "ab":
         await turn(Logged(repo), "chat", prompt)
     assert calls == ["write", "read", "write"]
+
+
+@on_asyncio
+async def test_a_conversation_is_copied_from_the_harness_as_the_manual_says(store, tmp_path):
+    await turn(old := SqliteConversationStore(database=tmp_path / "old.db"), "chat", "book Oslo")
+    conversation = await old.load("chat")
+    conversation.revision = conversation.new_message_index = None
+    await store.save(conversation)
+    assert await approve(store, "chat") == await approve(old, "chat") == "seen 3"

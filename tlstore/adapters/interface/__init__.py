@@ -1,4 +1,4 @@
-"""All that an adapter needs of tlstore. The four in this package use nothing else; docs/adapters.md is the guide."""
+"""All that an adapter needs of tlstore. Those in this package use nothing else; docs/adapters.md is the guide."""
 
 from tlstore._fastmerge import copy_tree, footprint, same
 from tlstore.adapters.interface.arguments import MEMORY, no_connection, one_store
