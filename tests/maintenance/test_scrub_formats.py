@@ -106,7 +106,7 @@ def test_no_field_of_a_pydantic_ai_message_that_has_a_fixed_form_is_masked():
         """An object with its labels, and "AAAA" in each field of a fixed form, down to the objects inside it."""
         node = {}
         for key, field in shapes[name].get("properties", {}).items():
-            inner = [each for each in re.findall(r'/(\w+)"', json.dumps(field)) if "properties" in shapes[each]]
+            inner = [each for each in re.findall(r'defs/(\w+)"', json.dumps(field)) if "properties" in shapes[each]]
             if key in ("kind", "part_kind") and "const" in field:
                 node[key] = field["const"]
             elif inner and len(path) < 4:
