@@ -29,7 +29,7 @@ def documented():
 
 def test_the_adapter_page_has_every_name_of_the_interface(documented):
     own = {name for cls in INTERFACE_CLASSES for name in vars(cls) if not name.startswith("_")}
-    own -= {"tx", "check_lease"}  # private to `SessionTx`, and overridden only to add checks
+    own -= {"tx", "check_lease", "allow"}  # private to `SessionTx`, and overridden only to add checks
     assert {*interface.__all__, *own} - documented == set()
 
 
