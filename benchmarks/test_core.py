@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import itertools
 import json
 import os
 import statistics
@@ -17,6 +16,7 @@ from agents import SQLiteSession
 
 import tlstore
 from benchmarks.timing import names
+from benchmarks.writers import Team, started
 from tests.transcript import reference
 from tlstore import _fastmerge
 
@@ -128,31 +128,23 @@ def test_merge(race, record, block):
 
 
 def test_eight_processes(race, record, corpus, tmp_path):
-    turns, worst = json.dumps(list(itertools.islice(corpus.turns(), 400))), {}
+    worst = {}
 
-    def writers(kind):
-        processes = []
-        for number in range(8):
-            command = [sys.executable, "-m", "benchmarks.writers", kind, tmp_path / kind, f"chat-{number}", "2"]
-            processes.append(stack.enter_context(subprocess.Popen(command, stdin=-1, stdout=-1, text=True)))
-            print(turns, file=processes[-1].stdin, flush=True)
-            processes[-1].stdout.readline()
+    def writers(store):
+        write = stack.enter_context(started(Team(store, 8), tmp_path / store, corpus))
 
         def run():
-            start = perf_counter()
-            for process in processes:
-                print(file=process.stdin, flush=True)
-            waits = [wait for process in processes for wait in json.loads(process.stdout.readline())]
-            worst.setdefault(kind, []).append(max(waits))
+            start, waits = perf_counter(), write(2)
+            worst.setdefault(store, []).append(max(waits))
             return [(perf_counter() - start) / len(waits)]
 
         return run
 
     with contextlib.ExitStack() as stack:
-        times = race(writers("tlstore"), writers("openai"), rounds=5)
-    record("7 eight processes, time per turn / OpenAI", *times, must=1, goal=2)
-    waits = (statistics.median(worst[kind]) for kind in ("tlstore", "openai"))
-    record("8 eight processes, worst wait / OpenAI", *waits, must=10, goal=40)
+        times = race(writers("blocking"), writers("openai"), rounds=5)
+    record("7 eight processes, time per turn / OpenAI", *times, must=1.2, goal=2)
+    waits = (statistics.median(worst[kind]) for kind in ("blocking", "openai"))
+    record("8 eight processes, worst wait / OpenAI", *waits, must=30, goal=50)
 
 
 def test_bytes_on_disk(record, loop, corpus, repo, tmp_path):

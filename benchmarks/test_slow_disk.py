@@ -1,13 +1,9 @@
 """Writers and LangGraph runs on a disk whose syncs take 3 ms, beside their peers on the same disk."""
 
 import asyncio
-import contextlib
 import itertools
-import multiprocessing
 import sqlite3
 import statistics
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from time import perf_counter
 
 import pytest
@@ -15,6 +11,7 @@ import pytest
 import tlstore
 from benchmarks.slow_disk import syncs
 from benchmarks.timing import names
+from benchmarks.writers import Team, started
 
 TABLE = "On a disk whose syncs take 3 ms: tlstore, the peer, and the ratio"
 ROUNDS, SECONDS = 3, 1.0
@@ -32,83 +29,16 @@ def alternate(contenders, rounds):
     return list(zip(*medians, strict=True))
 
 
-def writer(store, path, id, turns):
-    """An async function that commits turns until a time, and returns how many."""
-    turn_id = names("turn-")
-    if store == "openai":
-        from agents import SQLiteSession
-
-        add = SQLiteSession(id, path).add_items
-    else:
-        chat = path.durable(id)
-
-        async def add(turn):
-            if store == "awaited":
-                await tlstore.aio.DurableSession(chat).commit_turn(turn_id(), turn)
-            else:
-                chat.commit_turn(turn_id(), turn)
-
-    async def write_until(end):
-        count = 0
-        while perf_counter() < end:
-            with contextlib.suppress(sqlite3.OperationalError):  # The peer gives up after 5 s.
-                await add(next(turns))
-                count += 1
-        return count
-
-    return write_until
-
-
-def serve(pipe, store, path, number, threads, tasks, corpus):
-    """One process's writers. They run until each time that the pipe gives."""
-    path = path if store == "openai" else tlstore.open(path)
-    teams = [
-        [writer(store, path, f"chat-{number}-{thread}-{task}", corpus.turns()) for task in range(tasks)]
-        for thread in range(threads)
-    ]
-
-    async def run(team, end):
-        return sum(await asyncio.gather(*(write_until(end) for write_until in team)))
-
-    with ThreadPoolExecutor(threads) as pool:
-        pipe.send("ready")
-        while end := pipe.recv():
-            pipe.send(sum(pool.map(lambda team, end=end: asyncio.run(run(team, end)), teams)))
-
-
-def race_writers(folder, corpus, *sides):
-    """A side is a store, and its numbers of processes, of threads in each, and of tasks in each of those."""
-    if any(store == "openai" for store, *_ in sides):
-        import agents  # noqa: F401 (once, for all the forks)
-    fork = multiprocessing.get_context("fork")
-
-    def start(side, store, processes, threads, tasks):
-        pipes = []
-        for number in range(processes):
-            pipe, theirs = fork.Pipe()
-            arguments = theirs, store, folder / f"{side}.db", number, threads, tasks, corpus
-            (process := fork.Process(target=serve, args=arguments)).start()
-            stack.callback(process.kill)
-            theirs.close()
-            pipe.recv()
-            pipes.append(pipe)
-        return partial(one_round, pipes)
-
-    def one_round(pipes):
-        end = perf_counter() + SECONDS
-        for pipe in pipes:
-            pipe.send(end)
-        return sum(pipe.recv() for pipe in pipes)
-
-    with contextlib.ExitStack() as stack:
-        return alternate([start(index, *side) for index, side in enumerate(sides)], ROUNDS)
+def race_writers(folder, corpus, ours, theirs):
+    with started(ours, folder / "ours.db", corpus) as first, started(theirs, folder / "theirs.db", corpus) as second:
+        return alternate([lambda: len(first(SECONDS)), lambda: len(second(SECONDS))], ROUNDS)
 
 
 RACES = {
-    "8 processes of 16 tasks, a turn / OpenAI": (("awaited", 8, 1, 16), ("openai", 8, 1, 16), 12, 30),
-    "8 processes of 16 threads, a turn / OpenAI": (("blocking", 8, 16, 1), ("openai", 8, 16, 1), 6, 20),
-    "16 threads, a turn / one thread": (("blocking", 1, 16, 1), ("blocking", 1, 1, 1), 5, 12),
-    "one writer, a turn / OpenAI": (("blocking", 1, 1, 1), ("openai", 1, 1, 1), 0.97, 1),
+    "eight processes of 16 tasks, a turn / OpenAI": (Team("awaited", 8, tasks=16), Team("openai", 8, tasks=16), 12, 30),
+    "eight processes of 16 threads, a turn / OpenAI": (Team("blocking", 8, 16), Team("openai", 8, 16), 6, 20),
+    "sixteen threads, a turn / one thread": (Team("blocking", threads=16), Team("blocking"), 5, 12),
+    "one writer, a turn / OpenAI": (Team("blocking"), Team("openai"), 0.97, 1),
 }
 
 

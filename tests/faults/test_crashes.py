@@ -65,7 +65,7 @@ def test_without_syncs_a_power_cut_loses_writes_but_splits_none(tmp_path):
     assert all(fault.startswith(("lost", "refused or deleted")) for fault in faults)
 
 
-def test_when_a_shared_write_returns_before_its_commit_a_power_cut_loses_it(tmp_path, monkeypatch):
+def test_without_waiting_for_its_shared_commit_a_write_is_lost(tmp_path, monkeypatch):
     run_in, report = groups.Groups._run_in, groups._BlockingJob.report
 
     def report_early(self, tx, job):

@@ -14,7 +14,7 @@ from tlstore.storage.engine.connection import FAILURES, Options, Tx
 # SQLite cuts the WAL back to this size whenever it starts over.
 KEPT_BYTES = 16 << 20
 # A commit that grows the WAL syncs the file's size too, and takes twice as long as one that reuses it.
-CHECKPOINT_PAGES = 500
+CHECKPOINT_PAGES = 1000
 # A checkpoint costs three syncs, which a WAL of that size would add to every few shared commits.
 SHARED_CHECKPOINT_PAGES = 3000
 _COMMITS_PER_SIZE_CHECK = 32

@@ -18,7 +18,7 @@ cdef enum:  # microseconds
     # A handoff costs a wake-up and the next writer's page cache. So a writer that comes back within
     # REACQUIRE_WINDOW of each release may go ahead of the queue, until its turn has lasted QUANTUM.
     REACQUIRE_WINDOW = 250
-    QUANTUM = 2000
+    QUANTUM = 1500
     # A waiter that leaves the lock free for this long is taken to be stopped, and is skipped.
     STALL_LIMIT = 10000
     # The longest sleep. No wake-up comes when a holder dies, or when another thread catches a signal.
