@@ -22,7 +22,7 @@ PARTS = {
     "stream": 1,
     "delete": 0,
 }
-PARTS |= {"openai": 2, "claude": 2, "adk": 2, "langgraph": 2}
+PARTS |= {"openai": 2, "claude": 2, "adk": 2, "langgraph": 2, "pydantic": 2}
 
 _MARK = re.compile(r"<<([\w.]+) (\d) (\d+) (x*)>>")
 
