@@ -27,12 +27,12 @@ IDLE_SECONDS = 2.0
 _LARGEST_GROUP = 128
 # How far a write may miss its timeout. A lone one counts it afresh, and one with a shorter timeout never queues.
 _LATENESS = 0.02
-# Writers that a commit has woken come back closer together than this, if they come back at once.
-_ARRIVAL_GAP = 0.00025
-_LONGEST_GATHERING = 0.01
+_SHORTEST_GATHERING, _LONGEST_GATHERING = 0.001, 0.01
+# How soon a thread that has committed alone is back, if it writes again at once.
+_HOLDER_RETURNS = 0.00025
 _LONGEST_COMMIT = 0.1
 # A sleep, because on Windows a lock's timeout is rounded up to 16 ms.
-_GATHERING_STEP = 0.0001
+_GATHERING_STEP = 0.00005
 
 
 class Job:
@@ -212,7 +212,7 @@ class Groups:
         jobs, writer = self._jobs, self._writer
         self.active = True
         if writer.mutex.is_held() and self._wait_for_holder():
-            self._gather(len(jobs) + 1, _ARRIVAL_GAP)
+            self._gather(len(jobs) + 1, _HOLDER_RETURNS)
         while jobs and jobs[0].is_withdrawn():
             jobs.popleft()
         done = [] if not jobs else self._run_first() if self._is_lone() else self._commit()
@@ -239,9 +239,10 @@ class Groups:
     def _gather(self, expected: int, patience: float) -> None:
         """Give the last commit's writers a moment to come back. Otherwise they and the rest take turns, in halves.
 
-        The first has `patience` seconds. It lasts no longer than a commit, and on a fast disk it is not worth it.
+        The first has `patience` seconds, and a step in which no other follows ends it. It lasts no longer than a
+        commit, and on a fast disk it is not worth it.
         """
-        if (longest := min(self._commit_seconds, _LONGEST_GATHERING)) < 4 * _ARRIVAL_GAP:
+        if (longest := min(self._commit_seconds, _LONGEST_GATHERING)) < _SHORTEST_GATHERING:
             return
         jobs, now = self._jobs, time.monotonic()
         end, give_up = now + longest, now + patience
@@ -249,7 +250,7 @@ class Groups:
             time.sleep(_GATHERING_STEP)
             now = time.monotonic()
             if len(jobs) > count:
-                give_up = now + _ARRIVAL_GAP
+                give_up = now + _GATHERING_STEP
 
     def _run_first(self) -> list[Job]:
         """Let the first job make its own transaction, which needs no savepoint."""
