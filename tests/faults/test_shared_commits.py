@@ -162,6 +162,18 @@ def test_a_long_rewind_is_finished_by_its_own_thread(repo, chat, monkeypatch):
     assert contents(chat.read_messages()) == ["0"]
 
 
+def test_a_thread_does_not_wait_for_an_awaited_write_that_is_slow_outside_the_lock(repo, chat):
+    with ThreadPoolExecutor(1) as pool:
+
+        class Reply:
+            def model_dump(self, **_):
+                pool.submit(appending(chat, "first")).result(10)
+                return user("second")
+
+        asyncio.run(tlstore.aio.DurableSession(chat).append([Reply()]))
+    assert contents(chat.read_messages()) == ["first", "second"]
+
+
 @pytest.mark.parametrize("holder", ["thread", "repository"])
 def test_a_write_that_has_timed_out_never_lands(path, holder):
     with tlstore.open(path, timeout=0.3) as repo, tlstore.open(path) as other, ThreadPoolExecutor(4) as pool:

@@ -5,6 +5,7 @@ so Ctrl-C cannot break off somebody else's write.
 """
 
 import contextlib
+import math
 import os
 import sys
 import threading
@@ -101,15 +102,16 @@ class _BlockingJob(Job):
         self._done, self._wake, self._pid = False, threading.Lock(), os.getpid()
         self._wake.acquire()
 
-    def wait(self, seconds: float) -> None:
-        self._wake.acquire(timeout=min(seconds, threading.TIMEOUT_MAX))
+    def wait(self, seconds: float) -> bool:
+        """Whether the outcome has come, within these seconds and by the deadline."""
+        return self._wake.acquire(timeout=max(0, min(seconds, self.deadline - time.monotonic())))
 
     def settle(self) -> None:
         """Withdraw the job, or else wait for its outcome, so that it changes nothing after its caller has left."""
         while not self._done and not self.withdraw():
             if self._pid != os.getpid():
                 raise OutcomeUnknown("a signal handler forked during this write, which the parent will finish")
-            self.wait(1)
+            self._wake.acquire(timeout=1)
 
     @staticmethod
     def report(jobs: list["_BlockingJob"]) -> None:
@@ -135,6 +137,7 @@ class Groups:
         self.active = False  # A group is forming or committing, so a write had better join one.
         self._jobs: deque[Job] = deque()
         self._thread: int | None = None
+        self._away_since = math.inf  # When the thread turned to one job's own work, which may be long.
         self._serving, self._bell = threading.Lock(), threading.Lock()
 
     def submit(self, job: Job) -> None:
@@ -157,8 +160,11 @@ class Groups:
             or sys.is_finalizing()
         )
 
-    def write(self, call: Callable[[], T]) -> T:
-        """Make a write in a shared commit, and return once that is durable."""
+    def write(self, call: Callable[[], T], stay: bool = False) -> T:
+        """Make a write in a shared commit, and return once that is durable.
+
+        Unless told to `stay`, it goes alone if the thread is kept away, as by the purge after an awaited delete.
+        """
         options = self._options
         job = _BlockingJob(call, options.timeout)
         settle = job.settle
@@ -168,7 +174,9 @@ class Groups:
             except RuntimeError:
                 if job.withdraw():
                     return call()
-            job.wait(options.timeout)
+            while not job.wait(_LONGEST_COMMIT) and (now := time.monotonic()) < job.deadline:
+                if not stay and now - self._away_since > _LONGEST_COMMIT and job.withdraw():
+                    return call()
         finally:
             complete(settle)
         if job.withdraw():
@@ -186,7 +194,7 @@ class Groups:
         """Wait for the writes that are queued, and let the thread end."""
         if not all(job.is_withdrawn() for job in self._jobs.copy()) and self.can_wait():
             with contextlib.suppress(Error):
-                self.write(lambda: None)
+                self.write(lambda: None, stay=True)
         self._linger = 0
         self._ring()
 
@@ -218,8 +226,10 @@ class Groups:
         done = [] if not jobs else self._run_first() if self._is_lone() else self._commit()
         expected = len(done) + len(jobs)
         self.active = expected > 1
+        self._away_since = time.monotonic()
         _report(done)
         del done
+        self._away_since = math.inf
         if self.active:
             self._gather(expected, self._commit_seconds / 3)
             self.active = bool(jobs)
@@ -256,6 +266,7 @@ class Groups:
         """Let the first job make its own transaction, which needs no savepoint."""
         if not (job := self._jobs.popleft()).claim():
             return []
+        self._away_since = time.monotonic()
         job.encode()
         job.run()
         return [job]
@@ -263,8 +274,10 @@ class Groups:
     def _commit(self) -> list[Job]:
         """Run jobs in one transaction, and return those that have their outcome."""
         jobs, writer, group = self._jobs, self._writer, list[Job]()
+        self._away_since = time.monotonic()
         for index in range(min(len(jobs), _LARGEST_GROUP)):
             jobs[index].encode()
+        self._away_since = math.inf
         try:
             try:
                 tx = writer.begin(max(0.0, jobs[0].deadline - time.monotonic()))
@@ -315,6 +328,9 @@ class Groups:
 
 def _report(jobs: list[Job]) -> None:
     """Blocking callers come first, since they do their own `afterwards`."""
+    if len(jobs) == 1:
+        jobs[0].report(jobs)
+        return
     kinds: dict[type[Job], list[Job]] = {_BlockingJob: []}
     for job in jobs:
         kinds.setdefault(type(job), []).append(job)
