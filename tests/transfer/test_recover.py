@@ -122,6 +122,13 @@ def test_a_cell_pointer_bit_that_sqlite_ignores_costs_nothing(sound, path, new):
     assert recovered(path, new) == (40, 1000, [])
 
 
+def test_a_message_whose_key_names_no_session_goes_back_to_its_own(sound, path, new):
+    shutil.copy(sound, path)
+    sql(path, "UPDATE messages SET at = at + (1 << 50) WHERE body LIKE '%s7-03%'")
+    assert recovered(path, new) == (40, 1000, [])
+    assert transcripts(new, IDS) == transcripts(sound, IDS)
+
+
 def test_a_garbled_title_costs_only_the_title(sound, path, new):
     path.write_bytes(sound.read_bytes().replace(b"My own title", b"My \xefwn title"))
     assert recovered(path, new) == (40, 1000, [("header", "s3", "its title cannot be read")])

@@ -11,12 +11,14 @@ import apsw
 from tlstore.errors import Conflict
 from tlstore.results import Problem
 from tlstore.storage import audit, schema
+from tlstore.storage._checksum import of_message
 from tlstore.storage.engine import files
 from tlstore.storage.engine.connection import TEMPORARY, Options, Tx, translate
 from tlstore.storage.salvage import headers, layout
 from tlstore.storage.salvage.pages import Pages
 from tlstore.storage.salvage.trees import Record, Trees
-from tlstore.storage.tables import blobs
+from tlstore.storage.tables import blobs, messages
+from tlstore.storage.tables.keys import MAX_SID, at_of, position_at, sid_of, sql_sid
 
 _ID_INDEX = "sqlite_autoindex_sessions_1"
 # They only say where other rows are, and nothing is lost with them.
@@ -86,9 +88,23 @@ def _copy(path: str, pages: Pages, tx: Tx) -> list[Problem]:
     pairs = [(tx.value("SELECT CAST(? AS TEXT)", id.encode()), sid) for id, sid in index if isinstance(id, str)]
     lost += headers.identify(tx, pairs, "sessions" in incomplete, bool(trees.damaged[root]))
     lost += headers.reset_bad_columns(tx)
+    _return_strays(tx)
     for rule in audit.orphan_rules():
         lost += [Problem(rule.kind, id, text) for id, text in audit.breaches(tx, rule)]
     return lost
+
+
+def _return_strays(tx: Tx) -> None:
+    """Give a message back to its session if one bit of its key has flipped. Its checksum says whose it is."""
+    sids = {sid for (sid,) in tx.rows("SELECT sid FROM sessions")}
+    unowned = f"{sql_sid()} NOT IN (SELECT sid FROM sessions UNION SELECT sid FROM detached)"
+    columns = f"checksum, id, created_at, turn_id, archived, summary, {blobs.BODY}"
+    for table in messages.TABLE.parts:
+        for (at,) in tx.rows(f"SELECT at FROM {table} WHERE {unowned}"):
+            ((checksum, *values),) = tx.rows(f"SELECT {columns} FROM {table} m WHERE at = ?", at)
+            for sid in sids.intersection(sid_of(at) ^ 1 << bit for bit in range(MAX_SID.bit_length())):
+                if of_message(home := at_of(sid, position_at(at)), *values) == checksum:
+                    tx.run(f"UPDATE OR IGNORE {table} SET at = ? WHERE at = ?", home, at)
 
 
 def _indexed_first(records: Iterator[Record], index: list[tuple[Any, Any]]) -> Iterator[Record]:
