@@ -79,7 +79,7 @@ def placeholder(parsed: Parsed, mask: bool) -> str:
     if parsed.role is None and "type" not in body:
         return json.dumps(redact(body) if mask else body, ensure_ascii=False)
     first = next((block.node for block in parsed.blocks if block.node), body)
-    return f"[{field(first, 'type') or 'empty'!s:.40}]"
+    return f"[{field(first, 'type') or field(first, 'part_kind') or 'empty'!s:.40}]"
 
 
 def parts_of(body: dict[str, Any], mask: bool = True) -> list[Part]:

@@ -9,6 +9,7 @@ from tests.adapters.pydantic_ai.conversations import IMAGE, agent, approve, rich
 from tests.adapters.running import on_asyncio
 from tests.maintenance.files import KEY, stored_bytes
 from tlstore.adapters.pydantic_ai import TLStoreConversationStore
+from tlstore.model.display import parts_of
 from tlstore.transfer import export, import_paths
 
 ID = "pydantic-ai/chat"
@@ -56,6 +57,7 @@ async def test_files_are_attachments_and_their_bytes_are_not_searched(store, rep
     ]
     assert chat.attachment(entries[0].id, 0) == chat.attachment(entries[2].id, 1) == IMAGE
     assert [entry.is_error for entry in chat.transcript() if entry.role == "tool"] == [False, True, False]
+    assert [part.text for part in parts_of(chat.read_messages(repair=False)[4])] == ["[retry-feedback]"]
     assert not repo.search("iVBORw0KGgr7*") and not repo.search("SEALED")
 
 
