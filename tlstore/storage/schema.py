@@ -170,7 +170,10 @@ def version_of(cursor: Cursor, path: str) -> int:
         "SELECT *, (SELECT count(*) FROM sqlite_schema) FROM pragma_application_id, pragma_user_version"
     )
     if application != APPLICATION_ID and (application or version or tables):
-        raise Unsupported(f"{path} is another program's SQLite database; give tlstore a file of its own")
+        raise Unsupported(
+            f"{path} is another program's SQLite database; give tlstore a file of its own. "
+            "To bring an agent framework's sessions, run `tlstore import NEW OLD`"
+        )
     if version > len(LADDER):
         raise Unsupported(
             f"{path} has format {version}, newer than this tlstore's format {len(LADDER)}; upgrade tlstore"
