@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from tlstore._fastmerge import copy_tree
 from tlstore.model import ansi
 from tlstore.model.attachments import describe
+from tlstore.model.dialects import envelopes
 from tlstore.model.dialects.base import text_of
 from tlstore.model.dialects.parsing import parse
 from tlstore.model.dialects.views import is_prompt, media_in, reasoning_in
@@ -98,11 +99,12 @@ def entries_for(shown: Shown, *, reveal: bool = False) -> list[TranscriptEntry]:
 
 def preview_of(message: Message) -> str | None:
     """The start of what a person or the assistant wrote, masked and on one line; None for any other message."""
-    parsed = parse(message._body)
-    if message._summary or not (parsed.role in ("user", "assistant") or is_prompt(parsed)):
+    parsed = parse(body := message._body)
+    written = parsed.role in ("user", "assistant") or is_prompt(parsed)
+    text = (written and text_of(parsed.blocks)) or envelopes.transcription(body)
+    if not text or message._summary or envelopes.is_from_the_harness(body, text):
         return None
     # Masked before it is cut, since half a credential is no longer recognised.
-    text = text_of(parsed.blocks)
     words = " ".join(_masked(text[:_PREVIEW_SOURCE]).split())
     if len(text) > _PREVIEW_SOURCE and len(words) < _PREVIEW_SOURCE // 4:
         # Blanks or masks have brought the end of the source, where a credential may be cut, close to the start.

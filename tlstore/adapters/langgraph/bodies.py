@@ -15,6 +15,7 @@ _CLASSES: dict[str, type[lc.BaseMessage]] = {
 }
 _FIELDS: dict[type, set[str]] = {cls: set(cls.model_fields) for cls in _CLASSES.values()}
 _SHOWN_FIELDS = "type", "role", "content", "name", "id", "tool_calls", "tool_call_id", "status"
+_ROLES = {"human": "user", "user": "user", "ai": "assistant", "assistant": "assistant", "system": "system"}
 _set = object.__setattr__
 
 
@@ -47,8 +48,15 @@ def body_of(value: object) -> Body | None:
     return body if body is not None and class_of(body) is type(value) else None
 
 
-def view_of(message: object) -> Body:
-    """What a person reads of a message that has no exact body."""
+def view_of(message: object) -> Body | None:
+    """What a person reads of a message that has no exact body, or of LangChain's short forms of one."""
+    match message:
+        case str():
+            return {"role": "user", "content": message}
+        case [str(role), str(content)] if role in _ROLES:
+            return {"role": _ROLES[role], "content": content}
+    if not is_message(message):
+        return None
     fields = fields_of(message)
     view = {name: copy for name in _SHOWN_FIELDS if (copy := exact_copy(fields.get(name), MESSAGE_BYTES)) is not None}
     view.setdefault("content", str(fields.get("content", "")))

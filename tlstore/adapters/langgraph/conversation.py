@@ -48,11 +48,9 @@ def _take(pool: InternPool, number: int) -> list[Encoded]:
     if blob is None and body is not None:
         pool.unwritten.pop(number, None)
         pool.frames.remove(POOL, [str(number)])
-    elif (
-        blob is not None and pool.encoder.readable and bodies.is_message(value := pool.encoder.serde.loads_typed(blob))
-    ):
-        body = bodies.view_of(value)
-    else:
+    elif blob is not None:
+        body = bodies.view_of(pool.encoder.serde.loads_typed(blob)) if pool.encoder.readable else None
+    if body is None:
         return []
     id = pool.row_id(number, blob is not None)
     if pool.now is not None:

@@ -24,7 +24,7 @@ from tlstore.adapters.langgraph import conversation, transcripts
 from tlstore.adapters.langgraph.encoding import Encoder, Memory
 from tlstore.adapters.langgraph.frames import ANCESTORS, CHECKPOINTS, WRITES, Blob, Frame, key_of
 from tlstore.adapters.langgraph.pool import InternPool
-from tlstore.adapters.langgraph.values import Draft, Node, decode, encode, references
+from tlstore.adapters.langgraph.values import Draft, Node, decode, encode, encode_channel, references
 
 # The fields of a checkpoint that hold nothing of the user's.
 _BOOKKEEPING = {"v", "ts", "channel_versions", "versions_seen", "updated_channels"}
@@ -80,7 +80,7 @@ class NewCheckpoint:
         values.update(
             {name: _TranscriptRef(write.transcript_id, write.head) for name, write in self.transcripts.items()}
         )
-        self._values = {name: encode(encoder, memory, value, name) for name, value in values.items()}
+        self._values = {name: encode_channel(encoder, memory, value, name) for name, value in values.items()}
         self._metadata = encode(encoder, memory, metadata)
         plain = encoder.readable and not any(fields[name] for name in fields.keys() - _BOOKKEEPING)
         self._fields = fields if plain else encode(encoder, memory, fields)

@@ -70,8 +70,7 @@ def encode(encoder: Encoder, memory: Memory, value: Any, name: str = "", depth: 
         single = encoder.match(memory, [value])
         return lambda pool, blobs: ["entry", pool.number_all(single)]
     if type(value) is list and is_message(value[0]):
-        matched = encoder.match(memory, value[:])
-        return lambda pool, blobs: ["messages", pool.fold(pool.number_all(matched))]
+        return _messages(encoder, memory, value)
     if type(value) is list:
         items = [part(item) for item in value]
         return lambda pool, blobs: ["list", [item(pool, blobs) for item in items]]
@@ -87,6 +86,18 @@ def encode(encoder: Encoder, memory: Memory, value: Any, name: str = "", depth: 
             parts[str(index)], rest[key] = part(item), None
     pairs = _leaf(encoder, memory, [list(pair) for pair in encoder.filtered(rest).items()])
     return lambda pool, blobs: ["dict", pairs(pool, blobs), {key: each(pool, blobs) for key, each in parts.items()}]
+
+
+def encode_channel(encoder: Encoder, memory: Memory, value: Any, name: str) -> Draft:
+    """`encode` for a checkpoint's value. Without `add_messages`, a conversation can begin with a pair or a string."""
+    if name == "messages" and type(value) is list and value:
+        return _messages(encoder, memory, value)
+    return encode(encoder, memory, value, name)
+
+
+def _messages(encoder: Encoder, memory: Memory, values: list[Any]) -> Draft:
+    matched = encoder.match(memory, values[:])
+    return lambda pool, blobs: ["messages", pool.fold(pool.number_all(matched))]
 
 
 def _node(kind: str, *parts: Draft) -> Draft:
