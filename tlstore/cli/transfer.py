@@ -95,8 +95,8 @@ def import_(db: str, paths: tuple[str, ...], redact: bool, quiet: bool, as_json:
     """Import exports, transcripts and message lists.
 
     A PATH is a file, a folder, or - for standard input. It may hold a tlstore export, Claude Code transcripts,
-    Codex rollouts, a ChatGPT export, provider messages, or an OpenAI Agents SQLiteSession database.
-    DB is created if it is missing.
+    Codex rollouts, a ChatGPT export, provider messages, or the SQLite file of the OpenAI Agents SDK, LangGraph
+    or Google ADK. DB is created if it is missing.
     """
     from tlstore.transfer.importing import import_paths, require_paths
 
