@@ -159,3 +159,14 @@ def test_an_upgrade_is_logged_and_keeps_each_sessions_place_in_the_queue(path, c
         assert [entry[:4] for entry in repo.queue.list()] == [(id, "default", 0, "ready") for id in ("fork", "chat")]
         assert repo.check() == []
     assert "from format 1 to 2" in caplog.text
+
+
+def test_an_upgrade_marks_the_sessions_of_frameworks_and_no_others(path):
+    copy_of(1, path)
+    tlstore.open(path).close()
+    assert dict(query(path, "SELECT id, framework FROM sessions WHERE framework NOT NULL")) == {
+        "thread": "langgraph",
+        "claude/project/session": "claude",
+        "claude/project/session/subagents%2Fa": "claude",
+        "adk/app/user/session": "adk",
+    }

@@ -14,7 +14,7 @@ from sqlalchemy import create_engine
 import tlstore
 from tests.adapters.langgraph.graphs import file_bytes, shown
 from tests.adapters.running import on_asyncio, python
-from tests.transfer.databases import damage_page_with, run_sql
+from tests.transfer.databases import damage_page_with, run_sql, stop_after
 from tests.transfer.samples import problems
 from tlstore.adapters.adk import TLStoreSessionService
 from tlstore.transfer import import_paths
@@ -219,3 +219,15 @@ async def test_without_the_framework_the_import_names_the_extra(path, old):
         "import sys; sys.modules['google.adk'] = None; from tlstore.cli import main; main()", "import", path, old
     )
     assert child.returncode and "tlstore[adk]" in "".join((child.stdout + child.stderr).split())
+
+
+@on_asyncio
+async def test_a_long_session_is_stored_as_it_is_read_and_an_interrupted_import_is_finished(repo, old):
+    service = SqliteSessionService(str(old))
+    for number in range(6):
+        await say(service, "x" * 900_000, {"number": number})
+    with pytest.raises(KeyboardInterrupt):
+        import_paths(repo, old, progress=stop_after(5_000_000))
+    assert 0 < repo.list()[0].message_count < 6
+    assert problems(import_paths(repo, old)) == []
+    assert await everything(TLStoreSessionService(repo)) == await everything(service)

@@ -21,7 +21,7 @@ from pydantic import BaseModel
 
 import tlstore
 from tests.adapters.langgraph.graphs import DeltaState, chat, encrypting, file_bytes, on, say, shown, texts
-from tests.transfer.databases import damage_page_with, run_sql
+from tests.transfer.databases import damage_page_with, run_sql, stop_after
 from tests.transfer.samples import problems
 from tlstore.adapters.langgraph import TLStoreSaver
 from tlstore.transfer import export, import_paths
@@ -311,3 +311,15 @@ def test_another_session_with_the_id_and_a_store_of_memories_are_reported(repo, 
     taken, memories = (reason for _, reason in problems(import_paths(repo, old)))
     assert "another session" in taken and "SqliteStore" in memories
     assert shown(repo) == ["mine"]
+
+
+def test_a_long_thread_is_stored_as_it_is_read_and_an_interrupted_import_is_finished(repo, old):
+    with theirs(old) as saver:
+        for turn in range(4):
+            chat(saver).invoke({"messages": [HumanMessage(str(turn) * 100_000)]}, on())
+        expected = everything(saver)
+    with pytest.raises(KeyboardInterrupt):
+        import_paths(repo, old, progress=stop_after(5_000_000))
+    assert 0 < len(everything(TLStoreSaver(repo))) < len(expected)
+    assert problems(import_paths(repo, old)) == []
+    assert everything(TLStoreSaver(repo)) == expected
