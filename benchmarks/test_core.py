@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -183,3 +184,27 @@ def test_token_budget_at_ten_times_the_size(race, record, block, corpus, repo, d
     times = race(contender("large", 200_000), contender("small", 20_000), rounds=15)
     name = f"20 max_tokens=8,000{' as chat' if dialect else ''}, 200,000 messages / 20,000"
     record(name, *times, must=2, goal=1.2, ceiling=True)
+
+
+@pytest.mark.parametrize("change", ["save one edit", "archive a few messages"])
+def test_small_change_at_ten_times_the_size(race, record, block, corpus, repo, change):
+    def contender(id, count):
+        session, rng = corpus.fill(repo.durable(id), count).session(), random.Random(1)
+        prompts = (message.id for message in session.messages[1:] if message.role == "user")
+
+        def edited():
+            index = rng.randrange(count)
+            session.messages[index] = session.messages[index].replace(content=str(rng.random()))
+            return session
+
+        def staged():
+            copy = session.copy()
+            copy.archive(through=next(prompts), summary="Earlier.")
+            return copy
+
+        if change == "save one edit":
+            return block(repo.save, 5, edited)
+        return block(lambda copy: repo.checkpoint_retrieval_window(session, copy), 1, staged)
+
+    times = race(contender("large", 200_000), contender("small", 20_000), rounds=15)
+    record(f"22 {change}, 200,000 messages / 20,000", *times, must=4, goal=1.5, ceiling=True)

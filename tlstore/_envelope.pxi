@@ -120,7 +120,7 @@ def unwrapped(list items):
     return [i for i in range(len(items)) if not isinstance(items[i], Envelope)]
 
 
-cpdef Py_ssize_t locate(list log, Py_ssize_t count, long long position) except -1:
+cdef Py_ssize_t _locate(list log, Py_ssize_t count, long long position) except -1:
     """The index of the first of `count` stored messages at or after a position."""
     cdef Py_ssize_t low = 0, middle
     while low < count:
@@ -157,15 +157,8 @@ cdef inline bint _identical(list a, Py_ssize_t start, list b, Py_ssize_t count) 
     ) == 0
 
 
-# The functions below hold the GIL throughout, so each is atomic for other threads.
-
-def tail_after(list items not None, list log not None, Py_ssize_t count):
-    """A copy of what follows log[:count] in items, or None if items does not start with it."""
-    return items[count:] if _identical(items, 0, log, count) else None
-
-
 def swap(list items not None, Py_ssize_t start, list expected not None, list replacement not None):
-    """Replace the slice at `start` if it still holds the expected objects."""
+    """Replace the slice at `start` if it still holds the expected objects. For other threads, that is atomic."""
     cdef Py_ssize_t old = len(expected), new = len(replacement), first = 0
     if not _identical(items, start, expected, old):
         return False
@@ -177,11 +170,3 @@ def swap(list items not None, Py_ssize_t start, list expected not None, list rep
         new -= 1
     items[start + first:start + old] = replacement[first:new]
     return True
-
-
-def extend(list log not None, Py_ssize_t count, list added not None):
-    """Return a list that starts with log[:count] + added: the log itself, unless it has grown past count."""
-    if len(log) != count:
-        log = log[:count]
-    log.extend(added)
-    return log

@@ -9,6 +9,8 @@ from libc.math cimport isfinite, signbit
 from libc.stdint cimport uint32_t
 from libc.string cimport memcmp
 
+from itertools import chain
+
 from tlstore.errors import InvalidInput
 
 cdef extern from "Python.h":
@@ -26,6 +28,7 @@ cdef extern from "Python.h":
 
 include "_values.pxi"
 include "_envelope.pxi"
+include "_log.pxi"
 
 # Stands for a key that one side does not have.
 ABSENT = ...
@@ -56,7 +59,7 @@ def diff(list log not None, Py_ssize_t count, list current not None):
                 break
         message = <Envelope?>current[j]
         j += 1
-        k = locate(log, count, message.position) if message.position else count
+        k = _locate(log, count, message.position) if message.position else count
         if k == count or (<Envelope?>log[k]).id != message.id:
             # Building an index costs as much as some twenty searches, and most saves add only a few messages.
             searches += 1

@@ -179,19 +179,16 @@ ARGUMENTS = {
     ),
     "decode_rows": (st.just(tlstore.Message), st.lists(rows | junk, max_size=2), decoders, decoders),
     "diff": (logs, numbers, logs),
-    "extend": (logs, numbers, logs),
     "footprint": (junk,),
-    "locate": (logs, numbers, numbers),
     "merge": (dicts, dicts, dicts),
     "patch": (dicts, dicts, dicts),
     "same": (junk, junk),
     "swap": (logs, numbers, logs, logs),
-    "tail_after": (logs, logs, numbers),
     "too_large": (text, numbers),
     "total_size": (logs,),
     "unwrapped": (logs,),
 }
-CHANGE_THEIR_FIRST_ARGUMENT = {"extend", "patch", "swap"}
+CHANGE_THEIR_FIRST_ARGUMENT = {"patch", "swap"}
 REFUSALS = (TypeError, ValueError, IndexError, OverflowError, tlstore.InvalidInput)
 NATIVE = [name for name, value in vars(_fastmerge).items() if inspect.isroutine(value) and name[0] != "_"]
 

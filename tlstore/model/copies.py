@@ -5,11 +5,12 @@ Such dicts have no ids, so a save would store the history a second time. They ar
 
 import weakref
 from collections import deque
+from collections.abc import Reversible
 from typing import Any
 
+from tlstore._fastmerge import Log
 from tlstore.errors import InvalidInput
 from tlstore.model.message import Body, Message
-from tlstore.model.transcript import Transcript
 
 # The first and last dict of a session's latest reads. Its snapshots share this, and it goes when they do.
 Recent = deque[Body]
@@ -27,15 +28,14 @@ def remember(uuid: str, bodies: list[Body]) -> list[Body]:
     return bodies
 
 
-def refuse_as_replacement(session_id: str, recent: Recent, base: Transcript, items: list[Any]) -> None:
+def refuse_as_replacement(session_id: str, recent: Recent, base: Log, items: Reversible[Any]) -> None:
     """Raise `InvalidInput` if `items` has such a dict, and has dropped the newest stored message."""
-    if not recent or not base.length:
+    if not recent or not base:
         return
-    copies = recent.copy()
-    if set(map(id, copies)).isdisjoint(map(id, items)):
+    newest, copies = base[-1].id, recent.copy()
+    if any(isinstance(item, Message) and item.id == newest for item in reversed(items)):
         return
-    newest = base.log[base.length - 1].id
-    if not any(isinstance(item, Message) and item.id == newest for item in reversed(items)):
+    if not set(map(id, copies)).isdisjoint(map(id, items)):
         raise InvalidInput(
             f"session {session_id!r}: read_messages() returns copies without ids, so putting them in place of "
             "session.messages would store the history again; append to session.messages, or assign a slice of it"

@@ -1,9 +1,10 @@
 """Three-way merges of snapshot contents in memory."""
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from tlstore._fastmerge import ABSENT, copy_tree, merge, same, swap, tail_after
-from tlstore.errors import Conflict
+from tlstore._fastmerge import ABSENT, Log, copy_tree, diff, merge, same, swap
+from tlstore.errors import Conflict, InvalidInput
 from tlstore.model.codec import digest
 from tlstore.model.control import METADATA, Fields
 from tlstore.model.header import Header
@@ -28,18 +29,14 @@ class LostEdit(NamedTuple):
 
 
 class Content(NamedTuple):
-    """The merged fields of a snapshot at one moment. Its messages are `log[:length] + tail`."""
+    """The merged fields of a snapshot at one moment."""
 
     scalars: tuple[Any, ...]
     metadata: dict[str, Any]
-    log: list[Message]
-    length: int
-    tail: list[Message]
+    log: Log
 
     def messages(self) -> list[Message]:
-        messages = self.log[: self.length]
-        messages += self.tail
-        return messages
+        return self.log.to_list()
 
 
 class State(NamedTuple):
@@ -50,8 +47,27 @@ class State(NamedTuple):
     transcript: Transcript
 
     def content(self) -> Content:
-        log, length = self.transcript[:2]
-        return Content(scalars_of(self.header), self.fields.get(METADATA, {}), log, length, [])
+        return Content(scalars_of(self.header), self.fields.get(METADATA, {}), self.transcript.log)
+
+
+# What `diff` returns: the edited, removed, inserted and appended messages.
+Changes = tuple[list[tuple[Message, Message]], list[Message], list[tuple[Message, list[Message]]], list[Message]]
+
+
+def changes(old: Log, new: Log) -> Changes:
+    """`diff` of the parts in which two logs differ.
+
+    A new message may repeat an id from the other parts. If it has never been stored, only the store finds that out.
+    """
+    before, after = list[Message](), list[Message]()
+    for _, was, now in old.differences(new):
+        before += was
+        after += now
+    with suppress(InvalidInput):  # The whole diff names the right index.
+        found = _, _, inserted, appended = diff(before, len(before), after)
+        if not before or not any(one.position for _, run in (*inserted, (None, appended)) for one in run):
+            return found
+    return diff(old.to_list(), len(old), new.to_list())
 
 
 def rewound(header: Header) -> Conflict:
@@ -150,21 +166,20 @@ def replay(old: Content, new: Content, current: Content) -> Content:
         for before, after, mine in zip(old.scalars, new.scalars, current.scalars, strict=True)
     )
     messages = replay_messages(old.messages(), new.messages(), current.messages(), ours_win=True)
-    return Content(scalars, merge(old.metadata, current.metadata, new.metadata)[0], messages, len(messages), [])
+    return Content(scalars, merge(old.metadata, current.metadata, new.metadata)[0], Log(messages))
 
 
 def carry_messages(live: list[Any], seen: Content, stored: Transcript) -> None:
     """Bring a live list up to a committed transcript, in place, keeping what was edited since `seen`."""
-    log, length = stored[:2]
-    if log is seen.log and length == seen.length and not seen.tail:
+    for start, old, new in reversed(seen.log.differences(stored.log)):
+        if start and not old:
+            # The message before an append must still be in place.
+            start, old, new = start - 1, [seen.log[-1]], [seen.log[-1], *new]
+        is_done = len(new) > len(old) and swap(live, start, new, new)  # by a call that was interrupted
+        if not (is_done or swap(live, start, old, new)):
+            break
+    else:
         return
-    if length >= seen.length and (grown := tail_after(log, seen.log, seen.length)) is not None:
-        # Only the captured tail needs replacing, if it and the message before it are still in place.
-        start = max(seen.length - 1, 0)
-        anchor = seen.log[start : seen.length]
-        if swap(live, start, anchor + seen.tail, anchor + grown[: length - seen.length]):
-            return
     before, after = seen.messages(), stored.messages()
-    if not swap(live, 0, before, after):
-        while not swap(live, 0, now := live[:], replay_messages(before, after, now, ours_win=True)):
-            pass
+    while not swap(live, 0, now := live[:], replay_messages(before, after, now, ours_win=True)):
+        pass

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tlstore._fastmerge import bodies, copy_tree, diff, merge, patch, same, swap, tail_after, unwrapped
+from tlstore._fastmerge import Log, bodies, copy_tree, diff, merge, patch, same, swap, unwrapped
 from tlstore.errors import InvalidInput
 from tlstore.model import control, copies, readonly
 from tlstore.model.codec import freeze
@@ -149,7 +149,7 @@ class Session:
         metadata: dict[str, Any] | None = None,
         messages: Iterable[MessageLike] = (),
     ) -> None:
-        self._reset(State(new_header(check_id(id)), {}, Transcript([], 0, 0, 0)))
+        self._reset(State(new_header(check_id(id)), {}, Transcript.of([], 0, 0)))
         self.model, self.messages = model, messages
         self.metadata = {} if metadata is None else checked_metadata(metadata)
 
@@ -179,17 +179,14 @@ class Session:
         if self._messages is None:
             with self._lock:
                 if self._messages is None:
-                    base = self._base
-                    # A log of its own, so that this snapshot's messages do not pile up in the cache's.
-                    self._base = base._replace(transcript=base.transcript._replace(log=base.transcript.messages()))
-                    self._messages = base.transcript.messages()
+                    self._messages = self._base.transcript.messages()
         return self._messages
 
     @messages.setter
     def messages(self, messages: Iterable[MessageLike]) -> None:
         if messages is not self.messages:
             items = check_list(messages, "messages")
-            copies.refuse_as_replacement(self.id, self._recent_reads, self._base.transcript, items)
+            copies.refuse_as_replacement(self.id, self._recent_reads, self._base.transcript.log, items)
             self._messages = items
 
     @property
@@ -253,13 +250,15 @@ class Session:
     def __getstate__(self) -> dict[str, Any]:
         # A copy has given its new messages their ids, and holds nothing of an open transaction.
         twin = self.copy()
-        twin.messages  # noqa: B018 (detaches it from the cache's log)
         return {name: getattr(twin, name) for name in Session.__slots__ if name not in ("_lock", "_recent_reads")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._reset(state["_base"])
         for name, value in state.items():
             setattr(self, name, value)
+        stored = state["_base"].transcript
+        if isinstance(stored.log, list):  # as 0.1.0 pickled it
+            self._base = self._base._replace(transcript=stored._replace(log=Log(stored.log[: stored.length])))
 
     def to_dict(self) -> dict[str, Any]:
         """The snapshot as JSON values, with enough of its base for `from_dict` to restore unsaved changes."""
@@ -395,27 +394,20 @@ class Session:
             metadata = base.fields.get(METADATA, {})
             if self._metadata is not None:
                 metadata = _captured(metadata, self._metadata)
-            log, length = base.transcript[:2]
-            live = self._messages
-            if live is None or not messages:
-                return Content(scalars, metadata, log, length, [])
-            tail = tail_after(live, log, length)
-            if tail is not None:
-                return Content(scalars, metadata, log, length, self._wrap(live, length, tail))
-            items = self._wrap(live, 0, live[:])
-            return Content(scalars, metadata, items, len(items), [])
+            log, live = base.transcript.log, self._messages
+            return Content(scalars, metadata, log if live is None or not messages else self._frozen(live))
 
-    def _wrap(self, live: list[Any], start: int, items: list[Any]) -> list[Message]:
-        indexes = unwrapped(items)
-        if indexes:
-            if not start:
-                copies.refuse_as_replacement(self.id, self._recent_reads, self._base.transcript, items)
-            now, ids = time.time(), positional_ids(self._base.transcript.last_position, len(indexes))
-            for index, id in zip(indexes, ids, strict=True):
-                message = Message._wrap(items[index], f"messages[{start + index}]", id, now)
-                swap(live, start + index, [items[index]], [message])
-                items[index] = message
-        return items
+    def _frozen(self, live: list[Any]) -> Log:
+        base = self._base.transcript
+        log, fresh = base.log.capture(live)
+        if places := [(start, chunk, index) for start, chunk in fresh for index in unwrapped(chunk)]:
+            copies.refuse_as_replacement(self.id, self._recent_reads, base.log, log)
+            now, ids = time.time(), positional_ids(base.last_position, len(places))
+            for (start, chunk, index), id in zip(places, ids, strict=True):
+                message = Message._wrap(chunk[index], f"messages[{start + index}]", id, now)
+                swap(live, start + index, [chunk[index]], [message])
+                chunk[index] = message
+        return log
 
     def _publish(self, seen: Content, state: State) -> None:
         """Move to a committed state, keeping whatever was edited since `seen` was captured."""

@@ -148,15 +148,15 @@ def _tail(cache: Cache, tx: Tx, header: Header, limit: int, widen: bool) -> list
         newest_first, oldest_first = from_both_ends(cache, tx, header, page=limit + 4)
         return context.window(newest_first, oldest_first, limit)
     if (header.born, header.uuid, BODY_ONLY) in cache:
-        log, length = _entry(cache, tx, header, BODY_ONLY).transcript[:2]
-        return log[length - limit : length]
+        log = _entry(cache, tx, header, BODY_ONLY).transcript.log
+        return log.to_list(len(log) - limit)
     return messages.between(tx, header, limit=limit, reverse=True, body_only=True)[::-1]
 
 
 def from_both_ends(cache: Cache, tx: Tx, header: Header, page: int) -> tuple[Iterator[Message], Iterator[Message]]:
     """The active messages newest first, and oldest first. They are fetched only as they are asked for."""
     if (header.born, header.uuid, BODY_ONLY) in cache:
-        log, length = _entry(cache, tx, header, BODY_ONLY).transcript[:2]
-        return (log[i] for i in range(length - 1, -1, -1)), (log[i] for i in range(length))
+        log = _entry(cache, tx, header, BODY_ONLY).transcript.log
+        return reversed(log), iter(log)
     newest_first = messages.scan(tx, header, page=page, reverse=True, body_only=True)
     return newest_first, messages.scan(tx, header, page=2, body_only=True)

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import ExitStack
 
-from tlstore._fastmerge import diff, locate, same, tail_after
+from tlstore._fastmerge import diff, same
 from tlstore.errors import InvalidInput
 from tlstore.model.codec import encode
 from tlstore.model.frameworks import Action
 from tlstore.model.limits import MESSAGE_BYTES
-from tlstore.model.merge import Content, LostEdit, has_body, lost_message, rewound
+from tlstore.model.merge import Content, LostEdit, changes, has_body, lost_message, rewound
 from tlstore.model.message import STAGED, Encoded, Message, encode_message
 from tlstore.model.policy import PersistencePolicy, filter_message
 from tlstore.model.transcript import Transcript
@@ -26,13 +26,7 @@ class TranscriptMerge:
 
     def __init__(self, policy: PersistencePolicy | None, base: Transcript, content: Content, keep: bool) -> None:
         self._policy, self.base, self._content = policy, base, content
-        edited: list[tuple[Message, Message]] = []
-        removed: list[Message] = []
-        inserted: list[tuple[Message, list[Message]]] = []
-        appended = content.tail
-        shares_base = content.length == base.length and tail_after(content.log, base.log, base.length) is not None
-        if not shares_base or len({message.id for message in appended}) < len(appended):
-            edited, removed, inserted, appended = diff(base.log, base.length, content.messages())
+        edited, removed, inserted, appended = changes(base.log, content.log)
         self._edits = [edit for old, new in edited if (edit := self._edit(old, new)) is not None]
         self._forgotten, self._removed = (removed, []) if keep else ([], removed)
         self._dropped = {message.id for message in removed} if inserted else ()
@@ -72,7 +66,7 @@ class TranscriptMerge:
         """A message of the base that another writer has edited, archived or removed."""
         current = {message.id: message for message in self.theirs.values() if message is not None}
         for position in self.theirs:
-            if (old := self.base.at(position)) is not None:
+            if (old := self.base.log.at(position)) is not None:
                 now = current.get(old.id)
                 if now is None or now._archived != old._archived or self._was_edited(old, now):
                     return old
@@ -127,8 +121,7 @@ class TranscriptMerge:
 
     def _drop_rewound_unstored(self) -> None:
         """A rewind also ends the messages after its cut that only this snapshot holds."""
-        for index in reversed(range(self.base.length)):
-            old = self.base.log[index]
+        for old in reversed(self.base.log):
             if messages.position_of(self._tx, self._header, old.id)[0] is not None:
                 return
             self.theirs.setdefault(old.position, None)
@@ -148,8 +141,8 @@ class TranscriptMerge:
 
     def _followers(self, first: Message, stop: str | None) -> Iterator[str]:
         """The ids of the base's messages that the snapshot still holds, from `first` up to `stop`."""
-        log, length = self.base[:2]
-        for index in range(locate(log, length, first.position), length):
+        log = self.base.log
+        for index in range(log.locate(first.position), len(log)):
             if log[index].id == stop:
                 return
             if log[index].id not in self._dropped:
@@ -157,7 +150,7 @@ class TranscriptMerge:
 
     def _unstored_predecessor(self, message: Message) -> int:
         """The position of the base's message before this one, if the policy kept it off the disk."""
-        index = locate(self.base.log, self.base.length, message.position)
+        index = self.base.log.locate(message.position)
         if not index or self._policy is None:
             return 0
         previous = self.base.log[index - 1]
@@ -201,7 +194,7 @@ class TranscriptMerge:
                     fresh.append(entry)
                 continue
             if not self._is_unique:
-                diff(self.base.log, self.base.length, self._content.messages())  # raises if it is held twice
+                diff(self.base.messages(), self.base.length, self._content.messages())  # raises if it is held twice
                 self._is_unique = True
             stored = messages.at(self._tx, self._header, position)
             if stored is None or not same(stored._body, body):
@@ -227,7 +220,12 @@ class TranscriptMerge:
         """Give the snapshot's own bodies back to the messages that were reread because they moved or were archived."""
         end = self.base.last_position
         if any(at <= end or now is None or now._archived for at, now in delta.items()):
-            own = {message.id: message for message in self._content.messages()}
+            # Each is either where the base has a changed position, or among what the snapshot changed.
+            own = {message.id: message for message in map(self.base.log.at, delta) if message is not None}
+            differences = self.base.log.differences(self._content.log)
+            for id in {message.id for _, old, _ in differences for message in old} & own.keys():
+                del own[id]
+            own |= {message.id: message for _, _, new in differences for message in new}
             for at, now in delta.items():
                 if now is not None and (mine := own.get(now.id)) is not None and self._is_stored_as(mine, now):
                     delta[at] = now._with(content=mine)

@@ -1,12 +1,14 @@
 """The staged rewrites: each checks its remit, then commits with the base's unsaved changes."""
 
 from collections.abc import Callable
+from functools import cache
 
-from tlstore._fastmerge import diff, same
+from tlstore._fastmerge import same
 from tlstore.errors import Conflict, InvalidInput
 from tlstore.model import dialects, staging
 from tlstore.model.control import ARCHIVES, CONSUMED, ArchiveEvent
 from tlstore.model.frameworks import Action
+from tlstore.model.merge import changes
 from tlstore.model.message import STAGED, Encoded, Message, encode_message
 from tlstore.model.session import Session
 from tlstore.results import SaveResult
@@ -28,8 +30,8 @@ class _Rewrite:
         self.save = Save(access, base)
         old, new = self.save.seen, staged._capture()
         self._follower = staged, new
-        self.held, self.staged = old.messages(), new.messages()
-        edited, removed, inserted, appended = diff(self.held, len(self.held), self.staged)
+        self.held, self.staged = old.log, new.log
+        edited, removed, inserted, appended = changes(self.held, self.staged)
         self.edits = [(was, now) for was, now in edited if not same(was._body, now._body)]
         self.archived = {now.id for _, now in edited if now._archived == STAGED}
         self.added = [message for _, run in inserted for message in run] + appended
@@ -46,7 +48,8 @@ class _Rewrite:
 
     def require_successful_requests(self) -> None:
         if self.marks:
-            successful = {request.key for request in staging.archive_requests(self.held) if not request.failed}
+            requests = staging.archive_requests(self.held.to_list())
+            successful = {request.key for request in requests if not request.failed}
             self.require(self.marks.keys() <= successful, "consumes an archive request that did not succeed")
 
     def encode(self, message: Message) -> Encoded:
@@ -95,22 +98,28 @@ def retrieval_window(access: Access, base: Session, staged: Session) -> SaveResu
     summaries = [message for message in rewrite.added if not message._archived]
     rewrite.require(len(summaries) <= 1, "has more than one summary")
     summary = rewrite.encode(summaries[0]) if summaries else None
-    # Whatever grows with the history is worked out here, before the lock is taken.
-    held = [message.id for message in rewrite.held]
-    last = max(index for index, id in enumerate(held) if id in rewrite.archived)
-    seen, through, known = set(held), held[: last + 1], rewrite.save.base.transcript
-    saved = [message for message in known.messages() if message.id in rewrite.archived]
+    held, known = rewrite.held, rewrite.save.base.transcript
+    changed = (each for start, old, _ in held.differences(rewrite.staged) for each in enumerate(old, start))
+    last = max(index for index, message in changed if message.id in rewrite.archived)
+    saved = [one for _, old, _ in known.log.differences(rewrite.staged) for one in old if one.id in rewrite.archived]
+    # The base's unsaved messages are among these, and those up to the last archived one go before the summary.
+    unsaved = (each for start, old, _ in held.differences(known.log) for each in enumerate(old, start))
+    first = frozenset(message.id for index, message in unsaved if index <= last)
+
+    @cache
+    def held_ids() -> set[str]:
+        return {message.id for message in held}
 
     def archive(session: SessionTx, editor: Editor) -> None:
         tx, header = session.tx, session.header
-        stored = (messages.position_of(tx, header, id)[0] for id in reversed(through))
+        stored = (messages.position_of(tx, header, held[index].id)[0] for index in range(last, -1, -1))
         end = next((position for position in stored if position is not None), 0) + 1
         covered = [
             message
             for message in messages.between(tx, header, before=end, active=True)
             # What a trimmed snapshot has forgotten lies before the summary too.
             if message.id in rewrite.archived
-            or (message.id not in seen and message._born <= known.head and staging.is_archivable(message))
+            or (message._born <= known.head and staging.is_archivable(message) and message.id not in held_ids())
         ]
         if unstored := rewrite.archived - {message.id for message in covered}:
             # What the policy kept off the disk leaves the snapshot's context with its neighbours.
@@ -119,7 +128,7 @@ def retrieval_window(access: Access, base: Session, staged: Session) -> SaveResu
                     editor.delta[message.position] = message._with(archived=header.context_epoch)
         record_archive(editor, covered, end, summary)
 
-    return rewrite.commit(archive, frozenset(through))
+    return rewrite.commit(archive, first)
 
 
 def record_archive(editor: Editor, covered: list[Message], end: int, summary: Encoded | None) -> None:
@@ -163,7 +172,7 @@ def manual_archive_rejection(access: Access, base: Session, staged: Session) -> 
     key = next(
         (
             request.key
-            for request in staging.archive_requests(rewrite.held)
+            for request in staging.archive_requests(rewrite.held.to_list())
             if rewrite.held[request.place].id == was.id and request.call_id == call_id
         ),
         "",

@@ -55,9 +55,9 @@ class Save:
                 diff(earlier, len(earlier), now.messages())  # raises if they were reordered
             content = replay(self._pending.seen, base.content(), now)
         elif not base.header.revision:
-            base = State(Header(), {}, Transcript([], 0, 0, 0))
+            base = State(Header(), {}, Transcript.of([], 0, 0))
             if not self._messages:
-                self.seen = content._replace(log=[], length=0)
+                self.seen = content._replace(log=base.transcript.log)
         self.base, self._content = base, content
         ours = content if self._messages else base.content()
         self._merge = TranscriptMerge(self._access.policy, base.transcript, ours, self._keep)
@@ -202,7 +202,7 @@ class Save:
             session.set_field(GUARDED, "task_version", staged["task_version"])
 
     def _transcript_at(self, header: Header) -> Transcript:
-        """The snapshot's new base. This may copy a list of every message, so it runs after the lock is released."""
+        """The snapshot's new base. It is worked out after the lock is released."""
         if self._merges:
             return self._merge.result(header.head, header.last_position)
         transcript = self.base.transcript

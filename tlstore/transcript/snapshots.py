@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tlstore._fastmerge import Log
 from tlstore.errors import Conflict
 from tlstore.model.header import Header
 from tlstore.model.limits import ID_BYTES, check_id, check_text
@@ -30,7 +31,7 @@ def snapshot(session: SessionTx, *, use_cache: bool = True, messages: bool = Tru
 
 
 def unloaded(header: Header) -> Transcript:
-    return Transcript([], 0, header.head, header.last_position, partial=True, loaded=False)
+    return Transcript(Log(), 0, header.head, header.last_position, partial=True, loaded=False)
 
 
 def load(access: Access, id: str, *, use_cache: bool = True, messages: bool = True) -> Session | None:
