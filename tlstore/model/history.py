@@ -39,50 +39,40 @@ def masked_for_display(text: str, partial: bool) -> str:
     return _masked(text)
 
 
+def _entry(
+    shown: Shown, role: str | None, text: str, calls: list[ToolCall], call_id: str | None = None, failed: bool = False
+) -> TranscriptEntry:
+    message, outcome, notes, alternatives = shown
+    said = message.id, message.turn_id, message.created_at, role, text, calls, call_id, failed, message._archived != 0
+    # The class's own constructor takes twice as long.
+    return tuple.__new__(TranscriptEntry, (*said, outcome, notes, alternatives, [], "", message._summary != 0, ""))
+
+
 def entries_for(shown: Shown, *, reveal: bool = False) -> list[TranscriptEntry]:
     """An entry for each of a message's results, then one for the rest of it. They share its id."""
-    message, outcome, notes, alternatives = shown
-    parsed, hide = parse(message._body), str if reveal else _masked
-    id, turn_id, created_at, archived = message.id, message.turn_id, message.created_at, message._archived != 0
-    notes = redact(notes) if notes and not reveal else notes
-
-    def entry(role: str | None, text: str, calls: list[ToolCall], call_id: str | None, failed: bool) -> TranscriptEntry:
-        return TranscriptEntry(
-            id,
-            turn_id,
-            created_at,
-            role,
-            hide(text),
-            calls,
-            call_id,
-            failed,
-            archived,
-            outcome,
-            notes,
-            alternatives,
-            [],
-            "",
-            message._summary != 0,
-            "",
-        )
-
+    parsed, hide = parse(shown.message._body), str if reveal else _masked
+    if shown.notes and not reveal:
+        shown = shown._replace(notes=redact(shown.notes))
     entries: list[TranscriptEntry] = []
     calls, holder, reasons = [], None, False
     for block in parsed.blocks:
-        if block.kind == "result":
-            if holder is None and any(inner.kind == "media" for inner in parsed.dialect.output_blocks(block)):
+        kind = block.kind
+        if kind == "result":
+            inner = parsed.dialect.output_blocks(block) if holder is None else None
+            if inner and any(each.kind == "media" for each in inner):
                 holder = len(entries)
             call_id, text, failed = parsed.dialect.result(block)
-            entries.append(entry("tool", text, [], call_id, failed))
-        elif block.kind == "call":
+            entries.append(_entry(shown, "tool", hide(text), [], call_id, failed))
+        elif kind == "call":
             arguments = copy_tree(block.value if reveal else redact(block.value))
             calls.append(ToolCall(block.id or "", block.name, arguments))
-        elif block.kind == "media" and holder is None:
+        elif kind == "media" and holder is None:
             holder = -1
-        elif block.kind == "reasoning":
+        elif kind == "reasoning":
             reasons = True
     if len(entries) < len(parsed.blocks) or not entries:
-        entries.append(entry(parsed.role, text_of(parsed.blocks), calls, None, False))
+        text = text_of(parsed.blocks)
+        entries.append(_entry(shown, parsed.role, text and hide(text), calls))
     if reasons:
         entries[-1] = entries[-1]._replace(reasoning=hide(reasoning_in(parsed)))
     last = entries[-1]
@@ -90,10 +80,9 @@ def entries_for(shown: Shown, *, reveal: bool = False) -> list[TranscriptEntry]:
         entries[-1] = last._replace(placeholder=hide(placeholder(parsed, not reveal)))
     if holder is not None:
         # One entry lists them all, so that an index into its list is also an index into the message's.
-        entries[holder].attachments.extend(
-            one._replace(name=one.name and hide(one.name), url=one.url and hide(one.url))
-            for one in map(describe, media_in(parsed))
-        )
+        for one in map(describe, media_in(parsed)):
+            hidden = one._replace(name=one.name and hide(one.name), url=one.url and hide(one.url))
+            entries[holder].attachments.append(hidden)
     return entries
 
 

@@ -165,9 +165,11 @@ class Dialect:
     def content_blocks(self, content: object) -> list[Block]:
         if isinstance(content, str):
             return [Block("text", None, content)]
+        if content is None:
+            return []
         return [
             Block("text", None, node) if isinstance(node, str) else self.block(node) or _unknown(node)
-            for node in (content if isinstance(content, list) else () if content is None else (content,))
+            for node in (content if isinstance(content, list) else (content,))
         ]
 
     def block(self, node: Any) -> Block | None:
@@ -265,6 +267,9 @@ def _unknown(node: object) -> Block:
 
 
 def text_of(blocks: list[Block]) -> str:
+    if len(blocks) == 1 and blocks[0].kind == "text":
+        text: str = blocks[0].value or ""
+        return text
     return "\n".join(
         [block.value for block in blocks if block.value and block.kind in ("text", "compaction", "unknown")]
     )

@@ -48,7 +48,9 @@ class Chat(Dialect):
         blocks = self.content_blocks(content)
         if role == "assistant":
             if "tool_calls" in message:
-                blocks += [self.call(call) for call in sequence(message, "tool_calls") if isinstance(call, dict)]
+                for call in sequence(message, "tool_calls"):
+                    if isinstance(call, dict):
+                        blocks.append(self.call(call))
             if not _EXTRAS.isdisjoint(message):
                 blocks += self._extras(message)
         if "images" in message:

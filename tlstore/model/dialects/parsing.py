@@ -92,5 +92,5 @@ def parse(body: Node) -> Parsed:
     blocks = dialect.blocks(message)
     if message is not body and (ids := envelopes.open_ended_calls(body)):
         blocks = [block._replace(open_ended=block.id in ids) for block in blocks]
-    answers = blocks and blocks[0].kind == "result" == blocks[-1].kind and all(b.kind == "result" for b in blocks)
+    answers = blocks and blocks[0].kind == "result" and (len(blocks) == 1 or all(b.kind == "result" for b in blocks))
     return _new(Parsed, (body, message, dialect, "tool" if answers else dialect.role(message), blocks))

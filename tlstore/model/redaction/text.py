@@ -51,7 +51,7 @@ def redact_text(text: str, context: str = "") -> str:
 
     `context` is for the tail of a stream: see `split_stream`.
     """
-    if _finder().find(text, 0) is None and not ansi.has_codes(text):
+    if not ansi.has_codes(text) and (_finder().find(text, 0) is None or not (context or any(credentials(text, 0)))):
         return text
     return redact_start(text, len(text), context)
 

@@ -2,7 +2,7 @@
 
 import re
 from functools import lru_cache
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from tlstore.model.codec import digest
 from tlstore.model.dialects import opaque_keys
@@ -22,7 +22,8 @@ def redact(value: _T) -> _T:
     A string under a key such as `api_key` or `password` is masked whole, unless it can only be a placeholder.
     Signatures, signed or encrypted reasoning and base64 media are never touched.
     """
-    return cast(_T, _redacted(value))
+    redacted: _T = _redacted(value)
+    return redacted
 
 
 def _redact_unless_media(text: str) -> str:
