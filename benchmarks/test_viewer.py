@@ -35,6 +35,7 @@ def build(path, corpus, sessions):
             for number, turn in enumerate(reversed(backwards)):
                 chat.commit_turn(f"turn-{number}", turn)
         repo.search("index")
+        repo.backup(f"{path}-unindexed")
     return path
 
 
@@ -45,15 +46,17 @@ def viewing(path):
 
 
 @pytest.fixture(scope="module")
-def viewers(tmp_path_factory, corpus):
+def stores(tmp_path_factory, corpus):
     folder = tmp_path_factory.mktemp("viewer")
-    with (
-        viewing(build(folder / "large", corpus, 10_000)) as large,
-        viewing(build(folder / "small", corpus, 100)) as small,
-    ):
-        yield large, small
+    yield build(folder / "large", corpus, 10_000), build(folder / "small", corpus, 100)
     for file in folder.iterdir():
         file.unlink()
+
+
+@pytest.fixture(scope="module")
+def viewers(stores):
+    with viewing(stores[0]) as large, viewing(stores[1]) as small:
+        yield large, small
 
 
 @pytest.mark.parametrize("name", list(SCREENS))
@@ -64,6 +67,13 @@ def test_screen(race, record, block, viewers, name):
     record(name, *times, table=TABLE, must=2, goal=1.2, ceiling=True)
 
 
+def test_a_search_without_an_index(race, record, block, stores):
+    with viewing(f"{stores[0]}-unindexed") as large, viewing(f"{stores[1]}-unindexed") as small:
+        assert [get("?q=zeppelin").count("<mark>") for get in (large, small)] == [30, 30]
+        times = race(*(block(lambda get=get: get("?q=zeppelin")) for get in (large, small)), rounds=3)
+    record("a search of a store that has never been searched", *times, table=TABLE, must=2, goal=1.2, ceiling=True)
+
+
 def test_a_20_mb_result(race, record, block, repo, corpus):
     text = "\n".join(str(message["content"]) for message in corpus.pool)
     for id, size in (("large", 20_000_000), ("small", 200_000)):
@@ -72,4 +82,4 @@ def test_a_20_mb_result(race, record, block, repo, corpus):
     with viewing(repo.path) as get:
         assert len(get("session?id=large")) < 300_000
         times = race(*(block(lambda id=id: get(f"session?id={id}")) for id in ("large", "small")), rounds=5)
-    record("a page with a 20 MB result, and with 200 KB", *times, table=TABLE)
+    record("a page with a 20 MB result, and with 200 KB", *times, table=TABLE, ceiling=True)

@@ -104,6 +104,26 @@ def test_a_long_text_is_cut_and_can_be_read_whole(client, chat):
     assert client.get(link(pieces[0], "Download")).text == text
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        ("|a" * 200 + "\n" + "|-" * 200 + "\nb" * 200 + "\n\n") * 10,
+        "[a]: http://x/" + "y" * 5000 + "\n\n" + "[a] " * 2000,
+    ],
+    ids=["table", "reference"],
+)
+def test_markdown_does_not_multiply_a_text(client, chat, text):
+    chat.append([assistant(text)])
+    assert len(text) < len(client.get("session?id=s").text) < 2 * len(text)
+
+
+def test_a_question_that_has_lapsed_is_not_shown(client, repo, chat, skip_ahead):
+    repo.questions.ask("s", "q", "May I?", deadline=time.time() + 600)
+    assert "May I?" in client.get("session?id=s").text
+    skip_ahead(601)
+    assert "May I?" not in client.get("session?id=s").text
+
+
 def test_the_queue_says_why(client, repo):
     later = time.time() + 3600
     for id in ("held", "input", "delayed", "timer", "asked", "failed", "parked"):

@@ -1,5 +1,6 @@
 """A conversation's screen: which messages a page has, and how they are arranged."""
 
+import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -143,7 +144,7 @@ def screen(query: Query) -> Response:
         items, earlier, later = _read(chat, query, line)  # It branched between two reads.
     aside = line is not None and _is_set_aside(chat, line)
     at_end = not (later or aside)
-    questions = [one for one in repo.questions.pending(chat.id) if one.state == "pending"]
+    questions = [one for one in repo.questions.pending(chat.id) if one.state == "pending" and one.is_live(time.time())]
     return render(
         query,
         "conversation",

@@ -31,7 +31,7 @@ def _anchor(address: object) -> Markup:
 class _Renderer(RendererHTML):
     def text(self, tokens: Sequence[Token], index: int, *_: Any) -> str:
         """An escape or an entity may have kept a credential from being recognised."""
-        return escapeHtml(tlstore.mask(tokens[index].content))
+        return escapeHtml(tlstore.mask(tokens[index].content)).replace("\n", "<br>")
 
     def link_open(self, tokens: Sequence[Token], index: int, *_: Any) -> str:
         return str(_anchor(tokens[index].attrs["href"]))
@@ -48,13 +48,18 @@ class _Renderer(RendererHTML):
     th_open = td_open
 
 
-# A reference could repeat one long address thousands of times.
-_MARKDOWN = MarkdownIt("js-default", {"breaks": True}, renderer_cls=_Renderer).disable("reference")
+# A reference could repeat one long address thousands of times. The rule for newlines drops a pasted text's indents.
+_MARKDOWN = MarkdownIt("js-default", renderer_cls=_Renderer).disable(["reference", "newline"])
+# A table's short rows are filled up, so a little text can make very many cells.
+_MOST_CELLS = 20_000
 
 
 @lru_cache(maxsize=512)
 def markdown(text: str) -> Markup:
     """HTML of masked text. Tags stay text."""
+    rows = text.split("\n")
+    if len(rows) * max(row.count("|") for row in rows) > _MOST_CELLS:
+        return Markup("<pre>{}</pre>").format(text)
     return Markup(str(_MARKDOWN.render(text)))
 
 
@@ -65,11 +70,11 @@ def readable(value: object) -> str:
             value = json.loads(value)
     value = tlstore.mask(value)
     if not isinstance(value, dict):
-        return "" if value is None else _plain(value)
-    return "\n".join(f"{key}: {_plain(item)}" for key, item in value.items())
+        return "" if value is None else _as_text(value)
+    return "\n".join(f"{key}: {_as_text(item)}" for key, item in value.items())
 
 
-def _plain(value: object) -> str:
+def _as_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
@@ -77,6 +82,11 @@ def line(text: str, length: int = 160) -> str:
     text = tlstore.mask(text)
     words = " ".join(text[: length * 4].split())
     return words if len(words) <= length and len(text) <= length * 4 else words[: length - 1] + "…"
+
+
+def plain(text: str) -> str:
+    """A preview without the commonest Markdown."""
+    return re.sub(r"\*\*|`|(?<!\S)#{1,6} ", "", line(text))
 
 
 def name(session: tlstore.SessionSummary) -> str:
@@ -111,5 +121,5 @@ def counted(count: int, noun: str) -> str:
 
 FILTERS: dict[str, Callable[..., Any]] = {
     function.__name__: function
-    for function in (counted, is_link, line, markdown, marked, name, number, readable, when, tlstore.mask)
+    for function in (counted, is_link, line, markdown, marked, name, number, plain, readable, when, tlstore.mask)
 }

@@ -79,6 +79,8 @@ class Viewer(uvicorn.Server):
 
     def __init__(self, repo: tlstore.SessionRepository, listener: socket.socket) -> None:
         self._repo, self._awaited, self._listener = repo, aio.SessionRepository(repo), listener
+        # asyncio does not set this on a socket of protocol 0, and a body would wait 40 ms behind its headers.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._closing = asyncio.Event()
         token = secrets.token_hex(16)
         self._root = f"/{token}/"

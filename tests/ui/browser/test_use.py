@@ -63,6 +63,12 @@ def test_markdown_images_and_archives_are_drawn(page, url, repo):
         expect(image).to_have_js_property("naturalWidth", width)
 
 
+def test_pasted_text_keeps_its_lines_and_indents(page, url, chat):
+    chat.append([user(text := "if ready:\n    go()\n        on")])
+    page.goto(f"{url}session?id=s")
+    assert page.locator(".prose p").inner_text() == text
+
+
 @pytest.mark.parametrize(("width", "scheme"), [(360, "dark"), (1280, "light")])
 def test_no_screen_is_wider_than_the_window(page, url, repo, width, scheme):
     page.set_viewport_size({"width": width, "height": 700})
