@@ -39,7 +39,7 @@ def test_a_dialects_call_is_folded_with_its_result(page, viewed, name):
 def test_every_adapters_session_is_listed_shown_and_found(page, viewed):
     repo, url = viewed
     sessions = [one for one in repo.list() if one.id not in DIALECTS and one.id != "rich"]  # that graph has no messages
-    assert len(sessions) >= 7
+    assert len(sessions) >= 8
     for session in sessions:
         page.goto(f"{url}?{urlencode({'prefix': session.id})}")
         page.locator(f"#session-{session.uuid} > .row").click()
