@@ -209,9 +209,12 @@ def _read_lines(job: Job, lines: Lines, claude: claude_code.Reader, rollouts: co
                 while unread:
                     number, reason = unread.pop(0)
                     lose(number, reason or _UNKNOWN_ENTRY)
-                with job.at(line):
+                try:
                     reader.feed(line, entry)
-            provider.discard(entry)
+                except InvalidInput as error:
+                    job.leave_out(line, error)
+            if len(piece) > PIECE_BYTES // 2:
+                provider.discard(entry)
         if reader is not None and unread:
             lose(*unread.pop())
         elif len(unread) >= _PATIENCE:

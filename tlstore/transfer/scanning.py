@@ -91,11 +91,13 @@ class Lines:
         while piece := self.piece():
             if not piece.isspace():
                 yield piece
-                while self.more_of_line():
-                    pass
+                while self._inside:
+                    self.piece()
 
     def whole(self, first: bytes) -> bytes:
         """The line that starts with a piece. Raises `InvalidInput` as soon as it passes the limit."""
+        if not self._inside:
+            return first
         pieces, size = [first], len(first)
         while piece := self.more_of_line():
             pieces.append(piece)

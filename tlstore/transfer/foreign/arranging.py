@@ -55,7 +55,7 @@ class Arrangement:
         gone = set() if stored is None else messages.tombstones(stored.tx, stored.header)
         self._present, *self._others = tree.lines(gone - self._aside.keys() - self._transcript.keys())
         self._wanted = {node.id for line in (self._present, *self._others) for node in line}
-        self._staying = self._in_order()
+        self._staying, self._forks = self._in_order(), self._find_forks()
         self._leaving = [id for id in self._transcript if id in self._wanted and id not in self._staying]
         # Messages that have left one place and not yet reached the next.
         self._moving: dict[str, Message] = {}
@@ -95,12 +95,14 @@ class Arrangement:
         stored = fields.items(self.session.tx, self.session.header, ARCHIVES).values()
         self._events = {event.summary_id: event.number for event in (ArchiveEvent(**each) for each in stored)}
         self._events.pop(None, None)
-        forks = self._forks()
+        forks = self._forks
         last_staying = next((node for node in reversed(self._present) if node.id in self._staying), None)
         waiting, at_end, window = list[Node](), last_staying is None, None
         # Undone turns leave the transcript before what replaced them enters it.
         yield from self._set_aside(forks.get(None, []))
-        for node in self._present:
+        for count, node in enumerate(self._present, 1):
+            if not count % 1000:
+                yield 100 * ITEM_OVERHEAD
             if node.id not in self._staying:
                 waiting.append(node)
             if node.compacts or node in forks or (waiting and node.id in self._staying):
@@ -115,7 +117,7 @@ class Arrangement:
         if (leaf := self._tree.leaf) is not None and leaf.saved is None and leaf.compacts:
             yield from self._archive(leaf.parent, None)
 
-    def _forks(self) -> dict[Node | None, list[list[Node]]]:
+    def _find_forks(self) -> dict[Node | None, list[list[Node]]]:
         """The other lines, by the message of the present line that they descend from."""
         forks: dict[Node | None, list[list[Node]]] = {}
         roots: dict[Node | None, Node | None] = {}

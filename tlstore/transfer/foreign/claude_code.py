@@ -78,11 +78,11 @@ class _Transcript:
 
 
 def _block_ids(message: dict[str, Any], kind: str, key: str) -> tuple[str, ...]:
-    if type(blocks := message.get("content")) is not list:
-        return ()
-    return tuple(
-        id for each in blocks if type(each) is dict and each.get("type") == kind and (id := text_in(each, key))
-    )
+    ids = []
+    for block in blocks if type(blocks := message.get("content")) is list else ():
+        if type(block) is dict and block.get("type") == kind and (id := text_in(block, key)):
+            ids.append(id)
+    return tuple(ids)
 
 
 def _preserved(id: str, metadata: object) -> Preserved:
@@ -176,8 +176,9 @@ class Reader:
         if not isinstance(message, dict):
             raise InvalidInput("the entry has no message object")
         linked.saved, linked.is_message = self._bodies.save(linked.id, message, at), True
-        tree.note("cwd", text_in(entry, "cwd"))
-        tree.note("git_branch", text_in(entry, "gitBranch"))
+        if "git_branch" not in tree.metadata or "cwd" not in tree.metadata:
+            tree.note("cwd", text_in(entry, "cwd"))
+            tree.note("git_branch", text_in(entry, "gitBranch"))
         if entry["type"] == "assistant":
             linked.response, linked.calls = text_in(message, "id"), _block_ids(message, "tool_use", "id")
             if linked.response is None or linked.response != transcript.last_response:

@@ -109,6 +109,10 @@ class _Responses:
             yield entry
             if entry.response is not None and last[entry.response] is entry:
                 members = self._members[entry.response]
+                if len(members) == 1 and (
+                    answered.issuperset(entry.calls) and len(self._results.get(entry.id, ())) < 2
+                ):
+                    continue
                 results = missed(result for member in members for result in self._results.get(member.id, ()))
                 for call in (call for member in members for call in member.calls if call not in answered):
                     results += missed(self._answers.get(call, [])[:1])

@@ -115,6 +115,7 @@ class _Thread:
         self._replayed: dict[_Rollout, tuple[int | None, list[_State]]] = {}
         self._latest: tuple[float, bool, int] | None = None
         self._total: object = None
+        self._last_info: object = None
         self._started_at: float | None = None
 
     def read(self, rollout: _Rollout, entries: _Entries | None = None) -> None:
@@ -154,6 +155,7 @@ class _Thread:
         """Returns the state after each line that changed it. Lines of another thread are reported with that thread."""
         history, is_own, states = self._history, end is None, [start._replace(ordinal=-1)]
         history.start(start.tip, start.prompt)
+        self._last_info = None
         self._job.path, self._total, ordinal = rollout.path, start.total, rollout.base_end - 1
         for line, entry in entries:
             ordinal = given if type(given := field(entry, "ordinal")) is int else ordinal + 1
@@ -224,7 +226,8 @@ class _Thread:
         """The event is repeated while nothing is spent, with the same total. It also carries estimates of size."""
         tree, last, total = self._tree, info["last_token_usage"], info.get("total_token_usage", info)
         is_estimate = last.get("input_tokens") == last.get("output_tokens") == 0
-        if is_own:
+        if is_own and info != self._last_info:
+            self._last_info = info
             tree.not_spent.add(key := digest(info).hex())  # As 0.1.0 counted it.
             if total != self._total and not is_estimate:
                 model = tree.models[-1] if tree.models else None

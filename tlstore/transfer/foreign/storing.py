@@ -47,6 +47,7 @@ class _Import:
         self._job, self._tree = job, tree
         self._revision = None if stored is None else stored.header.revision
         self._earlier = None if stored is None else stored.field(IMPORTED, _SOURCE)
+        self._may_hold_copies = stored is not None and self._earlier is None
         self._source = [tree.changed_at, len(tree.nodes), digest([tree.leaf and tree.leaf.id, tree.title]).hex()[:8]]
         self._arrangement = Arrangement(tree, stored)
         self._models = [model_name(job.access, model) for model in tree.models]
@@ -55,7 +56,7 @@ class _Import:
             origin=tree.origin,
             parent_id=tree.parent_id,
             numbered=False,
-            title=None,
+            title=None if tree.title or (stored and stored.header.title) else tree.opening(),
             model=None,
             metadata=tree.metadata,
             started_at=tree.started_at,
@@ -111,7 +112,7 @@ class _Import:
     def _describe(self, session: SessionTx) -> None:
         tree, header = self._tree, session.header
         ingest.backdate(session, tree.started_at)
-        ingest.describe(session, self._part._replace(title=None if tree.title or header.title else tree.opening()))
+        ingest.describe(session, self._part)
         if tree.title:
             session.rename(session.access.filtered_text(tree.title)[:TITLE_CHARACTERS], generated=True)
         if self._models and header.model in (None, *self._models):
@@ -120,7 +121,7 @@ class _Import:
     def _count(self) -> Steps:
         """Make the session's usage what it spent itself, as the source now gives it."""
         tree = self._tree
-        for key in tree.not_spent if self._earlier is None else ():
+        for key in tree.not_spent if self._may_hold_copies else ():
             session = self._arrangement.session
             usage.remove(session.tx, session.header, key)
             yield ITEM_OVERHEAD
@@ -128,7 +129,7 @@ class _Import:
             session = self._arrangement.session
             tx, header, holders = session.tx, session.header, usage.under(session.tx, key)
             held, at = holders.pop(tree.id, None), tree.dated(spent.at)
-            is_copy = any(self._has_counted(id, spent, held is not None) for id in holders)
+            is_copy = bool(holders) and any(self._has_counted(id, spent, held is not None) for id in holders)
             is_stale = held is not None and (is_copy or held != (spent.raw, spent.at or held[1]))
             if is_stale:
                 usage.remove(tx, header, key)

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from tlstore.model import codec
-from tlstore.model.limits import ID_BYTES
-from tlstore.model.message import encode_dated
+from tlstore.model.limits import ID_BYTES, check_id
+from tlstore.model.message import encode_message
 from tlstore.transaction.access import Access
 from tlstore.transfer.foreign.conversation import opening
 from tlstore.transfer.spool import BATCH_BYTES
@@ -35,7 +35,8 @@ class Bodies:
 
     def save(self, id: str, body: object, at: float | None) -> Saved | None:
         """None if the policy drops the message. Raises `InvalidInput` if it cannot be stored."""
-        if not (raw := encode_dated(body, id, 0.0, self._policy).raw):
+        check_id(id, "message id")
+        if not (raw := encode_message(body, "message", self._policy).raw):
             return None
         if not self._is_at_end:
             self._file.seek(self._end)
@@ -104,8 +105,10 @@ class Tree:
 
     def saw(self, at: float | None) -> None:
         """Note the time of something that changed the conversation."""
-        if at is not None:
-            self.started_at, self.changed_at = min(self.started_at or at, at), max(self.changed_at, at)
+        if at is not None and at > self.changed_at:
+            self.changed_at = at
+        if at is not None and (self.started_at is None or at < self.started_at):
+            self.started_at = at
 
     def dated(self, at: float | None) -> float:
         return at or self.started_at or self._now
@@ -131,13 +134,10 @@ class Tree:
         Links and `removed` messages are left out, and no longer stand between a node and its `parent`.
         """
 
-        def is_kept(node: Node) -> bool:
-            return node.saved is not None and node.id not in removed
-
+        kept = {node: None for node in self.nodes.values() if node.saved is not None and node.id not in removed}
         for node in self.nodes.values():
-            if (above := node.parent) is not None and not is_kept(above):
+            if (above := node.parent) is not None and above not in kept:
                 node.parent, node.compacts = above.parent, node.compacts or (above.compacts and above.saved is None)
-        kept = list(filter(is_kept, self.nodes.values()))
         parents, placed = {node.parent for node in kept}, set[Node]()
 
         def line_to(end: Node | None) -> list[Node]:
@@ -148,7 +148,7 @@ class Tree:
             placed.update(line)
             return line[::-1]
 
-        present = line_to(self.leaf if self.leaf is None or is_kept(self.leaf) else self.leaf.parent)
+        present = line_to(self.leaf if self.leaf is None or self.leaf in kept else self.leaf.parent)
         ends = [node for node in kept if node not in parents and node not in placed]
         ends.sort(key=lambda node: (node.saved and node.saved.at) or 0.0)
         return [present, *map(line_to, reversed(ends))]
