@@ -6,7 +6,7 @@ import pytest
 import tlstore
 from tests.messages import assistant, user
 from tests.transfer.programs import SESSION, ClaudeCode
-from tests.transfer.samples import claude_line, jsonl, lines_of, problems
+from tests.transfer.samples import SECRET, THINKING, claude_line, exported, jsonl, lines_of, problems
 from tlstore import transfer
 
 
@@ -136,6 +136,24 @@ def test_unrelated_sessions_with_one_response_id_both_count(load, target):
     reply = assistant("Hi") | {"id": "msg_1", "usage": {"output_tokens": 2}}
     load(jsonl([claude_line(id, 1, reply, sessionId=id) for id in "ab"]))
     assert target.usage.totals() == {"output_tokens": 4}
+
+
+def test_a_count_of_tokens_that_is_text_is_reported(load):
+    imported = load(jsonl([claude_line("a", 1, assistant("Hi") | {"usage": {"output_tokens": "2"}})]))
+    assert (imported.messages, ["not a number" in reason for _, reason in problems(imported)]) == (1, [True])
+
+
+def test_the_policy_filters_every_line_and_a_dropped_message_breaks_none(load):
+    source = ClaudeCode()
+    for _ in range(2):
+        source.tip, source.active = None, []
+        source.say(user(SECRET), cwd=SECRET)
+        source.reply(THINKING, {"type": "text", "text": "Seen"})
+    policy = tlstore.PersistencePolicy(redact_secrets=True, keep_reasoning=False)
+    with tlstore.open(":memory:", policy=policy) as strict:
+        assert load(jsonl(source.lines), strict) == (1, 4, 0, 0, [])
+        assert [one.text for one in strict.durable(SESSION).messages()] == ["[REDACTED]", "Seen"]
+        assert SECRET.encode() not in exported(strict)
 
 
 def test_a_torn_line_does_not_cut_off_what_came_before(load, target):

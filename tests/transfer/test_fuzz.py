@@ -6,13 +6,14 @@ import json
 import tempfile
 from functools import cache
 from pathlib import Path
+from random import Random
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tlstore
 from tests.messages import user
-from tests.transfer import samples
+from tests.transfer import programs, samples
 from tlstore import transfer
 from tlstore.transfer.scanning import Scanner
 
@@ -64,6 +65,19 @@ def test_an_export_with_any_value_changed_imports_soundly_or_is_reported(data):
         node[key] = data.draw(values)
     else:
         del node[key]
+    import_and_use("".join(json.dumps(entry) + "\n" for entry in entries).encode())
+
+
+@settings(max_examples=150)
+@given(st.sampled_from([programs.ClaudeCode, programs.Codex, programs.ChatGPT]), st.integers(0, 20), st.data())
+def test_a_tree_with_any_value_changed_imports_soundly_or_is_reported(program, seed, data):
+    source, random = program(), Random(seed)
+    for _ in range(4):
+        source.step(random)
+    entries = samples.lines_of(next(iter(source.files().values())))
+    spots = list(places(entries))
+    node, key = spots[data.draw(st.integers(0, len(spots) - 1))]
+    node[key] = data.draw(values | st.sampled_from([other[name] for other, name in spots if type(other[name]) is str]))
     import_and_use("".join(json.dumps(entry) + "\n" for entry in entries).encode())
 
 

@@ -46,6 +46,10 @@ def test_it_is_one_problem_in_a_folder_whatever_the_file_is_called(load_files, t
     assert target.list() == []
 
 
+def test_a_transcript_saved_as_one_list_is_told_what_it_needs(load):
+    assert "one entry a line" in problems(load(json.dumps([claude_line("a", 1, user("Hi"))]).encode()))[0][1]
+
+
 def test_unrelated_files_are_passed_over(load_files):
     files = {
         "package.json": {"name": "x", "author": "y", "version": "1"},

@@ -68,5 +68,7 @@ def refuse_any(entry: object) -> None:
     """Raise `OtherKind` if an entry that no reader takes has anything like a message in it."""
     if isinstance(entry, dict):
         refuse_known(entry)
+    if _has(entry, "type", "sessionId", "uuid") or _has(entry, "type", "payload", "timestamp"):
+        raise OtherKind("a Claude Code or Codex transcript that is not one entry a line")
     if _holds_speech(entry):
         raise OtherKind("a conversation in another program's format")

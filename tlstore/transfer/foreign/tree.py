@@ -9,6 +9,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+from tlstore.errors import InvalidInput
 from tlstore.model import codec
 from tlstore.model.limits import ID_BYTES, check_id
 from tlstore.model.message import encode_message
@@ -158,6 +159,9 @@ def spent(
     access: Access, model: str | None, record: dict[str, Any], at: float | None, message_id: str | None = None
 ) -> Spent:
     """Raises `InvalidInput` if the record cannot be stored."""
+    for key, value in record.items():
+        if type(value) is str and key.endswith("tokens"):
+            raise InvalidInput(f"its usage was not counted: {key:.40} is text, not a number")
     raw = codec.encode(access.storable(record, "usage") if access.redacts else record, "usage")
     return Spent(model and model_name(access, model), raw, at, message_id)
 
