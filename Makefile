@@ -42,8 +42,8 @@ test-windows: .venv/installed
 check-macos: .venv/installed
 	bash .ci/macos $(ARGS)
 
-check-frozen: .venv/installed
-	bash .ci/frozen
+check-frozen:
+	PYTHON=$(PYTHON) bash .ci/frozen $(ARGS)
 
 wheel: .venv/installed
 	rm -rf dist

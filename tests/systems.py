@@ -15,7 +15,15 @@ needs_modes = pytest.mark.skipif(WINDOWS, reason="Windows has no Unix modes and 
 needs_terminal = pytest.mark.skipif(WINDOWS, reason="Windows has no pty")
 needs_limits = pytest.mark.skipif(WINDOWS, reason="Windows has no resource limits")
 needs_symlinks = pytest.mark.skipif(WINE, reason="Wine makes no symbolic links")
+needs_trio = pytest.mark.skipif(WINE, reason="trio does not run under Wine")
 removes_open_files = pytest.mark.skipif(WINDOWS, reason="Windows cannot delete, rename or empty a file that is open")
+
+BACKENDS = ["asyncio", pytest.param("trio", marks=needs_trio)]
+
+
+def readable(files):
+    """Those whose bytes can be read. On Windows, the `-shm` of an open store has locked ones. It holds no text."""
+    return [file for file in files if file.is_file() and not (WINDOWS and file.name.endswith("-shm"))]
 
 
 def is_private(path):

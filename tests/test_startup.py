@@ -1,10 +1,9 @@
 """What `import tlstore` leaves until it is needed."""
 
-import os
 import subprocess
 import sys
 
-import pytest
+from tests.systems import needs_fork
 
 DEFERRED = ["asyncio", "dataclasses", "hashlib", "json", "tlstore.model.dialects", "tlstore.model.redaction"]
 
@@ -25,7 +24,7 @@ print(*set(sys.modules) - before)
     assert "tlstore.durable" in imported and set(imported).isdisjoint(DEFERRED)
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@needs_fork
 def test_a_child_can_read_after_a_fork_during_another_threads_first_read(path):
     source = """
 import os, signal, sys, threading, time, tlstore

@@ -13,13 +13,14 @@ from claude_agent_sdk.testing import run_session_store_conformance
 
 import tlstore
 from tests.adapters.running import on_asyncio, result_in_new_process, write_lock_held
+from tests.systems import BACKENDS, needs_trio
 from tlstore.adapters.claude_agent import TLStoreSessionStore
 
 KEY = {"project_key": "p", "session_id": "s"}
 ID = "claude/p/s"
 SESSION = "11111111-1111-4111-8111-111111111111"
 
-on_both_backends = pytest.mark.parametrize("backend", ["asyncio", "trio"])
+on_both_backends = pytest.mark.parametrize("backend", BACKENDS)
 
 
 def prompt(uuid, text="hello", **fields):
@@ -111,6 +112,7 @@ def test_waiting_appends_land_in_call_order_even_if_cancelled(repo, backend):
     anyio.run(main, backend=backend)
 
 
+@needs_trio
 def test_errors_reach_the_caller_under_trio(repo):
     repo.create(ID)
     with repo.acquire(ID, "other"), pytest.raises(tlstore.SessionBusy):

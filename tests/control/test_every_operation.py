@@ -7,6 +7,7 @@ import pytest
 import tlstore
 from tests.control.probes import rows
 from tests.messages import user
+from tests.systems import readable
 from tlstore import PermissionSeed
 
 NOT_IDS = [None, "", 7, b"s", ["s"], "x" * 1025]
@@ -211,5 +212,5 @@ def test_with_redaction_no_control_plane_value_brings_a_credential_to_the_disk(p
         assert [repo.state.get("quota", key) for key in (KEY, OTHER_KEY)] == [1, 2]
         assert repo.usage.totals() == {"max_tokens": 5}
         assert repo.load("s").tasks[0].endswith("for the task-list")
-        stored = b"".join(file.read_bytes() for file in path.parent.iterdir())
+        stored = b"".join(file.read_bytes() for file in readable(path.parent.iterdir()))
     assert (KEY.encode() in stored) is not redact

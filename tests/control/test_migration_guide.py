@@ -8,7 +8,7 @@ import pytest
 import tlstore
 
 ROOT = Path(__file__).parents[2]
-GUIDE = (ROOT / "docs" / "bamboo-and-talos.md").read_text()
+GUIDE = (ROOT / "docs" / "bamboo-and-talos.md").read_text(encoding="utf-8")
 SECTIONS = {
     "bamboo-session-repository": "Bamboo's SessionRepository",
     "bamboo-runtime-session-persistence": "Bamboo's RuntimeSessionPersistence",
@@ -48,4 +48,4 @@ def test_the_migration_guide_maps_every_method_of_the_original(page):
         pytest.skip("the original's API pages are not part of the project")
     # The trait's page is older than the repository's, which shows two more of its methods.
     later = {"save_finalized_runtime_session", "load_runtime_admission_snapshot"} if "persistence" in page else set()
-    assert mapped(SECTIONS[page]) == set(re.findall(r"\bfn (\w+)", file.read_text())) | later
+    assert mapped(SECTIONS[page]) == set(re.findall(r"\bfn (\w+)", file.read_text(encoding="utf-8"))) | later

@@ -12,7 +12,7 @@ import pytest
 import tlstore
 from tests.faults.disk import Platter
 from tests.messages import contents, user
-from tests.systems import removes_open_files
+from tests.systems import BACKENDS, removes_open_files
 from tlstore.storage.engine.wal import Wal
 
 
@@ -22,7 +22,7 @@ def stored(path):
         return contents(repo.durable("s").read_messages())
 
 
-@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_another_task_neither_joins_nor_sees_an_open_transaction(repo, chat, backend):
     async def owner(opened, tried):
         with repo.transaction():

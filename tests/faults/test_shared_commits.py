@@ -20,6 +20,7 @@ from tests.faults.operations import in_one_commit, queued
 from tests.faults.test_full_disk import HUGE, page_limit
 from tests.faults.test_interrupts import interrupted
 from tests.messages import contents, user
+from tests.systems import needs_signals
 from tlstore.adapters.interface import Backend
 from tlstore.transaction import rewinding
 
@@ -185,6 +186,7 @@ def test_a_write_that_has_timed_out_never_lands(path, holder):
         assert contents(chat.read_messages()) == ["next"]
 
 
+@needs_signals
 def test_ctrl_c_ends_the_wait_and_withdraws_the_write(repo, chat):
     def press():
         wait_until(lambda: queued(repo))

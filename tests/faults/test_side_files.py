@@ -10,7 +10,7 @@ import time
 import pytest
 
 import tlstore
-from tests.faults.children import Child, children
+from tests.faults.children import Child, children, wait_until
 from tests.messages import contents, user
 from tests.systems import needs_modes, removes_open_files
 from tlstore.storage.engine import wal
@@ -113,11 +113,12 @@ def largest_wal_under_overlapping_reads(path):
                 pair[0].execute("SELECT count(*) FROM state").fetchall()
                 pair[1].rollback()
                 pair.reverse()
+                reading.touch()
                 time.sleep(0.01)
 
-    largest = 0
+    largest, reading = 0, path.with_name("reading")
     with tlstore.open(path, durability="process") as repo, Child(read):
-        time.sleep(0.2)
+        wait_until(reading.exists)
         for number in range(600):
             repo.state.set("app", "key", f"{number} " * 20_000)
             largest = max(largest, os.path.getsize(f"{path}-wal"))

@@ -37,7 +37,7 @@ def repo(path):
 def document(request, repo):
     if request.param == "present":
         return json.loads(json.dumps(edited(repo).to_dict()))
-    return json.loads((FOLDER / "session-1.json").read_text())
+    return json.loads((FOLDER / "session-1.json").read_text(encoding="utf-8"))
 
 
 def test_a_restored_document_shows_every_field_of_its_snapshot(repo, document):

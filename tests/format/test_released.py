@@ -25,7 +25,7 @@ def query(path, sql):
 
 def copy_of(version, path):
     shutil.copyfile(sample.FOLDER / f"format-{version}.db", path)
-    return json.loads((sample.FOLDER / f"format-{version}.json").read_text())
+    return json.loads((sample.FOLDER / f"format-{version}.json").read_text(encoding="utf-8"))
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -73,7 +73,7 @@ def without_revisions(contents):
 
 def test_an_export_made_by_0_1_0_imports_whole(path, repo):
     transfer.import_paths(repo, sample.FOLDER / "format-1.jsonl")
-    expected = json.loads((sample.FOLDER / "format-1.json").read_text())
+    expected = json.loads((sample.FOLDER / "format-1.json").read_text(encoding="utf-8"))
     assert without_revisions(sample.contents(repo)) == without_revisions(expected)
     assert repo.check() == []
 

@@ -10,13 +10,14 @@ from contextlib import closing, suppress
 import apsw
 
 from tests.messages import user
+from tests.systems import readable
 
 KEY = "sk-ant-" + "Zq7x" * 8
 
 
 def stored_bytes(path):
     """The bytes of a store's files, and the text of the index's compressed word lists."""
-    raw = b"".join(file.read_bytes() for file in path.parent.glob(path.name + "*"))
+    raw = b"".join(file.read_bytes() for file in readable(path.parent.glob(path.name + "*")))
     return raw + b"".join(_word_lists(path, raw)) if b"search_words" in raw else raw
 
 
@@ -25,7 +26,7 @@ def _word_lists(path, raw):
         with suppress(zlib.error):
             yield zlib.decompress(raw[start.start() : start.start() + 4096])
     with tempfile.TemporaryDirectory() as folder, suppress(apsw.Error, zlib.error):
-        for file in path.parent.glob(path.name + "*"):  # Opening the store itself could change its files.
+        for file in readable(path.parent.glob(path.name + "*")):  # Opening the store itself could change its files.
             shutil.copy(file, folder)
         for (packed,) in sql(f"{folder}/{path.name}", "SELECT words FROM search_words"):
             yield zlib.decompress(packed)

@@ -155,7 +155,7 @@ def test_the_command_restores_a_backup_of_0_1_0(path, backup, capsys):
     backup.write_bytes(gzip.decompress((FOLDER / "format-1.backup.gz").read_bytes()))
     assert cli.run(["restore", str(backup), str(path), "--json"]) == 0
     assert json.loads(capsys.readouterr().out) == {"path": str(path), "replaced": None}
-    expected = json.loads((FOLDER / "format-1.json").read_text())
+    expected = json.loads((FOLDER / "format-1.json").read_text(encoding="utf-8"))
     with tlstore.open(path) as repo:
         assert [summary.id for summary in repo.list()] == list(expected["sessions"])
         assert repo.durable("chat").read_messages() == expected["context"]

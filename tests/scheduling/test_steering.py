@@ -14,6 +14,7 @@ import tlstore
 from tests.control.probes import woken
 from tests.messages import call, contents, user
 from tests.sql import traced
+from tests.systems import readable
 from tlstore import transfer
 
 KEY = "sk-ant-api03-" + "Zq7xW2mK9pLr4TvB" * 5
@@ -317,7 +318,7 @@ def test_scrub_masks_errors_and_reasons_and_delete_removes_them(repo, path):
     before = repo.queue.list()
     assert sorted(repo.scrub("zebras").ids) == ["failing", "parked"]
     assert [each._replace(error=None) for each in repo.queue.list()] == [each._replace(error=None) for each in before]
-    assert not any(b"zebras" in file.read_bytes() for file in path.parent.iterdir())
+    assert not any(b"zebras" in file.read_bytes() for file in readable(path.parent.iterdir()))
     for each in before:
         repo.delete(each.id)
     assert (repo.queue.list(), repo.check()) == ([], [])

@@ -9,6 +9,7 @@ import httpx
 
 import tlstore
 from tests.scheduling.test_worker import until
+from tests.systems import needs_signals
 
 ROOT = Path(tlstore.__file__).parents[1]
 
@@ -30,6 +31,7 @@ def service(path):
             server.kill()
 
 
+@needs_signals
 def test_the_web_service_answers_once_and_keeps_a_reminder_across_its_shutdown(path):
     with service(path) as client:
         for body in [{"text": "Hello", "id": "1"}] * 2 + [{"text": "Remind me", "id": "2", "delay": 3600}]:

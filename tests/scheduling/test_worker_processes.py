@@ -41,7 +41,9 @@ def test_handlers_that_raise_or_kill_their_process_are_parked_and_their_neighbou
 
 def command(*arguments, **options):
     root = Path(tlstore.__file__).parents[1]
-    return subprocess.Popen([sys.executable, "-m", "tlstore", *map(str, arguments)], cwd=root, text=True, **options)
+    return subprocess.Popen(
+        [sys.executable, "-m", "tlstore", *map(str, arguments)], cwd=root, encoding="utf-8", **options
+    )
 
 
 def finished(*arguments):

@@ -2,9 +2,11 @@
 
 import apsw
 
+from tests.systems import readable
+
 
 def all_bytes(path):
-    return b"".join(file.read_bytes() for file in path.parent.iterdir() if file.is_file())
+    return b"".join(file.read_bytes() for file in readable(path.parent.iterdir()))
 
 
 def pages_written(path, write):

@@ -1,6 +1,5 @@
 """`tlstore ui` itself."""
 
-import os
 import queue
 import signal
 import socket
@@ -8,8 +7,7 @@ import sys
 import webbrowser
 from concurrent.futures import ThreadPoolExecutor, wait
 
-import pytest
-
+from tests.systems import needs_signals
 from tests.ui import serving
 from tests.ui.conftest import connect
 from tlstore import cli
@@ -44,7 +42,7 @@ def test_it_listens_on_loopback_and_opens_what_it_prints(repo, path, monkeypatch
     assert first.split("/")[3] != second.split("/")[3]
 
 
-@pytest.mark.skipif(os.name == "nt", reason="needs signals")
+@needs_signals
 def test_ctrl_c_stops_it_quietly_while_a_page_waits(repo, path, capfd):
     with serving.in_process(path) as (url, process), ThreadPoolExecutor() as pool, connect(url) as client:
         client.get("")
