@@ -32,10 +32,10 @@ WITHOUT_UNIX = """
 
     import tlstore, tlstore.aio, tlstore.cli
 
-    frameworks = tuple(f"tlstore.adapters.{name}" for name in ("adk", "claude_agent", "langgraph", "openai_agents"))
-    sys.modules["tlstore.adapters.langgraph"] = None
+    for package in ("langgraph", "pydantic_ai"):
+        sys.modules[f"tlstore.adapters.{package}"] = None
     for module in pkgutil.walk_packages(tlstore.__path__, "tlstore."):
-        if not module.name.startswith((*frameworks, "tlstore.__main__")):
+        if not module.name.startswith(("tlstore.adapters.", "tlstore.ui.", "tlstore.__main__")):
             importlib.import_module(module.name)
 
     path = sys.argv[1]

@@ -39,9 +39,10 @@ def replace(staged: str, path: str) -> str | None:
             with contextlib.suppress(apsw.Error), private(path) as tx:
                 tx.value("PRAGMA user_version")  # Rolls back what the journal belongs to.
         with contextlib.ExitStack() as locks:
+            store = None
             if os.path.exists(path):
-                locks.enter_context(files.locked(path, _LOCK_WAIT, exclusive=True))
-            kept = _keep_copy(path)
+                store = locks.enter_context(files.locked(path, _LOCK_WAIT, exclusive=True))
+            kept = _keep_copy(path, store)
             _take_over(staged, path)
             files.remove(path + "-journal")
             if os.name != "posix":
@@ -61,7 +62,7 @@ def kept_copies(path: str) -> list[str]:
     return sorted(name for name in found if not name.endswith(("-shm", "-lock")))
 
 
-def _keep_copy(path: str) -> str | None:
+def _keep_copy(path: str, store: files.RawFile | None) -> str | None:
     """Copy, since a rename would leave no store for a moment, and a hard link would leave one that `open` refuses."""
     suffixes = [suffix for suffix in ("-wal", "-journal", "") if files.size_of(path + suffix)]
     if not suffixes:
@@ -72,7 +73,9 @@ def _keep_copy(path: str) -> str | None:
     try:
         for suffix in suffixes:  # The database goes last, so that it never appears without its log.
             with files.partial(kept) as partial:
-                with files.RawFile(path + suffix) as source, open(partial, "wb") as target:
+                # On Windows only the lock's own handle can read the locked bytes, which a store has from 1 GiB.
+                opened = contextlib.nullcontext(store) if store and not suffix else files.RawFile(path + suffix)
+                with opened as source, open(partial, "wb") as target:
                     target.writelines(data for _, data in source.chunks())
                 _take_over(partial, path)
                 files.put_in_place(partial, kept + suffix)
