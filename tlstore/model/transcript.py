@@ -8,6 +8,7 @@ from tlstore.model.message import Message
 
 # Appended messages sit this far apart, which leaves room to insert between them.
 STRIDE = 64
+_DIGITS = b"0123456789abcdefghjkmnpqrstvwxyz" * 8
 
 # What each changed position now holds; None if it is empty.
 Delta = dict[int, Message | None]
@@ -17,8 +18,11 @@ def positional_ids(after: int, count: int) -> list[str]:
     """Ids for the messages to be appended after a position.
 
     An id that ends in its message's position needs no index entry, which saves a page on every commit.
+    Neighbours start alike, so the tombstones of a rewind share pages. The next ten digits are 50 random bits.
     """
-    pattern, first = os.urandom(6).hex() + "-%x", after // STRIDE + 1
+    first = after // STRIDE + 1
+    start = bytes((first >> 12 & 31, first >> 7 & 31)) + os.urandom(10)
+    pattern = start.translate(_DIGITS).decode() + "-%x"
     return [pattern % slot for slot in range(first, first + count)]
 
 

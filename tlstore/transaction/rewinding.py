@@ -20,7 +20,7 @@ from tlstore.storage.tables import fields, messages, notes, sessions, set_aside,
 from tlstore.storage.tables.editor import Editor
 
 # How many messages one transaction removes, moves or copies.
-STEP = 250
+STEP = 500
 # How long a read-only repository waits for another process to take a rewind's next step.
 _STALLED_SECONDS = 2.0
 
