@@ -18,13 +18,14 @@ from tlstore.storage.engine import blame
 from tlstore.storage.engine.connection import DAMAGE, DamageError, Tx
 from tlstore.storage.tables import messages, registry, sessions
 from tlstore.storage.tables.keys import at_of
-from tlstore.storage.tables.registry import Table
+from tlstore.storage.tables.registry import Table, Values
 from tlstore.transaction.access import Access
 
 _Findings = Iterator[tuple[str, str]]
 # The kind of problem that it is if the step cannot finish, and the step.
 _Step = tuple[str, Callable[[Tx], list[Problem]]]
 _DIAGNOSIS_SECONDS = 3.0
+_MOST_REMEMBERED = 250_000
 
 
 def check(access: Access, rebuild_index: bool, progress: Progress | None, *, quick: bool = False) -> list[Problem]:
@@ -44,7 +45,7 @@ def check(access: Access, rebuild_index: bool, progress: Progress | None, *, qui
                 raise
             problems.append(Problem(kind, id, f"it cannot be read: {error!r}"))
 
-    for kind, body in _store_steps():
+    for kind, body in _store_steps(access.read(audit.rules_to_apply)):
         run(kind, None, body)
     indexed = not quick and not any(problem.kind == "search" for problem in problems)
     unsound = {problem.session_id for problem in problems if problem.kind == "header"}
@@ -62,7 +63,7 @@ def diagnose(id: str | None, tx: Tx) -> str | None:
             if header is not None and (found := _session(header.sid, False, False, tx)):
                 return f"session {id!r}: {found[0].detail}"
         with audit.time_limit(tx, deadline := time.monotonic() + _DIAGNOSIS_SECONDS):
-            steps = [body for _, body in _store_steps()]
+            steps = [body for _, body in _store_steps(audit.all_rules())]
             steps += [partial(_session, sid, False, False) for sid in sessions.sids(tx)]
             for body in steps:
                 if time.monotonic() < deadline and (found := body(tx)):
@@ -72,10 +73,10 @@ def diagnose(id: str | None, tx: Tx) -> str | None:
     return None
 
 
-def _store_steps() -> Iterator[_Step]:
+def _store_steps(rules: list[audit.Rule]) -> Iterator[_Step]:
     yield "schema", lambda tx: [Problem("schema", None, text) for text in audit.schema_differences(tx)]
     yield "integrity", search_audit.file_integrity
-    for rule in (*audit.orphan_rules(), *audit.RULES):
+    for rule in rules:
         yield rule.kind, partial(_breaches, rule)
     yield "search", search_audit.problems
     for table in registry.with_rows(of_store=True):
@@ -95,23 +96,36 @@ def _session(sid: int, indexed: bool, quick: bool, tx: Tx) -> list[Problem]:
     if (header := sessions.by_sid(tx, sid)) is None:
         return []
     mark = search_table.mark_of(tx, sid) if indexed and search_table.revision(tx) is not None else None
-    tables = (_rows(tx, header, table, 0 if mark is None else mark.position, quick) for table in registry.with_rows())
+    through, stored = 0 if mark is None else mark.position, set[str]()
+    tables = (_rows(tx, header, table, through, stored, quick) for table in registry.with_rows())
     found = [finding for findings in tables for finding in islice(findings, audit.MOST)]
     return [Problem(kind, header.id, text) for kind, text in found or _readiness(tx, header)]
 
 
-def _rows(tx: Tx, header: Header, table: Table, indexed_through: int, quick: bool) -> _Findings:
-    for _, values in table.scan(tx, header.sid):
-        if quick and "checksum" in values and table.matches_checksum(header.sid, values):
-            continue
-        if fault := table.fault(header.sid, values):
-            yield fault
-        elif found := list(table.problems(tx, header, values)):
-            yield from found
-        elif table is messages.TABLE and values["position"] <= indexed_through:
-            at = at_of(header.sid, values["position"])
-            if search_audit.is_misindexed(tx, at, values["body"]):
+def _rows(tx: Tx, header: Header, table: Table, indexed_through: int, stored: set[str], quick: bool) -> _Findings:
+    """`stored` gathers the ids of messages that are known to be there, which saves looking them up for their turns."""
+    sid, indexed_through = header.sid, indexed_through if table is messages.TABLE else 0
+    for page in table.pages(tx, sid):
+        sound = (quick and table.is_intact(sid, page)) or (
+            table.has_no_fault(sid, page) and table.has_no_problems(tx, header, page, stored)
+        )
+        if sound and table is messages.TABLE and len(stored) < _MOST_REMEMBERED:
+            stored.update(page["id"])
+        for values in registry.rows_of(page) if indexed_through or not sound else ():
+            if not sound and (found := _row(tx, header, table, values, quick)):
+                yield from found
+            elif (
+                indexed_through
+                and values["position"] <= indexed_through
+                and search_audit.is_misindexed(tx, at_of(sid, values["position"]), values["body"])
+            ):
                 yield "search", f"the index has the wrong text for {table.describe(values)}"
+
+
+def _row(tx: Tx, header: Header, table: Table, values: Values, quick: bool) -> list[tuple[str, str]]:
+    if quick and "checksum" in values and table.matches_checksum(header.sid, values):
+        return []
+    return [fault] if (fault := table.fault(header.sid, values)) else list(table.problems(tx, header, values))
 
 
 def _readiness(tx: Tx, header: Header) -> _Findings:

@@ -1,6 +1,7 @@
 """JSON in and out, exactly."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -11,6 +12,7 @@ from tlstore.model.limits import METADATA_BYTES
 
 _encode = msgspec.json.Encoder().encode
 decode_plain = msgspec.json.Decoder().decode
+_skip_object = msgspec.json.Decoder(msgspec.Struct).decode
 
 
 def _encode_stdlib(value: object) -> bytes:
@@ -50,6 +52,16 @@ def decode(raw: bytes | str) -> Any:
         return decode_plain(raw)
     except ValueError:
         return decode_stdlib(raw)
+
+
+def are_objects(documents: Iterable[bytes]) -> bool:
+    """Whether each is surely a JSON object. Nothing is built, which is several times quicker than decoding."""
+    try:
+        for raw in documents:
+            _skip_object(raw if raw.isascii() else raw.decode())  # Skipping does not check UTF-8.
+    except (ValueError, AttributeError, RecursionError):
+        return False
+    return True
 
 
 def freeze(value: object, path: str, limit: int = METADATA_BYTES) -> Any:

@@ -17,18 +17,25 @@ MOST = 100
 
 
 class Rule(NamedTuple):
-    """`query` finds breaches as (sid, values for `detail`...)."""
+    """`query` finds breaches as (sid, values for `detail`...).
+
+    A rule that reads every message has a `sign`: a condition on `_MESSAGES` that holds for any row that breaks it.
+    """
 
     kind: str
     detail: str
     query: str
+    sign: str | None = None
 
 
 _SPAN = sql_in_span("s.sid")
 _POSITION, _SID = sql_position(), sql_sid()
 _LISTED = f"WHERE at = {sql_at('sid', 'position')} AND id = i.id"
 _HEADERS = "SELECT sid FROM sessions s WHERE"
-_PLACED = f"FROM history JOIN sessions s ON s.sid = {_SID} WHERE"
+_MESSAGES = (
+    "FROM (SELECT *, FALSE AS in_archive FROM messages UNION ALL SELECT *, TRUE FROM archive) m "
+    f"LEFT JOIN sessions s ON s.sid = {_SID} WHERE"
+)
 # Those that the shape of an exported session does not cover, or that other rules compute with.
 _COUNTERS = (
     "born revision head control rewound last_position message_count archived_count holds delivered drafting "
@@ -44,10 +51,15 @@ def orphan_rules() -> Iterator[Rule]:
                 f"{_SID if table.by_at else 'sid'} NOT IN (SELECT sid FROM sessions UNION SELECT sid FROM detached)"
             )
             query = f"SELECT NULL, count(*) n FROM {name} WHERE {unowned} HAVING n"
-            yield Rule("orphan", f"{{}} rows of {name} belong to no session", query)
+            sign = "s.sid IS NULL" if table.name == "history" else None
+            yield Rule("orphan", f"{{}} rows of {name} belong to no session", query, sign)
             if table.owner == "at, sid":
                 query = f"SELECT {_SID}, {_POSITION} FROM {name} WHERE sid IS NOT {_SID}"
                 yield Rule("orphan", f"row {{}} of {name} names another session", query)
+
+
+def _of_each_message(kind: str, detail: str, breach: str) -> Rule:
+    return Rule(kind, detail, f"SELECT {_SID}, m.id {_MESSAGES} {breach}", breach)
 
 
 RULES = (
@@ -92,16 +104,16 @@ RULES = (
     Rule(
         "revision", "revision {} began two sessions", "SELECT sid, born FROM sessions GROUP BY born HAVING count(*) > 1"
     ),
-    Rule("revision", "message {!r} is newer than the head", f"SELECT sid, history.id {_PLACED} history.born > head"),
+    _of_each_message("revision", "message {!r} is newer than the head", "m.born > head"),
     Rule(
         "revision",
         "field {!r} is newer than the control plane",
         "SELECT sid, key FROM fields f JOIN sessions USING (sid) WHERE f.revision > control",
     ),
-    Rule(
+    _of_each_message(
         "position",
         "message {!r} is outside the transcript's positions",
-        f"SELECT sid, history.id {_PLACED} {_POSITION} NOT BETWEEN 1 AND last_position",
+        f"s.sid NOT NULL AND {_POSITION} NOT BETWEEN 1 AND last_position",
     ),
     Rule(
         "position",
@@ -126,10 +138,10 @@ RULES = (
         f"SELECT sid, {_POSITION} FROM edits e JOIN sessions USING (sid) "
         f"WHERE e.revision NOT BETWEEN born AND head OR {_POSITION} > last_position",
     ),
-    Rule(
+    _of_each_message(
         "blob",
         "message {!r} has no body, or two",
-        f"SELECT {_SID}, id FROM history m WHERE iif(blob IS NULL, typeof(body) = 'null', typeof(body) != 'null' "
+        "iif(blob IS NULL, typeof(body) = 'null', typeof(body) != 'null' "
         "OR NOT EXISTS (SELECT 1 FROM blob_refs r JOIN blobs ON blobs.id = r.blob WHERE hash = m.blob))",
     ),
     Rule(
@@ -140,11 +152,7 @@ RULES = (
         "GROUP BY hash HAVING sum(refs) != sum(uses) OR NOT sum(uses)",
     ),
     Rule("blob", "large body {} is unused", "SELECT NULL, id FROM blobs WHERE id NOT IN (SELECT blob FROM blob_refs)"),
-    Rule(
-        "archive",
-        "message {!r} is in the wrong table",
-        f"SELECT {_SID}, id FROM messages WHERE archived UNION ALL SELECT {_SID}, id FROM archive WHERE NOT archived",
-    ),
+    _of_each_message("archive", "message {!r} is in the wrong table", "iif(in_archive, NOT archived, archived)"),
     Rule(
         "archive",
         "message {!r} is under archive {}, which is not recorded",
@@ -211,6 +219,20 @@ RULES = (
     ),
     Rule("parent", "it has no parent, but is not its own root", f"{_HEADERS} parent_id IS NULL AND root_id != id"),
 )
+
+
+def all_rules() -> list[Rule]:
+    return [*orphan_rules(), *RULES]
+
+
+def rules_to_apply(tx: Tx) -> list[Rule]:
+    """Every rule, but for those that one pass over the messages shows to hold."""
+    rules = all_rules()
+    signs = " OR ".join(f"({rule.sign})" for rule in rules if rule.sign)
+    with suppress(*DAMAGE):  # Each rule then reports what it cannot read.
+        if tx.value(f"SELECT 1 {_MESSAGES} {signs} LIMIT 1") is None:
+            return [rule for rule in rules if rule.sign is None]
+    return rules
 
 
 def breaches(tx: Tx, rule: Rule) -> list[tuple[str | None, str]]:

@@ -1,7 +1,6 @@
 """One import: its target, its counts, and what it has left out."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tlstore.errors import InvalidInput
@@ -62,13 +61,24 @@ class Job:
         if self._report is not None:
             self._report(item)
 
-    @contextlib.contextmanager
-    def at(self, line: int | None) -> Iterator[None]:
+    def at(self, line: int | None) -> "_Reporting":
         """Report bad input inside the block against a line, and carry on after it."""
-        try:
-            yield
-        except InvalidInput as error:
-            self.leave_out(line, error)
+        return _Reporting(self, line)
 
     def result(self) -> Imported:
         return Imported(len(self._created), self._messages, len(self._existing), self._counts[False], self._left_out)
+
+
+class _Reporting:
+    """Every line of a file enters one, and a class costs a third of what `contextlib` does."""
+
+    def __init__(self, job: Job, line: int | None) -> None:
+        self._job, self._line = job, line
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, traceback: object) -> bool:
+        if is_bad_input := isinstance(error, InvalidInput):
+            self._job.leave_out(self._line, error)
+        return is_bad_input

@@ -8,6 +8,8 @@ from typing import IO, Generic, Self, TypeVar
 T = TypeVar("T")
 
 BATCH_BYTES = 2 << 20
+# So few items are objects at a time that the garbage collector seldom meets them.
+_CHUNK_BYTES = 128 << 10
 # About what a small item costs beyond its own bytes.
 ITEM_OVERHEAD = 400
 
@@ -22,9 +24,9 @@ class Spool(Generic[T]):
         self._size = 0
 
     def add(self, item: T, size: int) -> None:
-        if self._size > BATCH_BYTES:
+        if self._size > _CHUNK_BYTES:
             if self._file is None:
-                self._file = tempfile.TemporaryFile()  # noqa: SIM115
+                self._file = tempfile.SpooledTemporaryFile(BATCH_BYTES)  # noqa: SIM115
             self._lengths.append(self._file.write(marshal.dumps(self._items)))
             self._items, self._size = [], 0
         self._items.append(item)

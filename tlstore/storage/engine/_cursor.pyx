@@ -92,3 +92,12 @@ cdef class Cursor:
         cdef list escaped = [_escaped(row) for row in rows]
         if escaped:
             self._execute_many(sql, escaped)
+
+
+def size_of(dict row not None):
+    """The length of a row's text and bytes."""
+    cdef Py_ssize_t size = 0
+    for value in row.values():
+        if isinstance(value, (bytes, str)):
+            size += len(value)
+    return size

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 import apsw
@@ -22,6 +22,7 @@ TEMPORARY = ""  # SQLite makes a file with mode 0600, and unlinks it at once.
 FAILURES = (apsw.Error, OSError)
 # What a sound statement raises when the file's contents are at fault, and not the disk or a lock.
 DAMAGE = (apsw.CorruptError, apsw.SQLError, apsw.ConstraintError)
+_LIST_LENGTH = 512
 
 
 class DamageError(StorageError):
@@ -136,6 +137,15 @@ class Tx(Cursor):
         )
         if self._undone:
             self.revision = max(self.revision, self._undone[-1][1])
+
+    def rows_among(self, sql: str, *values: Any, among: Sequence[Any]) -> list[Any]:
+        """The rows of a query that ends in `IN`. The lists have few lengths, so their statements stay prepared."""
+        found = []
+        for start in range(0, len(among), _LIST_LENGTH):
+            some = among[start : start + _LIST_LENGTH]
+            padding = [None] * ((1 << (len(some) - 1).bit_length()) - len(some))
+            found += self.rows(f"{sql} (?{', ?' * (len(some) + len(padding) - 1)})", *values, *some, *padding)
+        return found
 
     def define(self, name: str, function: Callable[..., Any]) -> None:
         """Make a function callable from SQL. Defining it a second time would discard the prepared statements."""

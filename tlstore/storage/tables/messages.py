@@ -1,12 +1,13 @@
 """Reading message rows, and the registry's entries for the tables of a transcript."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence, Set
 from itertools import chain, takewhile
+from operator import itemgetter
 from typing import Any
 
 from tlstore._fastmerge import decode_arrays, decode_rows
 from tlstore.errors import InvalidInput, StorageError
-from tlstore.model.codec import decode_plain, decode_stdlib
+from tlstore.model.codec import are_objects, decode_plain, decode_stdlib
 from tlstore.model.header import Header
 from tlstore.model.message import Encoded, Message
 from tlstore.model.transcript import STRIDE, position_in
@@ -16,7 +17,7 @@ from tlstore.storage.engine.connection import DamageError, Tx, damaged
 from tlstore.storage.tables import blobs
 from tlstore.storage.tables.blobs import BODY
 from tlstore.storage.tables.keys import MAX_POSITION, at_of, position_at, span, sql_beyond, sql_position
-from tlstore.storage.tables.registry import Fork, Table, Values, register
+from tlstore.storage.tables.registry import Fork, Page, Table, Values, register
 from tlstore.storage.tables.shapes import Id, LastPosition, MessageBody, Name, Position, Row, Time
 
 INSERT = "INSERT INTO {} VALUES (?, ?, ?, ?, ?, ?, ?, ?, CAST(? AS TEXT), ?)"
@@ -26,7 +27,7 @@ _AFTER = sql_beyond("at", ">", "?1")
 _DECODED_AT_ONCE = 512
 _LARGEST_PAGE = 1024
 
-# How much of a transcript one short transaction of indexing or maintenance handles.
+# How much of a transcript one short transaction of maintenance handles.
 BATCH_ROWS = 400
 BATCH_BYTES = 256 << 10
 
@@ -169,12 +170,12 @@ def scan(
         page = min(page * 2, _LARGEST_PAGE)
 
 
-def _batch_end(tx: Tx, after: int, through: int, rows: int) -> int:
+def _batch_end(tx: Tx, after: int, through: int, rows: int, most_bytes: int) -> int:
     sizes = f"SELECT at, {blobs.SIZE} FROM history WHERE at > ? AND at <= ?"
     last, total = after, 0
     for key, size in tx.rows(f"{sizes} ORDER BY at LIMIT ?", after, through, rows):
         last, total = key, total + size
-        if total >= BATCH_BYTES:
+        if total >= most_bytes:
             break
     if total and not after < last <= through:
         raise _disordered(tx)
@@ -184,12 +185,14 @@ def _batch_end(tx: Tx, after: int, through: int, rows: int) -> int:
 def batch_end(tx: Tx, header: Header, after: int) -> int | None:
     """The last position of the batch of messages that follows one, or None if no message does."""
     low, high = span(header.sid, after)
-    return None if (last := _batch_end(tx, low, high, BATCH_ROWS)) == low else position_at(last)
+    return None if (last := _batch_end(tx, low, high, BATCH_ROWS, BATCH_BYTES)) == low else position_at(last)
 
 
-def bodies(tx: Tx, after: int, through: int, rows: int = BATCH_ROWS) -> list[tuple[int, bytes]]:
-    """The next (at, JSON) pairs of a range of keys: up to `rows`, and few enough to fill about one batch."""
-    last = _batch_end(tx, after, through, rows)
+def bodies(
+    tx: Tx, after: int, through: int, rows: int = BATCH_ROWS, size: int = BATCH_BYTES
+) -> list[tuple[int, bytes]]:
+    """The next (at, JSON) pairs of a range of keys: up to `rows`, and few enough to have about `size` bytes."""
+    last = _batch_end(tx, after, through, rows, size)
     return tx.rows(f"SELECT at, {BODY} FROM history m WHERE {_AFTER} AND at <= ? ORDER BY at", after, last)
 
 
@@ -268,6 +271,31 @@ def position_of(tx: Tx, header: Header, id: str) -> tuple[int | None, int]:
     return None, 0 if row is None else row[1]
 
 
+def _listed(tx: Tx, header: Header, ids: Sequence[str]) -> dict[str, int | None]:
+    """What `message_ids` has of some ids: a position, or None for a tombstone."""
+    if tx.value("SELECT 1 FROM message_ids WHERE sid = ? LIMIT 1", header.sid) is None:
+        return {}
+    return dict(tx.rows_among("SELECT id, position FROM message_ids WHERE sid = ? AND id IN", header.sid, among=ids))
+
+
+def _placed(tx: Tx, header: Header, ids: Sequence[str]) -> set[str]:
+    """Those of some ids whose message is at a position that one of them ends in."""
+    base, last, found = at_of(header.sid), header.last_position, set[str]()
+    for part in "messages", "archive":
+        keys = [base + position for position in map(position_in, ids) if 0 < position <= last]
+        there = set(chain.from_iterable(tx.rows_among(f"SELECT id FROM {part} WHERE at IN", among=keys)))
+        found |= there.intersection(ids)
+        ids = list(set(ids) - there)
+    return found
+
+
+def stored_among(tx: Tx, header: Header, ids: Sequence[str]) -> set[str]:
+    """Those of some ids that have a message. For many, it is much quicker than `position_of`."""
+    found = _placed(tx, header, ids)
+    listed = _listed(tx, header, list(set(ids) - found))
+    return found.union(id for id, position in listed.items() if position is not None)
+
+
 def find(tx: Tx, header: Header, id: str) -> Message | None:
     position = position_of(tx, header, id)[0]
     return None if position is None else at(tx, header, position)
@@ -324,34 +352,60 @@ class RemovedRow(Row, tag="removed"):
     id: Name
 
 
-def _require_unused(tx: Tx, header: Header, id: str) -> None:
-    if position_of(tx, header, id) != (None, 0):
-        raise InvalidInput(f"the message id {id!r} is repeated")
+def _require_unused(tx: Tx, header: Header, ids: list[str], elsewhere: list[str]) -> None:
+    """`elsewhere` has the ids that may end in the position of a stored message."""
+    used = _placed(tx, header, elsewhere).union(_listed(tx, header, ids))
+    for id in ids:
+        if id in used:
+            raise InvalidInput(f"the message id {id!r} is repeated")
+        used.add(id)
+
+
+_checksummed = itemgetter("id", "created_at", "turn_id", "archived", "summary", "body")
 
 
 def checksum_of(sid: int, values: Values, position: str = "position") -> int:
-    columns = [values[name] for name in ("id", "created_at", "turn_id", "archived", "summary", "body")]
-    return of_message(at_of(sid, values[position]), *columns)
+    return of_message(at_of(sid, values[position]), *_checksummed(values))
 
 
 class _Messages(Table):
     def insert(self, tx: Tx, header: Header, values: Values) -> None:
-        """Counts the message in `header`, which the caller stores."""
-        id, position, archived = values["id"], values["position"], values["archived"]
-        _require_unused(tx, header, id)
-        row = [at_of(header.sid, position), id, values["created_at"], values["turn_id"], header.head, archived]
-        row += [values["summary"], *blobs.columns(tx, values["body"]), checksum_of(header.sid, values)]
-        tx.run(INSERT.format("archive" if archived else "messages"), *row)
-        if position_in(id) != position:
-            tx.run("INSERT INTO message_ids (sid, id, position) VALUES (?, ?, ?)", header.sid, id, position)
-        header.message_count += 1
-        header.archived_count += bool(archived)
+        self.insert_many(tx, header, [values])
+
+    def insert_many(self, tx: Tx, header: Header, rows: list[Values]) -> None:
+        """Counts the messages in `header`, which the caller stores. Their positions must be free."""
+        listed = [(header.sid, row["id"], row["position"]) for row in rows if position_in(row["id"]) != row["position"]]
+        _require_unused(tx, header, [row["id"] for row in rows], [id for _, id, _ in listed])
+        base, active, archive = at_of(header.sid), list[Any](), list[Any]()
+        for values in rows:
+            id, created_at, turn_id, archived, summary, body = columns = _checksummed(values)
+            key = base + values["position"]
+            row = key, id, created_at, turn_id, header.head, archived, summary, *blobs.columns(tx, body)
+            (archive if archived else active).append((*row, of_message(key, *columns)))
+        tx.run_many(INSERT.format("messages"), active)
+        tx.run_many(INSERT.format("archive"), archive)
+        tx.run_many("INSERT INTO message_ids (sid, id, position) VALUES (?, ?, ?)", listed)
+        header.message_count += len(rows)
+        header.archived_count += len(archive)
 
     def delete_some(self, tx: Tx, sid: int, limit: int) -> int:
         low, high = span(sid)
         high = tx.value(_NTH.format(""), low, high, limit - 1) or high
         blobs.release_between(tx, low, high)
         return sum(tx.run(f"DELETE FROM {part} WHERE at BETWEEN ? AND ?", low, high) for part in self.parts)
+
+    def is_intact(self, sid: int, page: Page) -> bool:
+        sums = tuple(map(of_message, map(at_of(sid).__add__, page["position"]), *_checksummed(page)))
+        return sums == page["checksum"] and min(sums) >= 0
+
+    def has_no_fault(self, sid: int, page: Page) -> bool:
+        return self.is_intact(sid, page) and are_objects(page["body"]) and self.has_shape(page | {"body": ()})
+
+    def has_no_problems(self, tx: Tx, header: Header, page: Page, stored: Set[str]) -> bool:
+        listed = _listed(tx, header, page["id"])
+        found = tuple([listed.get(id) or position_in(id) for id in page["id"]])
+        large = [(key, body) for key, body in zip(page["blob"], page["body"], strict=True) if key is not None]
+        return found == page["position"] and all(blobs.hash_of(body) == key for key, body in large)
 
     def problems(self, tx: Tx, header: Header, values: Values) -> Iterator[tuple[str, str]]:
         listed = tx.value("SELECT position FROM message_ids WHERE sid = ? AND id = ?", header.sid, values["id"])
@@ -365,8 +419,12 @@ class _Ids(Table):
     """Only tombstones are exported: a message brings its own entry."""
 
     def insert(self, tx: Tx, header: Header, values: Values) -> None:
-        _require_unused(tx, header, values["id"])
-        super().insert(tx, header, values)
+        self.insert_many(tx, header, [values])
+
+    def insert_many(self, tx: Tx, header: Header, rows: list[Values]) -> None:
+        ids = [values["id"] for values in rows]
+        _require_unused(tx, header, ids, ids)
+        tx.run_many("INSERT INTO message_ids VALUES (?, ?, NULL, ?)", [(header.sid, id, header.control) for id in ids])
 
 
 def _fork_messages(table: Table, fork: Fork) -> None:

@@ -1,7 +1,9 @@
 """The registry of tables. Delete, export, import, scrub, check and fork know a table only by its entry here."""
 
-from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Set
+from functools import cached_property, lru_cache
+from itertools import islice, repeat
+from types import GenericAlias
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import apsw
@@ -11,6 +13,7 @@ from tlstore.errors import InvalidInput, StorageError
 from tlstore.model.codec import decode, encode
 from tlstore.model.header import Header
 from tlstore.model.limits import LARGEST_INTEGER, check_id
+from tlstore.storage.engine._cursor import size_of as size_of
 from tlstore.storage.engine.connection import Tx, decoded
 from tlstore.storage.tables.keys import MAX_POSITION, at_of, sql_at, sql_in_span, sql_position
 from tlstore.storage.tables.shapes import Content, Row, Structure, conform, is_json, marks
@@ -19,6 +22,8 @@ from tlstore.storage.tables.shapes import Content, Row, Structure, conform, is_j
 Values = dict[str, Any]
 Contents = Mapping[str, Content | Structure]
 RowKey = tuple[Any, ...]
+# Consecutive rows, as each column's values. A test of a whole column costs much less than one of each row.
+Page = dict[str, tuple[Any, ...]]
 
 _KEYS_PAGE = 400
 _PAGE_BYTES = 256 << 10
@@ -113,6 +118,24 @@ class Table(msgspec.Struct, eq=False, dict=True):
     def _ids(self) -> list[str]:
         return self.marked(check_id)
 
+    def has_shape(self, page: Page) -> bool:
+        """Whether `validate` would pass all the rows of a page whose JSON is decoded, or left out."""
+        try:
+            for name in page.keys() & self.columns:
+                conform(page[name], self._column_shapes[name], name)
+            for name in self._ids:
+                ids = [id for id in page[name] if id is not None]
+                # Only its length can make a string a bad id, and ASCII's is its length in bytes.
+                for id in (min(ids, key=len), max(ids, key=len)) if ids and "".join(ids).isascii() else ids:
+                    check_id(id)
+        except InvalidInput:
+            return False
+        return True
+
+    @cached_property
+    def _column_shapes(self) -> dict[str, Any]:
+        return {name: GenericAlias(list, self.row.__annotations__[name]) for name in self.columns}
+
     def matches_checksum(self, sid: int, values: Values) -> bool:
         """Whether a stored row is as it was written, as far as the table can tell."""
         return self.checksum is None or 0 <= self.checksum(sid, values) == values["checksum"]
@@ -140,6 +163,17 @@ class Table(msgspec.Struct, eq=False, dict=True):
         """The kind and the description of what else is wrong with a session's row that has the right shape."""
         yield from ()
 
+    def is_intact(self, sid: int, page: Page) -> bool:
+        """Whether the rows are all as they were written. This and the next two are shortcuts: False says nothing."""
+        return False
+
+    def has_no_fault(self, sid: int, page: Page) -> bool:
+        return False
+
+    def has_no_problems(self, tx: Tx, header: Header, page: Page, stored: Set[str]) -> bool:
+        """`stored` has some of the ids of the session's messages."""
+        return False
+
     def decode(self, values: Values) -> Values:
         """Raises `StorageError` if the row's JSON is damaged."""
         values = values.copy()
@@ -153,9 +187,11 @@ class Table(msgspec.Struct, eq=False, dict=True):
 
     def encode(self, values: Values, limit: int = LARGEST_INTEGER) -> Values:
         """Encode the JSON in some or all of a row's columns."""
-        given = (name for name in self.json_columns if name in values)
-        stored = (name for name in given if values[name] is not None or name not in self.nullable)
-        return values | {name: encode(values[name], name, limit) for name in stored}
+        values = values.copy()
+        for name in self.json_columns:
+            if name in values and (values[name] is not None or name not in self.nullable):
+                values[name] = encode(values[name], name, limit)
+        return values
 
     def filtered(self, values: Values, redact: Callable[[Any], Any]) -> Values:
         """`masked` for a policy."""
@@ -181,6 +217,12 @@ class Table(msgspec.Struct, eq=False, dict=True):
             for row in page:
                 yield row[:width], dict(zip(names, row[width:], strict=True))
 
+    def pages(self, tx: Tx, sid: int, where: str = "TRUE") -> Iterator[Page]:
+        """`scan`, a page at a time."""
+        (names, columns), width = self._select, len(self.key.split())
+        for rows in filter(None, self._pages(tx, sid, None, where, columns)):
+            yield dict(zip(names, islice(zip(*rows, strict=True), width, None), strict=True))
+
     def contents_page(
         self, tx: Tx, sid: int, after: RowKey | None, names: list[str]
     ) -> list[tuple[RowKey, tuple[bytes, ...]]]:
@@ -191,6 +233,20 @@ class Table(msgspec.Struct, eq=False, dict=True):
 
     def _pages(self, tx: Tx, sid: int, after: RowKey | None, where: str, columns: str) -> Iterator[list[Any]]:
         """Rows of the key and then the columns. Their sizes are read first, as any one may be huge."""
+        first_sizes, later_sizes, fetch = self._page_queries(where, columns)
+        while True:
+            keys, first, total = tx.rows(later_sizes if after else first_sizes, sid, *(after or ()) * 2), 0, 0
+            for end, sized in enumerate(keys, 1):
+                total += sized[-1]
+                if total > _PAGE_BYTES or end == len(keys):
+                    yield tx.rows(fetch, sid, *keys[first][:-1], *sized[:-1], *keys[first][:-1])
+                    first, total = end, 0
+            if len(keys) < _KEYS_PAGE:
+                return
+            after = keys[-1][:-1]
+
+    @lru_cache(256)  # noqa: B019 (a table lives as long as the process)
+    def _page_queries(self, where: str, columns: str) -> tuple[str, str, str]:
         # The plus keeps SQLite from walking every session's rows to save a sort.
         key = "+rowid" if (self.owner, self.key) == ("sid", "rowid") else self.key
         scope = f"at <= {sql_at('?1', MAX_POSITION)}" if self.by_at else self._scope
@@ -201,18 +257,8 @@ class Table(msgspec.Struct, eq=False, dict=True):
         between += f" AND {tested} >= ({self._marks})"
         later = f"{scope} AND ({key}) > ({self._marks}) AND {tested} > ({self._marks})"
         fetch = f"SELECT {key}, {columns} FROM {source} m WHERE {between} AND {where} ORDER BY {key}"
-        while True:
-            start = self._owned if after is None else later
-            sql = f"SELECT {key}, {size} FROM {source} WHERE {start} AND {where} ORDER BY {key} LIMIT {_KEYS_PAGE}"
-            keys, first, total = tx.rows(sql, sid, *(after or ()) * 2), 0, 0
-            for index, sized in enumerate(keys):
-                total += sized[-1]
-                if total > _PAGE_BYTES or index + 1 == len(keys):
-                    yield tx.rows(fetch, sid, *keys[first][:-1], *sized[:-1], *keys[first][:-1])
-                    first, total = index + 1, 0
-            if len(keys) < _KEYS_PAGE:
-                return
-            after = keys[-1][:-1]
+        sizes = f"SELECT {key}, {size} FROM {source} WHERE", f"AND {where} ORDER BY {key} LIMIT {_KEYS_PAGE}"
+        return f" {self._owned} ".join(sizes), f" {later} ".join(sizes), fetch
 
     def get(self, tx: Tx, sid: int, key: RowKey) -> Values | None:
         names, columns = self._select
@@ -230,8 +276,9 @@ class Table(msgspec.Struct, eq=False, dict=True):
 
     def export(self, tx: Tx, sid: int) -> Iterator[tuple[str, Values]]:
         """The kind and the exported columns of each exported row."""
-        for _, values in self.scan(tx, sid, where=self.exported):
-            yield self.kind, {name: values[name] for name in self.columns} if self.local else values
+        for page in self.pages(tx, sid, self.exported):
+            for values in rows_of({name: page[name] for name in self.columns}):
+                yield self.kind, values
 
     def insert(self, tx: Tx, header: Header, values: Values) -> None:
         """Store an exported row. Raises `InvalidInput` if it repeats another's key."""
@@ -245,6 +292,10 @@ class Table(msgspec.Struct, eq=False, dict=True):
             tx.run(sql, *stored.values())
         except apsw.ConstraintError:
             raise InvalidInput(f"{self.describe(values)} is repeated") from None
+
+    def insert_many(self, tx: Tx, header: Header, rows: list[Values]) -> None:
+        for values in rows:
+            self.insert(tx, header, values)
 
     def _own_columns(self, header: Header) -> dict[str, int]:
         own = {"sid": header.sid} if "sid" in self.owner else {}
@@ -285,18 +336,21 @@ def copy_rows(table: Table, fork: Fork, where: str = "TRUE") -> None:
     )
 
 
-def size_of(values: Values) -> int:
-    return sum(len(value) for value in values.values() if isinstance(value, bytes | str))
+def rows_of(page: Page) -> list[Values]:
+    return list(map(dict, map(zip, repeat(page), zip(*page.values(), strict=True))))
 
 
 _T = TypeVar("_T", bound=Table)
 
 TABLES: list[Table] = []
+_BY_KIND: dict[str, Table] = {}
 
 
 def register(table: _T) -> _T:
     TABLES.append(table)
     TABLES.sort(key=lambda each: (each.rank, each.name))
+    if table.row and table.exported != "FALSE":
+        _BY_KIND[table.kind] = table
     return table
 
 
@@ -311,4 +365,4 @@ def with_rows(*, of_store: bool = False) -> list[Table]:
 
 def by_kind(kind: object) -> Table | None:
     """The table whose rows are exported as lines of this type."""
-    return next((table for table in TABLES if table.kind == kind and table.row and table.exported != "FALSE"), None)
+    return _BY_KIND.get(kind) if isinstance(kind, str) else None

@@ -1,17 +1,17 @@
 """The `turns` and `drafts` tables."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Annotated, Literal, NamedTuple
 
 from tlstore.errors import InvalidInput
-from tlstore.model.codec import ERASED_DIGEST, decode, digest, encode
+from tlstore.model.codec import ERASED_DIGEST, decode, decode_plain, digest, encode
 from tlstore.model.header import Header
 from tlstore.model.limits import LARGEST_INTEGER
 from tlstore.model.message import Message, shared_body
 from tlstore.storage.engine.connection import Tx, decoded
 from tlstore.storage.tables import messages, set_aside
 from tlstore.storage.tables.keys import MAX_POSITION, at_of
-from tlstore.storage.tables.registry import Fork, RowKey, Table, Values, register
+from tlstore.storage.tables.registry import Fork, Page, RowKey, Table, Values, register
 from tlstore.storage.tables.shapes import Content, Name, Row, Text
 
 # Outcomes that only make a later commit of the turn conflict.
@@ -183,17 +183,37 @@ class _Turns(Table):
     """A turn with no digest lists only stored messages."""
 
     def insert(self, tx: Tx, header: Header, values: Values) -> None:
-        if values["digest"] is None:  # An export leaves out a damaged message.
-            values = values | self.encode({"entries": _stored_among(tx, header, decode(values["entries"]))})
-        super().insert(tx, header, values)
+        self.insert_many(tx, header, [values])
+
+    def insert_many(self, tx: Tx, header: Header, rows: list[Values]) -> None:
+        # An export leaves out a damaged message.
+        lost = _lost(tx, header, [values["entries"] for values in rows if values["digest"] is None])
+        for values in rows:
+            if lost and values["digest"] is None:
+                values = values | self.encode({"entries": [id for id in decode(values["entries"]) if id not in lost]})
+            row = header.sid, values["id"], values["outcome"], header.control, values["digest"], values["entries"]
+            if not tx.run("INSERT OR IGNORE INTO turns VALUES (?, ?, ?, ?, ?, ?)", *row):
+                raise InvalidInput(f"{self.describe(values)} is repeated")
+
+    def has_no_fault(self, sid: int, page: Page) -> bool:
+        try:
+            return self.has_shape(page | {"entries": tuple(map(decode_plain, page["entries"]))})
+        except (ValueError, TypeError, RecursionError):
+            return False
+
+    def has_no_problems(self, tx: Tx, header: Header, page: Page, stored: Set[str]) -> bool:
+        pairs = zip(page["entries"], page["digest"], strict=True)
+        return not _lost(tx, header, [entries for entries, digest in pairs if digest is None], stored)
 
     def problems(self, tx: Tx, header: Header, values: Values) -> Iterator[tuple[str, str]]:
-        if values["digest"] is None and _stored_among(tx, header, ids := decode(values["entries"])) != ids:
+        if values["digest"] is None and _lost(tx, header, [values["entries"]]):
             yield "turn", f"{self.describe(values)} has lost a message"
 
 
-def _stored_among(tx: Tx, header: Header, ids: list[str]) -> list[str]:
-    return [id for id in ids if messages.position_of(tx, header, id)[0] is not None]
+def _lost(tx: Tx, header: Header, entries: list[bytes], stored: Set[str] = frozenset()) -> set[str]:
+    """The ids in some turns' entries that have no message."""
+    ids = [id for raw in entries for id in decode(raw) if id not in stored]
+    return set(ids) - messages.stored_among(tx, header, ids)
 
 
 class DraftRow(Row, tag="draft"):
@@ -223,7 +243,7 @@ _WHOLE_DRAFTS = (
     "FROM drafts GROUP BY sid, turn_id)"
 )
 
-register(
+TABLE = register(
     _Turns(
         "turns",
         owner="sid",

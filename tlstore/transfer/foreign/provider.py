@@ -92,7 +92,7 @@ def scan_object(scanner: Scanner, entry: dict[str, Any]) -> None:
 
 def discard(entry: dict[str, Any]) -> None:
     for value in entry.values():
-        if isinstance(value, Spool):
+        if type(value) is Spool:
             value.close()
 
 

@@ -44,11 +44,15 @@ def selection(ids: Iterable[str] | None, tx: Tx) -> list[str]:
 
 
 def _sound_rows(tx: Tx, table: Table, sid: int, lose: Callable[[str, str], object]) -> Iterator[Values]:
-    for _, values in table.scan(tx, sid, where=table.exported):
-        if fault := table.fault(sid, values):
-            lose(*fault)
-        else:
-            yield {name: values[name] for name in table.columns}
+    for page in table.pages(tx, sid, table.exported):
+        if table.has_no_fault(sid, page):
+            yield from registry.rows_of({name: page[name] for name in table.columns})
+            continue
+        for values in registry.rows_of(page):
+            if fault := table.fault(sid, values):
+                lose(*fault)
+            else:
+                yield {name: values[name] for name in table.columns}
 
 
 def state_rows(tx: Tx, lost: list[Problem]) -> Iterator[Row]:

@@ -1,8 +1,9 @@
 """Putting a dumped session into a store, whole or not at all."""
 
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from functools import partial
-from itertools import islice, takewhile, zip_longest
+from itertools import groupby, islice, takewhile, zip_longest
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
 from tlstore._fastmerge import same
@@ -111,15 +112,25 @@ def _require_earlier_copy(tx: Tx, stored: Header, columns: dict[str, Any], rows:
         raise Conflict("the store's copy of it differs, and was kept; delete that copy to import this one")
 
 
-def _insert(staged: Staged, rows: Iterable[Row]) -> Generator[None, None, None]:
-    tables, size = {table.kind: table for table in registry.with_rows()}, 0
-    staged.header.last_position = MAX_POSITION
-    for kind, values in rows:
+def _steps(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    step, size = list[Row](), 0
+    for row in rows:
         if size > _STEP_BYTES:
-            size = 0
+            yield step
+            step, size = [], 0
+        step.append(row)
+        size += registry.size_of(row[1]) + _ROW_BYTES
+    yield step
+
+
+def _insert(staged: Staged, rows: Iterable[Row]) -> Generator[None, None, None]:
+    tables = {table.kind: table for table in registry.with_rows()}
+    staged.header.last_position = MAX_POSITION
+    for number, step in enumerate(_steps(rows)):
+        if number:
             yield
-        tables[kind].insert(staged.tx, staged.header, values)
-        size += registry.size_of(values) + _ROW_BYTES
+        for kind, alike in groupby(step, itemgetter(0)):
+            tables[kind].insert_many(staged.tx, staged.header, [values for _, values in alike])
     # A line may follow one that comes later in the file.
     for _, values in set_aside.TABLE.scan(staged.tx, staged.header.sid):
         for _, problem in set_aside.TABLE.problems(staged.tx, staged.header, values):
