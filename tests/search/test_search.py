@@ -180,8 +180,6 @@ def test_a_new_session_inherits_nothing_from_the_one_whose_number_it_takes(repo,
 
 @pytest.mark.parametrize("seed", range(3))
 def test_small_batches_and_readers_that_cannot_write_agree_with_the_transcripts(repo, path, seed, monkeypatch):
-    monkeypatch.setattr("tlstore.storage.tables.messages.BATCH_BYTES", 2000)
-    monkeypatch.setattr("tlstore.storage.tables.messages.BATCH_BYTES", 2000)
     monkeypatch.setattr("tlstore.search.index.BATCH_BYTES", 2000)
     churn(repo, seed, sessions=3, steps=60)
     repo.search("anything")
@@ -227,7 +225,7 @@ def test_search_in_a_transaction_sees_its_writes_and_keeps_none_of_them(repo):
 
 
 def test_others_write_between_the_batches_of_a_catch_up(repo, path, monkeypatch):
-    repo.durable("a").append([user(f"word {n}") for n in range(1500)])
+    repo.durable("a").append([user(f"word {n}") for n in range(4500)])
     repo.durable("doomed").append([user("zqcanary")])
     texts, sizes = indexing.IndexBatch.texts, []
 

@@ -90,13 +90,16 @@ def _console(*, stderr: bool = False) -> "Console":
 
 
 def wrapped(text: str, indent: int) -> list[str]:
-    """Text as rows that fit the terminal after an indent. A pipe gets whole lines, for grep."""
-    if not sys.stdout.isatty():
-        return text.split("\n")
+    """Text as rows that fit the terminal after an indent."""
     from rich.text import Text
 
-    rows = Text(text).wrap(_console(), max(20, _console().width - indent), tab_size=4)
-    return [row.plain.rstrip() for row in rows]
+    rows, width = [], max(20, _console().width - indent)
+    for line in text.split("\n"):
+        if len(line) <= width and line.isascii() and line.isprintable():
+            rows.append(line.rstrip())
+        else:
+            rows += [row.plain.rstrip() for row in Text(line).wrap(_console(), width, tab_size=4)]
+    return rows
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], styles: Sequence[str] = ()) -> None:
@@ -134,13 +137,24 @@ def _cell(value: object) -> str:
     return "" if value is None else label(value)
 
 
+def wants_colour() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
 def styled(text: str, style: str) -> str:
     """Text in one of rich's styles, if standard output is a terminal that wants colour."""
-    if not style or not sys.stdout.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
-        return text
+    return in_style(text, style) if wants_colour() else text
+
+
+def in_style(text: str, style: str) -> str:
+    return _renderer(style)(text) if style else text
+
+
+@cache
+def _renderer(style: str) -> Callable[[str], str]:
     from rich.style import Style
 
-    return text if os.name == "nt" and _console().legacy_windows else Style.parse(style).render(text)
+    return Style.parse(style).render
 
 
 class _Paged(io.TextIOBase):

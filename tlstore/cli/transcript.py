@@ -1,13 +1,15 @@
 """Printing a conversation."""
 
 import json
+import sys
 from collections.abc import Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import tlstore
-from tlstore.cli.terminal import counted, label, styled, wrapped
-from tlstore.model.display import Part, parts_of, when
+from tlstore.cli.terminal import counted, in_style, label, styled, wants_colour, wrapped
+from tlstore.model.dialects.parsing import parse
+from tlstore.model.display import Part, parts_in, parts_of, when
 from tlstore.model.header import Header
 from tlstore.model.history import Shown
 from tlstore.model.message import shared_body
@@ -23,6 +25,7 @@ _FOLDED_SPEECH_LINES = 60
 _FOLDED_WIDTH = 100
 _ROLE_STYLES = {"user": "bold green", "assistant": "bold blue", "system": "bold magenta", "developer": "bold magenta"}
 _OUTCOMES = {tlstore.TurnOutcome.ERROR: "turn failed", tlstore.TurnOutcome.CANCELLED: "turn cancelled"}
+_SUCCESS = tlstore.TurnOutcome.SUCCESS
 _GUTTER = "  │ "
 
 
@@ -62,6 +65,8 @@ class Printer:
 
     def __init__(self, *, full: bool = False, reveal: bool = False, ids: bool = False) -> None:
         self._full, self._reveal, self._ids = full, reveal, ids
+        self._style = in_style if wants_colour() else _unstyled
+        self._wraps = sys.stdout.isatty()  # A pipe gets whole lines, for grep.
         self._calls: dict[str, str] = {}
         self._count = 0
         self._speaker: str | None = None
@@ -94,27 +99,31 @@ class Printer:
         self._archived = 0
 
     def message(self, shown: Shown) -> None:
-        message = shown.message
-        if not message.archived:
+        message, archived = shown.message, shown.message.archived
+        if self._archived and not archived:
             self.end_archive()
-        elif not self._archived:
+        elif archived and not self._archived:
             self.rule("archived: no longer sent to the model")
-        self._archived += message.archived
-        role, parts = message.role, parts_of(shared_body(message), not self._reveal)
-        answers = all(part.kind in ("result", "error") for part in parts)
-        speaker = "summary" if message.is_summary else role or "item"
+        self._archived += archived
+        parsed = parse(shared_body(message))
+        parts, speaker = parts_in(parsed, not self._reveal), "summary" if message.is_summary else parsed.role or "item"
+        answers = {part.kind for part in parts} <= {"result", "error"}
         continues = speaker == self._speaker and speaker in ("assistant", "item")
-        marks = _marks(shown)
+        marks, texts = _marks(shown), []
         if self._ids or marks or self._speaker is None or not (answers or continues):
             self._speaker = speaker
-            day = when(message.created_at, "%Y-%m-%d")
-            stamp = when(message.created_at, "%H:%M:%S" if day == self._day else "%Y-%m-%d %H:%M:%S")
-            self._day = day
-            details = styled(f"{stamp}  {label(message.id)}" if self._ids else stamp, "dim")
-            details += f"  {styled(marks, 'yellow')}" if marks else ""
-            print(f"\n{styled(label(speaker), _ROLE_STYLES.get(speaker, 'bold yellow'))}  {details}")
+            texts.append(self._byline(message, speaker, marks))
         for part in parts:
-            self._part(part, spoken=role in ("user", "assistant"), faint=message.archived)
+            texts.append(self._part(part, parsed.role in ("user", "assistant"), archived))
+        sys.stdout.write("".join(texts))
+
+    def _byline(self, message: tlstore.Message, speaker: str, marks: str) -> str:
+        day, _, clock = (stamp := _stamp(message.created_at)).partition(" ")
+        stamp, self._day = clock if clock and day == self._day else stamp, day
+        details = self._style(f"{stamp}  {label(message.id)}" if self._ids else stamp, "dim")
+        details += f"  {self._style(marks, 'yellow')}" if marks else ""
+        name = speaker if speaker in _ROLE_STYLES else label(speaker)
+        return f"\n{self._style(name, _ROLE_STYLES.get(speaker, 'bold yellow'))}  {details}\n"
 
     def empty_failures(self, failures: dict[str, tlstore.TurnOutcome]) -> None:
         """The failed turns that have no message to carry the mark. Each is printed once."""
@@ -139,37 +148,54 @@ class Printer:
             if (id, heading) not in self._waiting:
                 self.rule(heading)
                 for part in parts_of(body, not self._reveal):
-                    self._part(part, spoken=True, faint=False)
+                    print(self._part(part, spoken=True, faint=False), end="")
         self._waiting = {(id, heading) for id, heading, _ in found}
 
-    def _part(self, part: Part, spoken: bool, faint: bool) -> None:
-        if part.kind == "text":
-            self._text(part.text, "  ", "dim" if faint else "", _FOLDED_SPEECH_LINES if spoken else _FOLDED_LINES)
-        elif part.kind in ("note", "reasoning"):
-            if part.kind == "reasoning":
-                print(styled("  thinking", "dim italic"))
-            self._text(part.text, _GUTTER if part.kind == "reasoning" else "  ", "dim italic", _FOLDED_LINES)
-        elif part.kind == "call":
+    def _part(self, part: Part, spoken: bool, faint: bool) -> str:
+        """This and the next two return whole lines."""
+        kind, text = part.kind, part.text
+        if kind == "text":
+            return self._text(text, "  ", "dim" if faint else "", _FOLDED_SPEECH_LINES if spoken else _FOLDED_LINES)
+        if kind == "note":
+            return self._text(text, "  ", "dim italic", _FOLDED_LINES)
+        if kind == "reasoning":
+            title, style = self._style("  thinking", "dim italic"), "dim italic"
+        elif kind == "call":
             self._count += 1
             name = self._calls[part.call_id] = f"{part.name} #{self._count}"
-            print(styled(f"  → {name}", "cyan"))
-            self._text(part.text, _GUTTER, "dim" if faint else "", _FOLDED_LINES)
+            title, style = self._style(f"  → {name}", "cyan"), "dim" if faint else ""
         else:
-            name, failed = self._calls.pop(part.call_id, "result"), part.kind == "error"
-            print(styled(f"  ← {name}{' failed' if failed else ''}", "red" if failed else "cyan"))
-            self._text(part.text, _GUTTER, "dim", _FOLDED_LINES)
+            name, failed = self._calls.pop(part.call_id, "result"), kind == "error"
+            title, style = self._style(f"  ← {name}{' failed' if failed else ''}", "red" if failed else "cyan"), "dim"
+        return f"{title}\n{self._text(text, _GUTTER, style, _FOLDED_LINES)}"
 
-    def _text(self, text: str, indent: str, style: str, most: int) -> None:
+    def _text(self, text: str, indent: str, style: str, most: int) -> str:
         text = text.rstrip()
         # Folding away a line or two would save nothing.
-        folded = not self._full and (text.count("\n") > most + 1 or len(text) > (most + 2) * _FOLDED_WIDTH)
+        folded = not self._full and (len(text) > (most + 2) * _FOLDED_WIDTH or text.count("\n") > most + 1)
         kept = "\n".join(text[: most * _FOLDED_WIDTH].split("\n")[:most]) if folded else text
-        for row in wrapped(kept, len(indent)) if kept else ():
-            print(f"{styled(indent, 'dim')}{styled(row, style)}" if row else styled(indent.rstrip(), "dim"))
+        printed = self._rows(kept, indent, style) if kept else ""
         if folded:
             more = text.count("\n", len(kept))
             rest = counted(more, "more line") if more > 1 else counted(len(text) - len(kept), "more character")
-            print(styled(f"{indent}… {rest} (--full shows all)", "dim italic"))
+            printed += self._style(f"{indent}… {rest} (--full shows all)", "dim italic") + "\n"
+        return printed
+
+    def _rows(self, text: str, indent: str, style: str) -> str:
+        if not self._wraps:
+            return "".join([f"{indent}{row}\n" if row else f"{indent.rstrip()}\n" for row in text.split("\n")])
+        margin, blank = self._style(indent, "dim"), self._style(indent.rstrip(), "dim")
+        rows = wrapped(text, len(indent))
+        return "".join([f"{margin}{self._style(row, style)}\n" if row else f"{blank}\n" for row in rows])
+
+
+def _unstyled(text: str, _: str) -> str:
+    return text
+
+
+@lru_cache(1)  # The messages of a turn have one time.
+def _stamp(seconds: float) -> str:
+    return when(seconds, "%Y-%m-%d %H:%M:%S")
 
 
 def _speech(text: str) -> dict[str, Any]:
@@ -177,6 +203,8 @@ def _speech(text: str) -> dict[str, Any]:
 
 
 def _marks(shown: Shown) -> str:
+    if not shown.alternatives and (shown.outcome is None or shown.outcome is _SUCCESS):
+        return ""
     marks = [_OUTCOMES[shown.outcome]] if shown.outcome in _OUTCOMES else []
     if shown.alternatives:
         marks.append(f"alternative {shown.alternatives.index(shown.message.id) + 1} of {len(shown.alternatives)}")

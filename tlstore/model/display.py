@@ -3,21 +3,27 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from tlstore.model import ansi
+from tlstore.model.codec import decode
 from tlstore.model.dialects import envelopes, views
+from tlstore.model.dialects._words import is_plain_ascii
 from tlstore.model.dialects.base import field, text_of
 from tlstore.model.dialects.parsing import Parsed, parse
 from tlstore.model.redaction import redact, redact_text
 
 # Control characters, line separators, overrides of the writing direction, and lone surrogates.
 _UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_as_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def printable(text: str) -> str:
     """Text without colour codes, and with each other control character but a newline or a tab spelled out."""
+    if is_plain_ascii(text):
+        return text
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], ansi.without_colours(text).replace("\r\n", "\n"))
 
 
@@ -33,7 +39,8 @@ def when(seconds: float, pattern: str = "%Y-%m-%d %H:%M") -> str:
         return f"{seconds:g}"
 
 
-class Part(NamedTuple):
+@dataclass(slots=True)
+class Part:
     """One piece of a message. `name` is the tool of a call."""
 
     kind: Literal["reasoning", "text", "note", "call", "result", "error"]
@@ -45,29 +52,29 @@ class Part(NamedTuple):
 def _arguments(arguments: Any, mask: bool) -> str:
     if isinstance(arguments, str):
         try:
-            arguments = json.loads(arguments)
+            arguments = decode(arguments)
         except (ValueError, RecursionError):
             return str(arguments)
     if mask:
         arguments = redact(arguments)
     if not isinstance(arguments, dict):
-        return "" if arguments is None else json.dumps(arguments, ensure_ascii=False)
+        return "" if arguments is None else _as_json(arguments)
     return "\n".join(
-        f"{key}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
-        for key, value in arguments.items()
+        [f"{key}: {value if isinstance(value, str) else _as_json(value)}" for key, value in arguments.items()]
     )
 
 
 def _parts(parsed: Parsed, mask: bool) -> Iterator[Part]:
-    if reasoning := views.reasoning_in(parsed):
+    kinds = {block.kind for block in parsed.blocks}
+    if "reasoning" in kinds and (reasoning := views.reasoning_in(parsed)):
         yield Part("reasoning", reasoning)
-    for result in views.results_in(parsed):
+    for result in views.results_in(parsed) if "result" in kinds else ():
         yield Part("error" if result.is_error else "result", result.text, result.call_id)
     if (text := text_of(parsed.blocks)).strip():
         yield Part("text", text.strip("\n"))
-    for media in views.media_in(parsed):
+    for media in views.media_in(parsed) if "media" in kinds or "result" in kinds else ():
         yield Part("note", f"[{media.kind}]")
-    for call in views.calls_in(parsed):
+    for call in views.calls_in(parsed) if "call" in kinds else ():
         yield Part("call", _arguments(call.arguments, mask), call.id, call.name)
 
 
@@ -75,16 +82,20 @@ def placeholder(parsed: Parsed, mask: bool) -> str:
     """What stands for a message that says nothing."""
     body = parsed.body
     if (delta := envelopes.state_change(body)) is not None:
-        return f"state: {json.dumps(redact(delta) if mask else delta, ensure_ascii=False)}" if delta else "[event]"
+        return f"state: {_as_json(redact(delta) if mask else delta)}" if delta else "[event]"
     if parsed.role is None and "type" not in body:
-        return json.dumps(redact(body) if mask else body, ensure_ascii=False)
+        return _as_json(redact(body) if mask else body)
     first = next((block.node for block in parsed.blocks if block.node), body)
     return f"[{field(first, 'type') or field(first, 'part_kind') or 'empty'!s:.40}]"
 
 
 def parts_of(body: dict[str, Any], mask: bool = True) -> list[Part]:
     """What there is to show of a message in any dialect. The texts are printable."""
-    parsed = parse(body)
-    parts = list(_parts(parsed, mask)) or [Part("note", placeholder(parsed, mask))]
-    hide = redact_text if mask else str
-    return [Part(kind, printable(hide(text)), call_id, one_line(hide(name))) for kind, text, call_id, name in parts]
+    return parts_in(parse(body), mask)
+
+
+def parts_in(parsed: Parsed, mask: bool) -> list[Part]:
+    parts, hide = list(_parts(parsed, mask)) or [Part("note", placeholder(parsed, mask))], redact_text if mask else str
+    for part in parts:
+        part.text, part.name = printable(hide(part.text)), part.name and one_line(hide(part.name))
+    return parts

@@ -14,12 +14,13 @@ from tlstore.storage.engine.connection import Tx, damaged
 from tlstore.storage.engine.database import Database
 from tlstore.storage.tables import messages, sessions
 from tlstore.storage.tables.keys import MAX_POSITION, at_of
-from tlstore.storage.tables.messages import BATCH_BYTES, BATCH_ROWS
 
 MarkOf = Callable[[Tx, int], Mark | None]
+# What one transaction indexes. Each makes a segment, which FTS5 must merge later.
+BATCH_ROWS, BATCH_BYTES = 1200, 768 << 10
 # Only in a damaged store does the same work keep coming back.
 _MOST_TRIES = 20
-_MANY_BATCHES = 4
+_MANY_BATCHES = 2
 
 
 class Step(NamedTuple):
@@ -62,10 +63,10 @@ def next_step(tx: Tx, header: Header, old: Mark | None) -> Step:
                 edited.append(base + position)
                 bodies += (found := messages.bodies(tx, base + position - 1, base + position))
                 size += sum(len(raw or b"") for _, raw in found)
-                if size >= BATCH_BYTES // 4 or len(edited) >= BATCH_ROWS // 4:
+                if size >= BATCH_BYTES // 12 or len(edited) >= BATCH_ROWS // 12:
                     break
         return Step(header, old, mark, edited, bodies)
-    bodies = messages.bodies(tx, base + mark.position, base + header.last_position)
+    bodies = messages.bodies(tx, base + mark.position, base + header.last_position, BATCH_ROWS, BATCH_BYTES)
     more = len(bodies) == BATCH_ROWS or sum(len(raw or b"") for _, raw in bodies) >= BATCH_BYTES
     return Step(header, old, final._replace(position=bodies[-1][0] - base) if more else final, [], bodies)
 

@@ -38,7 +38,7 @@ def matches(tx: Tx, terms: Terms, filters: Filters, page: Page) -> Iterator[Matc
         yield from _with_punctuation(tx, terms, _current(tx, window, page))
         high = window.below
     # The messages that match only with the part that is not indexed. Their length would rank them last.
-    if terms.expression and table.has_filters(tx):
+    if terms.expression:
         for match, _ in _current(tx, long_text.candidates(tx, terms, conditions), page):
             if long_text.has_phrases(tx, text := stored_text(tx, match.at), terms) and terms.literals.allow(text):
                 yield match

@@ -6,6 +6,7 @@ from hashlib import blake2b
 
 from tlstore.model.limits import LARGEST_INTEGER
 from tlstore.search import punctuation, table
+from tlstore.search._scan import filter_of, may_hold
 from tlstore.search.table import Entry, Facts
 from tlstore.search.terms import Terms
 from tlstore.search.text import Document
@@ -25,7 +26,7 @@ _WINDOW, _OVERLAP = 256 << 10, 32 << 10
 
 def entry(document: Document) -> Entry:
     """What the index holds of a message."""
-    at, text, role = document
+    at, text, role = document.at, document.text, document.role
     if not text:
         return Entry(at, "", None)
     facts = Facts(blake2b(text.encode(), digest_size=8).digest(), role, punctuation.bits_of(text), None)
@@ -35,16 +36,9 @@ def entry(document: Document) -> Entry:
     with scratch("") as tx:
         for words in map(set, _windows(tx, text)):
             hashes.update(crc32(word.encode()) for word in words | {f"{word[:_START]}*" for word in words})
-    bits = bytearray(min(_FILTER_BYTES, 64 + _BYTES_PER_WORD * len(hashes)))
-    for hashed in hashes:
-        for bit in _bits_of(hashed, len(bits)):
-            bits[bit >> 3] |= 1 << (bit & 7)
+    facts.bits = filter_of(list(hashes), min(_FILTER_BYTES, 64 + _BYTES_PER_WORD * len(hashes)))
     # A cut inside a word would index a word that the text does not have.
-    return Entry(at, text[:INDEXED_CHARACTERS].rpartition(" ")[0], facts._replace(bits=bytes(bits)))
-
-
-def _bits_of(hashed: int, size: int) -> tuple[int, int]:
-    return hashed % (size * 8), (hashed * 0x9E3779B1 >> 24) % (size * 8)
+    return Entry(at, text[:INDEXED_CHARACTERS].rpartition(" ")[0], facts)
 
 
 def _windows(tx: Tx, text: str) -> Iterator[list[str]]:
@@ -62,14 +56,11 @@ def candidates(tx: Tx, terms: Terms, conditions: list[Sql]) -> Iterator[int]:
         words.append(f"{last[:_START]}*")
     hashes, before = [crc32(word.encode()) for word in words], LARGEST_INTEGER
     where = joined(" AND ", [Sql("f.id < ?"), *conditions])
-    sql = (
-        "SELECT f.id, CAST(bits AS BLOB) FROM search_filters f CROSS JOIN search_rows r USING (id) "
-        f"WHERE {where.text} ORDER BY f.id DESC LIMIT {_FILTERS_PAGE}"
-    )
-    while rows := tx.rows(sql, before, *where.values):
-        for before, bits in rows:
-            if not bits or all(bits[bit >> 3] >> (bit & 7) & 1 for one in hashes for bit in _bits_of(one, len(bits))):
-                yield before
+    source = "search_filters f CROSS JOIN search_rows r USING (id)" if conditions else "search_filters f"
+    sql = f"SELECT f.id, CAST(bits AS BLOB) FROM {source} WHERE {where.text} ORDER BY f.id DESC LIMIT {_FILTERS_PAGE}"
+    while before and (rows := tx.rows(sql, before, *where.values)):
+        yield from [id for id, bits in rows if bits is None or may_hold(bits, hashes)]
+        before = rows[-1][0] if len(rows) == _FILTERS_PAGE else 0
 
 
 def has_phrases(tx: Tx, text: str, terms: Terms) -> bool:

@@ -3,19 +3,20 @@
 import re
 import unicodedata
 
+from tlstore.search._scan import union_of
+
 _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 _SENTENCE_MARKS = ".,;:?!\u3002\u3001 "
 _APOSTROPHES = "'\u2019"
 # A bit for each ASCII mark but the apostrophe, which matches a curly one. The commonest are lowest, to store small.
-_BITS = {mark: 2 << number for number, mark in enumerate(b'.,:"-_?!(){}[]/$*#@=;&%+<>`\\|~^')}
-_UNMARKED = bytes(byte for byte in range(256) if byte not in _BITS)
-_NOT_ASCII = 1
+_MARKS = b'.,:"-_?!(){}[]/$*#@=;&%+<>`\\|~^'
+# The number of each byte's bit. The lowest stands for all that is not ASCII, and the highest is not kept.
+_BIT_NUMBERS = bytes(0 if byte > 127 else _MARKS.find(byte) + 1 or 63 for byte in range(256))
 
 
 def bits_of(text: str) -> int:
     """Which marks a text has. The index keeps this, so that a query reads only messages that have all of its own."""
-    marks = set(text.encode().translate(None, _UNMARKED))
-    return sum(map(_BITS.__getitem__, marks), 0 if text.isascii() else _NOT_ASCII)
+    return union_of(text.encode(), _BIT_NUMBERS) & ~(1 << 63)
 
 
 class Literals:
@@ -47,7 +48,7 @@ def _needed_bits(phrases: list[str]) -> int:
 
 
 def _is_punctuated(phrase: str) -> bool:
-    return any(unicodedata.category(character)[0] in "PS" for character in phrase)
+    return not phrase.isalnum() and any(unicodedata.category(character)[0] in "PS" for character in phrase)
 
 
 def _pattern(phrase: str, unfinished: bool) -> re.Pattern[str]:

@@ -1,9 +1,11 @@
 """The index's tables: the FTS5 table of words, a row for each message, a mark for each session, and the state."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tlstore.search import vocabulary
+from tlstore.search._scan import distinct_pieces
 from tlstore.storage.engine import restores
 from tlstore.storage.engine.connection import DAMAGE, DamageError, Tx
 from tlstore.storage.tables.keys import at_of, sql_position, sql_sid
@@ -16,7 +18,6 @@ _VERSION = 5
 _TOKENIZER = "unicode61", "remove_diacritics", "0", "categories", "L* N* M* Co So"
 _TOKENIZE = " ".join(map(repr, _TOKENIZER))
 CREATE_FTS = f"CREATE VIRTUAL TABLE search USING fts5(text, content = '', tokenize = \"{_TOKENIZE}\")"
-_SEPARATORS_AS_SPACES = bytes(byte if byte > 127 or chr(byte).isalnum() else 32 for byte in range(256))
 _MARKS = "search_marks (sid INTEGER PRIMARY KEY, born INTEGER, head INTEGER, edit INTEGER, position INTEGER)"
 # FTS5's rowid is `search_rows.id`, not `at`: consecutive ids take less room, and the highest are the newest.
 CREATE = f"""
@@ -43,7 +44,8 @@ class Mark(NamedTuple):
     position: int
 
 
-class Facts(NamedTuple):
+@dataclass(slots=True)
+class Facts:
     """What the index records of a message's whole text. `bits` is the filter of one that is indexed only in part."""
 
     digest: bytes
@@ -52,7 +54,8 @@ class Facts(NamedTuple):
     bits: bytes | None
 
 
-class Entry(NamedTuple):
+@dataclass(slots=True)
+class Entry:
     """A message as it enters the index. `text` is the part to index, and one without text has no `facts`."""
 
     at: int
@@ -163,7 +166,8 @@ def is_current(tx: Tx, at: int) -> bool:
 def holds(tx: Tx, entry: Entry) -> bool:
     """Whether the index has this very entry."""
     sql = "SELECT digest, role, punctuation, bits FROM search_rows r LEFT JOIN search_filters USING (id) WHERE at = ?"
-    return tx.row(sql, entry.at) == entry.facts
+    row = tx.row(sql, entry.at)
+    return (row and Facts(*row)) == entry.facts
 
 
 def add_texts(tx: Tx, texts: list[tuple[int, str]]) -> None:
@@ -172,13 +176,16 @@ def add_texts(tx: Tx, texts: list[tuple[int, str]]) -> None:
 
 def add(tx: Tx, entries: list[Entry]) -> None:
     first = int(tx.value("SELECT coalesce(max(id), 0) + 1 FROM search_rows"))
-    rows = list(enumerate(((at, text, facts) for at, text, facts in entries if facts), first))
-    tx.run_many(
-        "INSERT INTO search_rows VALUES (?, ?, ?, ?, ?, ?)",
-        [(id, at, len(text), facts.digest, facts.role, facts.punctuation) for id, (at, text, facts) in rows],
-    )
-    tx.run_many("INSERT INTO search_filters VALUES (?, ?)", [(id, f.bits) for id, (_, _, f) in rows if f.bits])
-    texts = [(id, text) for id, (_, text, _) in rows]
+    rows, filters, texts = [], [], list[tuple[int, str]]()
+    for entry in entries:
+        if (facts := entry.facts) is not None:
+            id = first + len(texts)
+            rows.append((id, entry.at, len(entry.text), facts.digest, facts.role, facts.punctuation))
+            texts.append((id, entry.text))
+            if facts.bits:
+                filters.append((id, facts.bits))
+    tx.run_many("INSERT INTO search_rows VALUES (?, ?, ?, ?, ?, ?)", rows)
+    tx.run_many("INSERT INTO search_filters VALUES (?, ?)", filters)
     _add_words(tx, texts)
     add_texts(tx, texts)
 
@@ -196,13 +203,10 @@ def _add_words(tx: Tx, texts: list[tuple[int, str]]) -> None:
 
 def _distinct_tokens(tx: Tx, folded: str) -> set[str]:
     """`set(tokens(...))`, but quicker: a run of ASCII letters and digits is a token as it stands."""
-    pieces = b" ".join(set(folded.encode().translate(_SEPARATORS_AS_SPACES).split())).decode()
-    return set(pieces.split() if pieces.isascii() else tokens(tx, pieces))
-
-
-def has_filters(tx: Tx) -> bool:
-    return tx.value("SELECT 1 FROM search_filters LIMIT 1") is not None
+    words, others = distinct_pieces(folded.encode())
+    return words.union(tokens(tx, " ".join(others))) if others else words
 
 
 def tokens(tx: Tx, text: str) -> list[str]:
-    return tx.tokenize(text, *_TOKENIZER)
+    is_plain = text.isascii() and text.islower() and text.replace(" ", "").isalnum()
+    return text.split() if is_plain else tx.tokenize(text, *_TOKENIZER)

@@ -2,7 +2,8 @@
 
 import re
 from bisect import bisect_left
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from tlstore.model import ansi, dialects
 from tlstore.model.codec import decode
@@ -21,9 +22,11 @@ _UNSPACED = re.compile(
 )
 _SNIPPET, _LEAD, _WINDOW = 160, 40, 512
 ROLES = "system", "developer", "user", "assistant", "tool"
+_ROLE_NUMBERS: dict[str | None, int] = {role: number for number, role in enumerate(ROLES, 1)}
 
 
-class Document(NamedTuple):
+@dataclass(slots=True)
+class Document:
     """A message's key and folded text. `role` counts from 1 in `ROLES`, and is 0 for any other."""
 
     at: int
@@ -53,7 +56,7 @@ def document(at: int, raw: bytes) -> Document:
     if not isinstance(body, dict):
         return Document(at, "", 0)
     parsed = parse(body)
-    role = ROLES.index(parsed.role) + 1 if parsed.role in ROLES else 0
+    role = _ROLE_NUMBERS.get(parsed.role, 0)
     return Document(at, fold(_masked(body, searchable_in(parsed))), role)
 
 
@@ -65,7 +68,11 @@ def fold(text: str) -> str:
     """The form of both documents and queries."""
     if text.isascii():
         return text.lower().replace("\0", " ")
-    return " ".join(_UNSPACED.split(_UNSTORABLE.sub(" ", without_case_or_accents(text))))
+    return "\n".join([fold(line) if line.isascii() else _fold_line(line) for line in text.split("\n")])
+
+
+def _fold_line(line: str) -> str:
+    return " ".join(_UNSPACED.split(_UNSTORABLE.sub(" ", without_case_or_accents(line))))
 
 
 def phrases(query: str) -> list[str]:

@@ -1,17 +1,14 @@
 """What a body says, in any dialect."""
 
-import json
 import re
-from contextlib import suppress
 from functools import cache
-from typing import Any
 
+from tlstore.model.dialects._words import Gatherer, has_base64_run
 from tlstore.model.dialects.base import (
     Media,
     Node,
     ToolCall,
     ToolResult,
-    as_json,
     joined,
     pick,
     string,
@@ -100,27 +97,13 @@ def opaque_keys(node: Node) -> tuple[str, ...]:
     return tuple(key for dialect in DIALECTS for key in dialect.opaque_keys(node))
 
 
-def _gather(value: Any, pieces: list[str], depth: int = 0) -> None:
-    """Append the readable values in a tree, looking inside JSON that is held in a string."""
-    if isinstance(value, str) and value[:64].lstrip().startswith(("{", "[")):
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value)
-    if isinstance(value, dict):
-        skipped = opaque_keys(value)
-        # A provider's label is skipped, and a tool's own data under the same key is not.
-        if "data" in value or ("type" in value and (string(value, "type") or "").endswith(_BLOCK_TYPES)):
-            skipped += _LABEL_FIELDS
-        if skipped:
-            value = [item for key, item in value.items() if key not in skipped or type(item) is not str]
-        else:
-            value = [*value.values()]
-    for item in value if isinstance(value, list) else (value,):
-        if type(item) is str and (item is value or item[:1] not in "{[ \n\r\t"):
-            pieces.append(item)
-        elif type(item) in (int, float):
-            pieces.append(repr(item) if abs(item) < 1e300 else as_json(item))
-        elif item is not value and depth < 200:
-            _gather(item, pieces, depth + 1)
+def _unreadable_keys(node: Node) -> tuple[str, ...]:
+    # A provider's label is skipped, and a tool's own data under the same key is not.
+    is_block = "data" in node or (string(node, "type") or "").endswith(_BLOCK_TYPES)
+    return opaque_keys(node) + _LABEL_FIELDS if is_block else opaque_keys(node)
+
+
+_gather = Gatherer(_OPAQUE_FIELDS | {"data", "type"}, _unreadable_keys).gather
 
 
 @cache
@@ -135,6 +118,8 @@ def searchable(body: Node) -> str:
 
 def searchable_in(parsed: Parsed) -> str:
     kinds = [block.kind for block in parsed.blocks]
+    if kinds == ["text"]:
+        return _without_blobs(parsed.blocks[0].value or "")
     pieces = [
         reasoning_in(parsed) if "reasoning" in kinds else "",
         text_of(parsed.blocks) if kinds != ["result"] else "",
@@ -157,9 +142,4 @@ def readable(value: object) -> str:
 
 
 def _without_blobs(words: str) -> str:
-    return (_blobs().sub(" ", words) if _may_hold_blob(words) else words).strip()
-
-
-def _may_hold_blob(words: str) -> bool:
-    """Any run of 200 characters without a space covers one of these slices, which is far quicker to test."""
-    return ";base64," in words or any(" " not in words[at : at + 100] for at in range(0, len(words) - 99, 100))
+    return (_blobs().sub(" ", words) if has_base64_run(words, 200) or ";base64," in words else words).strip()

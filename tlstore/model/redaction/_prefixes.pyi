@@ -1,7 +1,8 @@
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import final
 
 @final
 class PrefixFinder:
     def __init__(self, prefixes: Iterable[str]) -> None: ...
     def find(self, text: str, start: int) -> tuple[int, list[int]] | None: ...
+    def occurs_in(self, value: object, confirm: Callable[[str, int, list[int]], bool]) -> bool: ...

@@ -33,8 +33,10 @@ cdef class PrefixFinder:
             self._starts[key >> 3] |= 1 << (key & 7)
             self._by_start.setdefault(key, []).append((prefix.lower(), number))
 
-    def find(self, str text not None, size_t start):
+    cpdef find(self, str text, size_t start):
         """The first offset from `start` on that has a prefix, and the numbers of all those there; or None."""
+        if text is None:
+            raise TypeError("text must be a string")
         cdef size_t i, size = PyUnicode_GET_LENGTH(text)
         cdef int kind = PyUnicode_KIND(text)
         cdef void* data = PyUnicode_DATA(text)
@@ -47,6 +49,37 @@ cdef class PrefixFinder:
                 if found is not None:
                     return i - 2, found
         return None
+
+    def occurs_in(self, value, confirm):
+        """Whether any key or string of a JSON tree may have a terminal code, or has a prefix that `confirm` takes.
+
+        It is given the text and the two results of `find`.
+        """
+        return self._occurs_in(value, confirm, 0)
+
+    cdef bint _occurs_in(self, value, confirm, int depth) except -1:
+        if type(value) is str:
+            found = self.find(<str>value, 0)
+            while found is not None and not confirm(value, found[0], found[1]):
+                found = self.find(<str>value, found[0] + 1)
+            return found is not None or _may_have_code(<str>value)
+        if depth > 100:
+            return True
+        if type(value) is dict:
+            for key, item in (<dict>value).items():
+                if self._occurs_in(key, confirm, depth + 1) or self._occurs_in(item, confirm, depth + 1):
+                    return True
+            return False
+        if type(value) is list:
+            for item in <list>value:
+                if self._occurs_in(item, confirm, depth + 1):
+                    return True
+            return False
+        return isinstance(value, (str, dict, list))
+
+
+cdef bint _may_have_code(str text) except -1:
+    return "\x1b" in text or ("\\" in text and ("\\u001" in text or "\\x1" in text))
 
 
 cdef list _confirmed(list entries, int kind, void* data, Py_ssize_t start, Py_ssize_t size):

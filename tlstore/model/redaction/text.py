@@ -10,6 +10,8 @@ from tlstore.model.redaction.rule import MASK, Rule, compiled
 
 Span = tuple[int, int]
 
+# Only this much of the end of a key can name a secret.
+NAME_END = 64
 _NUMBER_AT_END = r"(?:\\u[0-9a-fA-F]{4})?+(\d{0,16}+)\Z"
 
 
@@ -51,9 +53,23 @@ def redact_text(text: str, context: str = "") -> str:
 
     `context` is for the tail of a stream: see `split_stream`.
     """
-    if not ansi.has_codes(text) and (_finder().find(text, 0) is None or not (context or any(credentials(text, 0)))):
-        return text
-    return redact_start(text, len(text), context)
+    if _finder().occurs_in(text, _may_matter) or (context and _finder().find(text, 0)):
+        return redact_start(text, len(text), context)
+    return text
+
+
+def may_have_credentials(tree: object) -> bool:
+    """A quick test of a JSON tree. Most have nothing that begins or names one."""
+    return _finder().occurs_in(tree, _may_matter)
+
+
+def _may_matter(text: str, at: int, numbers: list[int]) -> bool:
+    """Whether the prefixes at an offset lead to a credential, or are where they could name one that is elsewhere."""
+    for number in numbers:
+        prefix, rule = all_prefixes()[number]
+        if (rule.any_case or text.startswith(prefix, at)) and rule.match(text, at, at + len(prefix)):
+            return True
+    return len(text) - at <= NAME_END
 
 
 def redact_start(text: str, length: int, context: str) -> str:

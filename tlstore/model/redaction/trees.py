@@ -7,12 +7,10 @@ from typing import Any, TypeVar
 from tlstore.model.codec import digest
 from tlstore.model.dialects import opaque_keys
 from tlstore.model.redaction.rule import MASK, Judge, compiled
-from tlstore.model.redaction.text import prefixes_in, redact_text
+from tlstore.model.redaction.text import NAME_END, may_have_credentials, prefixes_in, redact_text
 
 _T = TypeVar("_T")
 
-# Only this much of the end of a key can name a secret.
-_NAME_END = 64
 _VALUE_FIELDS = ("value", "Value")
 
 
@@ -22,7 +20,7 @@ def redact(value: _T) -> _T:
     A string under a key such as `api_key` or `password` is masked whole, unless it can only be a placeholder.
     Signatures, signed or encrypted reasoning and base64 media are never touched.
     """
-    redacted: _T = _redacted(value)
+    redacted: _T = _redacted(value) if may_have_credentials(value) else value
     return redacted
 
 
@@ -34,12 +32,12 @@ def _redact_unless_media(text: str) -> str:
 
 def marks_credential(key: str) -> bool:
     """Whether a string under this key may be masked because of the key."""
-    return bool(_judges(key[-_NAME_END:]))
+    return bool(_judges(key[-NAME_END:]))
 
 
 def is_credential(key: str, value: str) -> bool:
     """Whether a string is masked whole because of its key."""
-    return any(judge(name, value) for name, judge in _judges(key[-_NAME_END:]))
+    return any(judge(name, value) for name, judge in _judges(key[-NAME_END:]))
 
 
 @lru_cache(1024)
@@ -106,7 +104,7 @@ def _redacted(value: Any) -> Any:
     edited: dict[str, Any] = {}
     changed = False
     for key, item in value.items():
-        is_ordinary = len(key) <= _NAME_END and _is_ordinary_key(key)
+        is_ordinary = len(key) <= NAME_END and _is_ordinary_key(key)
         if not isinstance(item, str):
             new = _redacted(item)
         elif key in opaque:
