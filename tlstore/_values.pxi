@@ -6,6 +6,8 @@ cdef enum:
     NEEDS_STDLIB_JSON = 1  # holds NaN, an infinity or a lone surrogate, which the fast codec mangles
     FOREIGN = 2  # holds a tuple, a subclass or an SDK object
 
+cdef object _new_tuple = tuple.__new__
+
 
 class _Refusal(Exception):
     """Collects the path to a bad value on the way out, so that good values pay nothing for it."""
@@ -139,6 +141,24 @@ def checked(value, path, Py_ssize_t limit):
     except OverflowError:
         raise too_large(path, limit) from None
     return value, (flags & NEEDS_STDLIB_JSON) != 0
+
+
+def plain_entries(list bodies not None, type entry not None, encode, Py_ssize_t limit):
+    """An `entry` of (None, body, its JSON) for each; or None unless all are dicts that `checked` would leave alone."""
+    cdef list entries = []
+    cdef Py_ssize_t budget
+    for body in bodies:
+        budget = limit
+        try:
+            if type(body) is not dict or _inspect(body, 0, &budget):
+                return None
+        except (_Refusal, OverflowError):
+            return None
+        raw = encode(body)
+        if len(raw) > limit:
+            return None
+        entries.append(_new_tuple(entry, (None, body, raw)))
+    return entries
 
 
 def too_large(path, limit):

@@ -182,6 +182,7 @@ ARGUMENTS = {
     "footprint": (junk,),
     "merge": (dicts, dicts, dicts),
     "patch": (dicts, dicts, dicts),
+    "plain_entries": (st.lists(dicts | junk, max_size=2), st.just(tuple), st.just(repr), st.integers(-1, 1000)),
     "same": (junk, junk),
     "swap": (logs, numbers, logs, logs),
     "too_large": (text, numbers),

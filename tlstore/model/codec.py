@@ -10,7 +10,7 @@ from tlstore._fastmerge import checked, copy_tree, too_large
 from tlstore.errors import InvalidInput
 from tlstore.model.limits import METADATA_BYTES
 
-_encode = msgspec.json.Encoder().encode
+encode_plain = msgspec.json.Encoder().encode
 decode_plain = msgspec.json.Decoder().decode
 _skip_object = msgspec.json.Decoder(msgspec.Struct).decode
 
@@ -34,7 +34,7 @@ def decode_stdlib(raw: bytes | str) -> Any:
 
 def encode_checked(tree: object, needs_stdlib_json: bool, path: str, limit: int) -> bytes:
     """Encode the result of `checked`."""
-    raw = _encode_stdlib(tree) if needs_stdlib_json else _encode(tree)
+    raw = _encode_stdlib(tree) if needs_stdlib_json else encode_plain(tree)
     if len(raw) > limit:
         raise too_large(path, limit)
     return raw

@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
-from tlstore._fastmerge import Envelope, checked, copy_tree, same
+from tlstore._fastmerge import Envelope, checked, copy_tree, plain_entries, same
 from tlstore.errors import InvalidInput
-from tlstore.model.codec import encode, encode_checked
+from tlstore.model.codec import encode, encode_checked, encode_plain
 from tlstore.model.limits import MESSAGE_BYTES, check_id
 from tlstore.model.policy import PersistencePolicy, filter_message
 
@@ -160,6 +160,8 @@ def encode_dated(body: object, id: str, created_at: float, policy: PersistencePo
 
 def encode_messages(items: Iterable[object], policy: PersistencePolicy | None) -> list[Encoded]:
     """Check, filter and encode a caller's list of messages."""
+    if policy is None and type(items) is list and (plain := plain_entries(items, Encoded, encode_plain, MESSAGE_BYTES)):
+        return plain
     if type(items) is not list and (
         isinstance(items, Mapping | str | bytes) or hasattr(items, "model_dump") or not isinstance(items, Iterable)
     ):

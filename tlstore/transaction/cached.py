@@ -1,6 +1,7 @@
 """A session's transcript and fields through the cache, which is checked against the stored revision each time."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import count
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from tlstore.model.control import Fields
 from tlstore.model.header import Header
 from tlstore.model.message import Body, Encoded, Message
 from tlstore.model.transcript import STRIDE, Transcript
-from tlstore.storage.engine.cache import Cache
+from tlstore.storage.engine.cache import Cache, Key
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.engine.restores import FIRST_SKIPPED_TO
 from tlstore.storage.tables import fields, messages
@@ -98,18 +99,17 @@ def evict(cache: Cache, header: Header) -> None:
 
 def extend(cache: Cache, tx: Tx, header: Header, before: int, entries: list[Encoded]) -> None:
     """When an append onto the head `before` commits, extend the cached history, so the next read fetches nothing."""
-    key, head, last = (header.born, header.uuid, BODY_ONLY), header.head, header.last_position
+    if (key := (header.born, header.uuid, BODY_ONLY)) in cache:
+        tx.on_commit.append(partial(_grow, cache, key, before, header.head, header.last_position, entries))
 
-    def grow() -> None:
-        cached = cache.get(key)
-        if cached is not None and cached.transcript.head == before:
-            placed = zip(entries, count(last - STRIDE * (len(entries) - 1), STRIDE))
-            added = messages.from_encoded([(at, raw) for (_, body, raw), at in placed if body is not None])
-            transcript = cached.transcript.grown(added, head, last)
-            cache.put(key, _Entry(transcript, {}), transcript.size)
 
-    if key in cache:
-        tx.on_commit.append(grow)
+def _grow(cache: Cache, key: Key, before: int, head: int, last: int, entries: list[Encoded]) -> None:
+    cached = cache.get(key)
+    if cached is not None and cached.transcript.head == before:
+        placed = zip(entries, count(last - STRIDE * (len(entries) - 1), STRIDE))
+        added = messages.from_encoded([(at, raw) for (_, body, raw), at in placed if body is not None])
+        transcript = cached.transcript.grown(added, head, last)
+        cache.put(key, _Entry(transcript, {}), transcript.size)
 
 
 def has_active_bodies(cache: Cache, header: Header) -> bool:

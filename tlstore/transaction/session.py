@@ -103,7 +103,7 @@ class SessionTx:
         before = self.header.head
         with self.edit() as edit:
             ids = edit.append(entries, turn_id)
-        cached.extend(self.access.database.cache, self.tx, self.header, before, entries)
+        cached.extend(self.access.database.cache, edit.tx, self.header, before, entries)
         return ids
 
     def pop(self) -> Message | None:

@@ -1,5 +1,7 @@
 """Reading a transcript: the model's context, and pages of messages."""
 
+from __future__ import annotations
+
 import time
 from functools import partial
 

@@ -26,7 +26,7 @@ class Scope:
         return self.tx
 
     def writing(self, id: str | None = None) -> Tx:
-        tx = self.reading(id)
+        tx = self.tx or self.reading(id)
         if not self.writes:
             raise InvalidInput(f"{_subject(id)} cannot be created or changed in a read; use `write` or `awrite`")
         return tx

@@ -56,7 +56,7 @@ class StoredSession(SessionTx):
 
     @property
     def tx(self) -> Tx:
-        return self._scope.reading(self.header.id)
+        return self._scope.tx or self._scope.reading(self.header.id)
 
     @tx.setter
     def tx(self, tx: Tx) -> None:
