@@ -1,7 +1,6 @@
 """Reading a session's tree: the path through a message, and the alternatives to one."""
 
-from bisect import bisect_right
-from operator import attrgetter
+from itertools import islice
 from typing import NamedTuple
 
 from tlstore.errors import NotFound, StorageError
@@ -109,7 +108,7 @@ def ending_in(session: SessionTx, id: str, limit: int | None) -> list[Message]:
     line, position = locate(session, id)
     if line is None and limit is None:
         whole = cached.whole_transcript(session.access.database.cache, session.tx, session.header)
-        return whole.log[: bisect_right(whole.log, position, hi=whole.length, key=attrgetter("position"))]
+        return list(islice(whole.log, whole.log.locate(position + 1)))
     path = Path(session, id)
     return path.page((len(path.segments) - 1, position + 1), -1 if limit is None else limit, reverse=True)[::-1]
 
