@@ -56,6 +56,7 @@ class Arrangement:
         self._present, *self._others = tree.lines(gone - self._aside.keys() - self._transcript.keys())
         self._wanted = {node.id for line in (self._present, *self._others) for node in line}
         self._staying, self._forks = self._in_order(), self._find_forks()
+        self._last_staying = next((node for node in reversed(self._present) if node.id in self._staying), None)
         self._leaving = [id for id in self._transcript if id in self._wanted and id not in self._staying]
         # Messages that have left one place and not yet reached the next.
         self._moving: dict[str, Message] = {}
@@ -96,7 +97,7 @@ class Arrangement:
         self._events = {event.summary_id: event.number for event in (ArchiveEvent(**each) for each in stored)}
         self._events.pop(None, None)
         forks = self._forks
-        last_staying = next((node for node in reversed(self._present) if node.id in self._staying), None)
+        last_staying = self._last_staying
         waiting, at_end, window = list[Node](), last_staying is None, None
         # Undone turns leave the transcript before what replaced them enters it.
         yield from self._set_aside(forks.get(None, []))
@@ -172,10 +173,9 @@ class Arrangement:
         return marks
 
     def _place(self, nodes: list[Node], window: Node | None, at_end: bool) -> Steps:
-        """Put a run of messages into the transcript. `window` is the last node before them that compacts."""
-        marks = self._summary_marks(nodes, window)
+        """Put a run of messages into the transcript. Only the last may compact, and `window` last did."""
         for batch, size in _batches(nodes):
-            entries = self._fetch(batch, {}, marks)
+            entries = self._fetch(batch, {}, self._summary_marks(batch, window))
             if not at_end:
                 self.session.update(context_epoch=self.session.header.context_epoch + 1)
             with self.session.edit() as edit:
