@@ -34,7 +34,7 @@ WITHOUT_UNIX = """
 
     for package in ("langgraph", "pydantic_ai"):
         sys.modules[f"tlstore.adapters.{package}"] = None
-    others = "adapters.", "transfer.foreign.adk", "transfer.foreign.langgraph", "ui.", "__main__"
+    others = "adapters.", "transfer.foreign.adk", "transfer.foreign.langgraph", "ui.", "_pyinstaller.", "__main__"
     others = tuple(f"tlstore.{name}" for name in others)  # These import libraries that would see through this.
     for module in pkgutil.walk_packages(tlstore.__path__, "tlstore."):
         if not module.name.startswith(others):
