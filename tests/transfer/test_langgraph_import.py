@@ -256,6 +256,14 @@ def test_a_damaged_row_is_reported_and_is_taken_once_it_is_mended(repo, old, tab
     assert everything(TLStoreSaver(repo)) == expected
 
 
+@pytest.mark.parametrize("column", ["thread_id", "checkpoint_id", "task_id"])
+def test_a_key_that_is_not_text_costs_only_its_row(repo, old, column):
+    with theirs(old) as saver:
+        say(chat(saver), "a")
+    run_sql(old, f"UPDATE writes SET {column} = CAST(x'30ff' AS TEXT) WHERE rowid = 1")
+    assert (len(problems(import_paths(repo, old))), shown(repo)) == (1, ["a", "echo a"])
+
+
 def test_a_damaged_page_costs_only_its_rows(repo, old):
     with theirs(old) as saver:
         for id in ("a", "b", "c"):

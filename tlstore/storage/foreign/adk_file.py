@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tlstore.errors import InvalidInput
-from tlstore.storage.foreign.source import Source
+from tlstore.storage.foreign.source import Source, names
 
 _STATE = "CAST(ifnull(state, '{}') AS BLOB)"
 
@@ -46,8 +46,9 @@ def is_sqlalchemy(source: Source) -> bool:
 
 def keys(source: Source, table: str) -> Iterator[Key]:
     """The rows of `sessions`, `user_states` or `app_states`."""
-    names = {"app_states": "app_name", "user_states": "app_name, user_id", "sessions": "app_name, user_id, id"}[table]
-    for row in source.rows(f"SELECT rowid, {names} FROM {table} ORDER BY {names}") if source.has(table) else ():
+    columns = ("app_name", "user_id", "id")[: 1 + ("app_states", "user_states", "sessions").index(table)]
+    sql = f"SELECT rowid, {names(*columns)} FROM {table} ORDER BY {', '.join(columns)}"
+    for row in source.keys(sql) if source.has(table) else ():
         yield Key(row[0], row[1:])
 
 
@@ -60,14 +61,14 @@ def session(source: Source, rowid: int) -> SessionRow:
     return SessionRow(*source.row("sessions", f"{_STATE}, create_time, update_time", rowid))
 
 
-def event_ids(source: Source, session: Key) -> list[tuple[int, Any]]:
+def event_ids(source: Source, session: Key) -> list[tuple[Any, ...]]:
     """The rowid and id of each event, in the order that ADK reads them."""
-    sql = "SELECT rowid, id FROM events WHERE app_name = ? AND user_id = ? AND session_id = ? ORDER BY "
+    sql = f"SELECT rowid, {names('id')} FROM events WHERE app_name = ? AND user_id = ? AND session_id = ? ORDER BY "
     try:
-        return list(source.rows(f"{sql}timestamp, {'id' if is_sqlalchemy(source) else 'rowid'}", *session.names))
+        return list(source.keys(f"{sql}timestamp, {'id' if is_sqlalchemy(source) else 'rowid'}", *session.names))
     except InvalidInput:
         # A time is on a damaged page. The index alone still gives the order in which they were stored.
-        return list(source.rows(f"{sql}+rowid", *session.names))
+        return list(source.keys(f"{sql}+rowid", *session.names))
 
 
 def event(source: Source, rowid: int) -> EventRow:

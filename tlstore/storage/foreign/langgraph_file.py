@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tlstore.storage.foreign.source import Source
+from tlstore.storage.foreign.source import Source, names
 
 _KEY = "thread_id", "checkpoint_ns", "checkpoint_id"
 
@@ -47,17 +47,17 @@ def memories(source: Source) -> bool:
 
 
 def thread_ids(source: Source) -> Iterator[Any]:
-    for (id,) in source.rows("SELECT thread_id FROM checkpoints UNION SELECT thread_id FROM writes ORDER BY 1"):
+    both = "SELECT thread_id FROM checkpoints UNION SELECT thread_id FROM writes ORDER BY 1"
+    for (id,) in source.keys(f"SELECT {names('thread_id')} FROM ({both})"):
         yield id
 
 
 def steps(source: Source, thread_id: Any) -> list[Step]:
     """A thread's checkpoints in every namespace, oldest first."""
-    select = "SELECT checkpoint_ns, checkpoint_id, {} rowid FROM {} WHERE thread_id = ? ORDER BY 1, 2, 3"
-    found = {
-        (ns, id): Step(ns, id, rowid, []) for ns, id, rowid in source.rows(select.format("", "checkpoints"), thread_id)
-    }
-    for ns, id, *key in source.rows(f"{select.format('task_id, idx,', 'writes')}, 4", thread_id):
+    checkpoints = f"SELECT {names(*_KEY[1:])}, rowid FROM checkpoints WHERE thread_id = ?"
+    writes = f"SELECT {names(*_KEY[1:], 'task_id')}, idx, rowid FROM writes WHERE thread_id = ? ORDER BY task_id, idx"
+    found = {(ns, id): Step(ns, id, rowid, []) for ns, id, rowid in source.keys(checkpoints, thread_id)}
+    for ns, id, *key in source.keys(writes, thread_id):
         found.setdefault((ns, id), Step(ns, id, None, [])).writes.append(WriteKey(*key))
     return sorted(found.values(), key=lambda step: str(step.id))
 

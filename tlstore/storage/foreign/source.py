@@ -39,11 +39,28 @@ class Source:
         except _FAILURES as error:
             raise _unreadable(error) from None
 
+    def keys(self, sql: str, *values: Any) -> Iterator[tuple[Any, ...]]:
+        """`rows` with columns from `names`. A name that is not UTF-8 stays bytes, so that only its own row is lost."""
+        for row in self.rows(sql, *values):
+            yield tuple(map(_decoded, row))
+
     def row(self, table: str, columns: str, rowid: int) -> Any:
         """One row, so that a damaged page costs only the rows on it. Raises `InvalidInput`."""
         for row in self.rows(f"SELECT {columns} FROM {table} WHERE rowid = ?", rowid):
             return row
         raise InvalidInput("the database's index names a row that its table lacks")
+
+
+def names(*columns: str) -> str:
+    """SQL that selects columns of text for `Source.keys`."""
+    return ", ".join(f"iif(typeof({column}) = 'text', CAST({column} AS BLOB), NULL)" for column in columns)
+
+
+def _decoded(value: Any) -> Any:
+    try:
+        return value.decode() if type(value) is bytes else value
+    except UnicodeDecodeError:
+        return value
 
 
 def _unreadable(error: Exception) -> InvalidInput:
