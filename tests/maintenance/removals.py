@@ -143,7 +143,7 @@ class _Run:
             with closing(apsw.Connection(str(self.path))) as connection:
                 connection.execute(
                     "PRAGMA secure_delete = ON; PRAGMA synchronous = OFF; "
-                    "INSERT INTO search (search, rank) VALUES ('merge', 3)"
+                    "INSERT INTO search (search, rank) VALUES ('usermerge', 4), ('merge', 3)"
                 ).fetchall()
 
     def delete(self, id):

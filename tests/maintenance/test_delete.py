@@ -74,7 +74,8 @@ def test_no_page_of_a_half_merged_index_stays_filed_under_a_deleted_term(repo, p
     for part in range(4):
         repo.durable("gone").append([user(" ".join(f"w{n}zqcanary{part}{end}" for n in range(700))) for end in "abcde"])
         repo.search("anything")
-    sql(path, "PRAGMA secure_delete = ON; INSERT INTO search (search, rank) VALUES ('merge', 20)")
+    sql(path, "PRAGMA secure_delete = ON; INSERT INTO search (search, rank) VALUES ('usermerge', 4), ('merge', 20)")
+    sql(path, "INSERT INTO search (search, rank) VALUES ('usermerge', 16)")
     assert any(b"zqcanary" in key for (key,) in sql(path, "SELECT CAST(term AS BLOB) FROM search_idx"))
     repo.delete("gone")
     assert repo.stats().search_indexed

@@ -78,7 +78,8 @@ def test_a_segment_that_an_unfinished_merge_has_used_up_keeps_no_deleted_word(re
         repo.search("anything")
         repo.durable("kept").append([user(" ".join(f"w{part}x{number}" for number in range(2000)))])
     repo.search("anything")
-    sql(path, "PRAGMA secure_delete = ON; INSERT INTO search (search, rank) VALUES ('merge', 2)")
+    sql(path, "PRAGMA secure_delete = ON; INSERT INTO search (search, rank) VALUES ('usermerge', 4), ('merge', 2)")
+    sql(path, "INSERT INTO search (search, rank) VALUES ('usermerge', 16)")
     assert repo.delete("gone").residue is None
     assert (b"zqcanary" in stored_bytes(path), repo.stats().search_indexed, repo.check()) == (False, True, [])
 

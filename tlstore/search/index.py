@@ -9,6 +9,7 @@ from tlstore.model.header import Header
 from tlstore.search import erasing, long_text, stale, table
 from tlstore.search.table import Entry, Mark
 from tlstore.search.text import Document, document
+from tlstore.search.vocabulary import PackedRun
 from tlstore.storage.engine import pages
 from tlstore.storage.engine.connection import Tx, damaged
 from tlstore.storage.engine.database import Database
@@ -17,7 +18,7 @@ from tlstore.storage.tables.keys import MAX_POSITION, at_of
 
 MarkOf = Callable[[Tx, int], Mark | None]
 # What one transaction indexes. Each makes a segment, which FTS5 must merge later.
-BATCH_ROWS, BATCH_BYTES = 1200, 768 << 10
+BATCH_ROWS, BATCH_BYTES = 800, 512 << 10
 # Only in a damaged store does the same work keep coming back.
 _MOST_TRIES = 20
 _MANY_BATCHES = 2
@@ -63,7 +64,7 @@ def next_step(tx: Tx, header: Header, old: Mark | None) -> Step:
                 edited.append(base + position)
                 bodies += (found := messages.bodies(tx, base + position - 1, base + position))
                 size += sum(len(raw or b"") for _, raw in found)
-                if size >= BATCH_BYTES // 12 or len(edited) >= BATCH_ROWS // 12:
+                if size >= BATCH_BYTES // 8 or len(edited) >= BATCH_ROWS // 8:
                     break
         return Step(header, old, mark, edited, bodies)
     bodies = messages.bodies(tx, base + mark.position, base + header.last_position, BATCH_ROWS, BATCH_BYTES)
@@ -92,7 +93,7 @@ def _plan(tx: Tx) -> tuple[int, IndexBatch] | None:
     return None if (start := table.revision(tx)) is None else (start, next_batch(tx, start, table.mark_of))
 
 
-def _apply(start: int, batch: IndexBatch, entries: list[Entry], tx: Tx) -> bool:
+def _apply(start: int, batch: IndexBatch, entries: list[Entry], runs: list[PackedRun] | None, tx: Tx) -> bool:
     """Store a batch, unless someone else has, or its text has been deleted or scrubbed since it was read."""
     if not table.has_reached(tx, start):
         return False
@@ -109,7 +110,7 @@ def _apply(start: int, batch: IndexBatch, entries: list[Entry], tx: Tx) -> bool:
     erasing.erase(tx, list(edited - unchanged), {})
     for step in batch.steps:
         table.set_mark(tx, step.header.sid, step.new)
-    table.add(tx, [entry for entry in entries if entry.at not in unchanged])
+    table.add(tx, [entry for entry in entries if entry.at not in unchanged], None if unchanged else runs)
     table.advance(tx, batch.revision)
     return True
 
@@ -139,7 +140,8 @@ def catch_up(database: Database, timeout: float | None = None) -> None:
             stale.erase_stale(database, timeout, thorough=True)  # A new session has a deleted one's number.
             continue
         entries = [long_text.entry(each) for each in batch.texts()]
-        if stale.write(database, timeout, partial(_apply, start, batch, entries)) and batch.last:
+        runs = database.read(partial(table.own_runs, entries))
+        if stale.write(database, timeout, partial(_apply, start, batch, entries, runs)) and batch.last:
             break
     # Merging frees pages as it goes, which would leave a large index a third larger than what it holds.
     while len(tries) > _MANY_BATCHES and database.read(pages.free_pages):

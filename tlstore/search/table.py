@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tlstore.search import vocabulary
 from tlstore.search._scan import distinct_pieces
+from tlstore.search.vocabulary import PackedRun, Run
 from tlstore.storage.engine import restores
 from tlstore.storage.engine.connection import DAMAGE, DamageError, Tx
 from tlstore.storage.tables.keys import at_of, sql_position, sql_sid
@@ -20,9 +21,11 @@ _TOKENIZE = " ".join(map(repr, _TOKENIZER))
 CREATE_FTS = f"CREATE VIRTUAL TABLE search USING fts5(text, content = '', tokenize = \"{_TOKENIZE}\")"
 _MARKS = "search_marks (sid INTEGER PRIMARY KEY, born INTEGER, head INTEGER, edit INTEGER, position INTEGER)"
 # FTS5's rowid is `search_rows.id`, not `at`: consecutive ids take less room, and the highest are the newest.
+# Merging 16 segments at a time rewrites each word half as often as FTS5's 4. A crisis merge is not done in steps.
 CREATE = f"""
 {CREATE_FTS};
-INSERT INTO search (search, rank) VALUES ('secure-delete', 1);
+INSERT INTO search (search, rank) VALUES
+    ('secure-delete', 1), ('automerge', 16), ('usermerge', 16), ('crisismerge', 64);
 CREATE TABLE search_rows (
     id INTEGER PRIMARY KEY, at INTEGER UNIQUE, size INTEGER, digest BLOB, role INTEGER, punctuation INTEGER
 );
@@ -174,7 +177,8 @@ def add_texts(tx: Tx, texts: list[tuple[int, str]]) -> None:
     tx.run_many("INSERT INTO search (rowid, text) VALUES (?, ?)", texts)
 
 
-def add(tx: Tx, entries: list[Entry]) -> None:
+def add(tx: Tx, entries: list[Entry], runs: list[PackedRun] | None = None) -> None:
+    """`runs` are the entries' `own_runs`. Without them, their words join the last run."""
     first = int(tx.value("SELECT coalesce(max(id), 0) + 1 FROM search_rows"))
     rows, filters, texts = [], [], list[tuple[int, str]]()
     for entry in entries:
@@ -186,19 +190,29 @@ def add(tx: Tx, entries: list[Entry]) -> None:
                 filters.append((id, facts.bits))
     tx.run_many("INSERT INTO search_rows VALUES (?, ?, ?, ?, ?, ?)", rows)
     tx.run_many("INSERT INTO search_filters VALUES (?, ?)", filters)
-    _add_words(tx, texts)
+    if runs is None and texts:
+        last = vocabulary.open_run(tx, first)
+        runs = _runs(tx, [text for _, text in texts], last._replace(first=last.first - first))
+    vocabulary.store_packed(tx, [(first + offset, size, words) for offset, size, words in runs or ()])
     add_texts(tx, texts)
 
 
-def _add_words(tx: Tx, texts: list[tuple[int, str]]) -> None:
-    start = 0
-    while start < len(texts):
-        run = vocabulary.open_run(tx, texts[start][0])
-        size, members = run.size, list[str]()
-        while start < len(texts) and size < vocabulary.RUN_CHARACTERS:
-            members.append(texts[start][1])
-            size, start = size + len(members[-1]), start + 1
-        vocabulary.store(tx, run._replace(size=size, words=run.words | _distinct_tokens(tx, " ".join(members))))
+def own_runs(entries: list[Entry], tx: Tx) -> list[PackedRun] | None:
+    """The words of entries that fill several runs. This is a third of adding them, and needs no write lock."""
+    texts = [entry.text for entry in entries if entry.facts is not None]
+    return _runs(tx, texts, Run(0, 0, 0, set())) if sum(map(len, texts)) > 4 * vocabulary.RUN_CHARACTERS else None
+
+
+def _runs(tx: Tx, texts: list[str], run: Run) -> list[PackedRun]:
+    """Fill a run and then new ones. Ids count from the first text's."""
+    packed, start, size = [], 0, run.size
+    for end, text in enumerate(texts, 1):
+        size += len(text)
+        if size >= vocabulary.RUN_CHARACTERS or end == len(texts):
+            words = run.words | _distinct_tokens(tx, " ".join(texts[start:end]))
+            packed.append(vocabulary.packed(run._replace(size=size, words=words)))
+            run, start, size = Run(end, 0, 0, set()), end, 0
+    return packed
 
 
 def _distinct_tokens(tx: Tx, folded: str) -> set[str]:

@@ -17,6 +17,8 @@ from tlstore.storage.engine.connection import DamageError, Tx
 RUN_CHARACTERS = 32 << 10
 _LOST = "the search index has lost the words of its rows"
 _HOLDERS = "search WHERE search MATCH '\"' || value || '\"' AND search.rowid BETWEEN ?2 AND ?3"
+# A row of `search_words`.
+PackedRun = tuple[int, int, bytes]
 
 
 class Run(NamedTuple):
@@ -33,9 +35,9 @@ def sql_first(id: str) -> str:
     return f"(SELECT max(first) FROM search_words WHERE first <= {id})"
 
 
-def _unpacked(packed: bytes) -> str:
+def _unpacked(raw: bytes) -> str:
     try:
-        return zlib.decompress(packed).decode()
+        return zlib.decompress(raw).decode()
     except (zlib.error, TypeError, ValueError):
         raise DamageError(_LOST) from None
 
@@ -52,7 +54,7 @@ def endings(tx: Tx, start: str, low: int, high: int) -> str:
     """A JSON array of what follows `start` in the words of the rows between two ids, and of their neighbours."""
     pattern = re.compile(f"\n{re.escape(start)}(.*)")
     runs = tx.rows(f"SELECT words FROM search_words WHERE first BETWEEN {sql_first('?1')} AND ?2", low, high)
-    return _array({ending for (packed,) in runs for ending in pattern.findall(f"\n{_unpacked(packed)}")})
+    return _array({ending for (raw,) in runs for ending in pattern.findall(f"\n{_unpacked(raw)}")})
 
 
 def open_run(tx: Tx, id: int) -> Run:
@@ -61,9 +63,12 @@ def open_run(tx: Tx, id: int) -> Run:
     return run_of(tx, id) if has_room else Run(id, LARGEST_INTEGER, 0, set())
 
 
-def store(tx: Tx, run: Run) -> None:
-    packed = zlib.compress("\n".join(sorted(run.words)).encode(), 1)
-    tx.run("INSERT OR REPLACE INTO search_words VALUES (?, ?, ?)", run.first, run.size, packed)
+def packed(run: Run) -> PackedRun:
+    return run.first, run.size, zlib.compress("\n".join(sorted(run.words)).encode(), 1)
+
+
+def store_packed(tx: Tx, runs: list[PackedRun]) -> None:
+    tx.run_many("INSERT OR REPLACE INTO search_words VALUES (?, ?, ?)", runs)
 
 
 def words_by_row(tx: Tx, run: Run) -> dict[int, list[str]]:
@@ -81,7 +86,7 @@ def forget(tx: Tx, run: Run, erased: set[str]) -> None:
         return
     sql = f"SELECT value FROM json_each(?1) WHERE NOT EXISTS (SELECT 1 FROM {_HOLDERS})"
     unused = {word for (word,) in tx.rows(sql, _array(erased), run.first, run.last)}
-    store(tx, run._replace(words=run.words - unused))
+    store_packed(tx, [packed(run._replace(words=run.words - unused))])
 
 
 def _array(words: Iterable[str]) -> str:
