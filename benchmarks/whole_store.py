@@ -18,7 +18,7 @@ def build(repo, _):
         for start in range(0, len(messages), 4):
             chat.commit_turn(f"turn-{start // 4}", messages[start : start + 4])
     repo.backup("full.db")
-    transfer.export(repo, "export.jsonl")
+    transfer.export(repo, "export.jsonl", ["chat"])
 
 
 def show(repo, _):
