@@ -18,7 +18,7 @@ from tlstore.storage.tables.keys import MAX_POSITION, at_of
 
 MarkOf = Callable[[Tx, int], Mark | None]
 # What one transaction indexes. Each makes a segment, which FTS5 must merge later.
-BATCH_ROWS, BATCH_BYTES = 800, 512 << 10
+BATCH_ROWS, BATCH_BYTES = 1200, 768 << 10
 # Only in a damaged store does the same work keep coming back.
 _MOST_TRIES = 20
 _MANY_BATCHES = 2
@@ -64,7 +64,7 @@ def next_step(tx: Tx, header: Header, old: Mark | None) -> Step:
                 edited.append(base + position)
                 bodies += (found := messages.bodies(tx, base + position - 1, base + position))
                 size += sum(len(raw or b"") for _, raw in found)
-                if size >= BATCH_BYTES // 8 or len(edited) >= BATCH_ROWS // 8:
+                if size >= BATCH_BYTES // 12 or len(edited) >= BATCH_ROWS // 12:
                     break
         return Step(header, old, mark, edited, bodies)
     bodies = messages.bodies(tx, base + mark.position, base + header.last_position, BATCH_ROWS, BATCH_BYTES)
