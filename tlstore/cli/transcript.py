@@ -19,13 +19,14 @@ from tlstore.storage.tables import messages, sessions, set_aside
 from tlstore.transaction.session import SessionTx
 from tlstore.transcript import lines, snapshots, viewing
 
-_PAGE = 64
+_PAGE = 128
 _FOLDED_LINES = 8
 _FOLDED_SPEECH_LINES = 60
 _FOLDED_WIDTH = 100
 _ROLE_STYLES = {"user": "bold green", "assistant": "bold blue", "system": "bold magenta", "developer": "bold magenta"}
 _OUTCOMES = {tlstore.TurnOutcome.ERROR: "turn failed", tlstore.TurnOutcome.CANCELLED: "turn cancelled"}
 _SUCCESS = tlstore.TurnOutcome.SUCCESS
+_ANSWERS = "result", "error"
 _GUTTER = "  │ "
 
 
@@ -107,7 +108,7 @@ class Printer:
         self._archived += archived
         parsed = parse(shared_body(message))
         parts, speaker = parts_in(parsed, not self._reveal), "summary" if message.is_summary else parsed.role or "item"
-        answers = {part.kind for part in parts} <= {"result", "error"}
+        answers = parts[0].kind in _ANSWERS and all(part.kind in _ANSWERS for part in parts)
         continues = speaker == self._speaker and speaker in ("assistant", "item")
         marks, texts = _marks(shown), []
         if self._ids or marks or self._speaker is None or not (answers or continues):
@@ -118,7 +119,7 @@ class Printer:
         sys.stdout.write("".join(texts))
 
     def _byline(self, message: tlstore.Message, speaker: str, marks: str) -> str:
-        day, _, clock = (stamp := _stamp(message.created_at)).partition(" ")
+        day, _, clock = (stamp := _stamp(message.created_at // 1)).partition(" ")
         stamp, self._day = clock if clock and day == self._day else stamp, day
         details = self._style(f"{stamp}  {label(message.id)}" if self._ids else stamp, "dim")
         details += f"  {self._style(marks, 'yellow')}" if marks else ""
@@ -193,7 +194,7 @@ def _unstyled(text: str, _: str) -> str:
     return text
 
 
-@lru_cache(1)  # The messages of a turn have one time.
+@lru_cache(1)  # Neighbouring messages often share a second.
 def _stamp(seconds: float) -> str:
     return when(seconds, "%Y-%m-%d %H:%M:%S")
 
