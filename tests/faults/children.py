@@ -25,7 +25,7 @@ def _outcome(function, arguments):
 class _Child:
     """Calls a function in a child process. Leaving the `with` block kills the child if it is still there."""
 
-    def result(self, timeout=120):
+    def result(self, timeout=120 if CAN_FORK else 600):
         """What the function returned. Fails if it raised, and with `EOFError` if its process died."""
         try:
             assert self.has_ended(timeout), "the child is stuck"
@@ -107,7 +107,7 @@ def children(function, count):
         yield [stack.enter_context(Child(function, number)) for number in range(count)]
 
 
-def wait_until(condition, timeout=60):
+def wait_until(condition, timeout=60 if CAN_FORK else 600):
     deadline = time.monotonic() + timeout
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"

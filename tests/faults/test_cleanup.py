@@ -45,3 +45,16 @@ def test_an_owned_lock_is_reentrant_and_only_its_owner_can_release_it():
             assert not thread.submit(lambda: lock.is_mine() or lock.acquire(-1)).result()
         assert not lock.is_mine()
         assert thread.submit(lock.acquire, 0).result()
+
+
+@pytest.mark.parametrize("depth", [0, 1])
+def test_an_owned_lock_is_released_when_its_block_is_interrupted_before_it_begins(depth):
+    lock = OwnedLock()
+    for _ in range(depth):
+        lock.acquire()
+    end = lock.__exit__
+    lock.__enter__()
+    del end  # as Python 3.14 does
+    assert lock.is_mine() == bool(depth)
+    lock.release()
+    assert not lock.is_mine()

@@ -15,6 +15,7 @@ from tlstore.model.header import Header
 from tlstore.model.limits import MESSAGE_BYTES, check_id, check_text
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.engine.database import Database
+from tlstore.storage.locks._owned_lock import OwnedLock
 from tlstore.storage.tables import turns
 from tlstore.transaction.access import Access
 from tlstore.transaction.session import SessionTx
@@ -111,7 +112,7 @@ class _Flusher:
     """One thread that stores the text of all of a database's streams, in one commit an interval."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = OwnedLock()
         self._streams: set[Stream] = set()
         self._running = False
 

@@ -1,8 +1,9 @@
 """A size-bounded cache of committed state. Readers check each entry against the stored revision."""
 
-import threading
 from collections import OrderedDict
 from typing import Any
+
+from tlstore.storage.locks._owned_lock import OwnedLock
 
 # The revision that created the session, its uuid, and which of its views this is.
 Key = tuple[int, str, str]
@@ -15,7 +16,7 @@ class Cache:
         self.capacity = capacity
         self.size = 0
         self._entries: OrderedDict[Key, tuple[Any, int]] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = OwnedLock()
 
     def __contains__(self, key: Key) -> bool:
         return key in self._entries
@@ -48,5 +49,5 @@ class Cache:
             self.size = 0
 
     def after_fork(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = OwnedLock()
         self.size = sum(size for _, size in self._entries.values())

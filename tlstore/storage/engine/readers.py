@@ -18,7 +18,7 @@ class ReaderPool:
 
     def reset_locks(self) -> None:
         self.gate = OwnedLock()  # Holding it keeps new reads from starting.
-        self._lock = threading.RLock()
+        self._lock = OwnedLock()
         self.lent: dict[Tx, int] = {}  # The thread that has each.
 
     def lend(self, loan: list[Tx]) -> None:

@@ -1,6 +1,7 @@
 # cython: binding=False
 """A thread lock that knows its owner. It is native, so that Ctrl-C cannot come between locking and recording that."""
 
+cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
 
 from threading import RLock
@@ -37,5 +38,27 @@ cdef class OwnedLock:
     def __enter__(self):
         self.acquire()
 
-    def __exit__(self, kind, error, traceback):
-        self.release()
+    @property
+    def __exit__(self):
+        cdef Exit exit = Exit.__new__(Exit)
+        exit.lock, exit.depth = self, self.depth if self.is_mine() else 0
+        return exit
+
+
+@cython.no_gc
+cdef class Exit:
+    """The end of one `with` block, which Python fetches before it calls `__enter__`.
+
+    Python 3.14 can raise Ctrl-C just after that call. It then drops this object uncalled, which releases the lock too.
+    """
+
+    cdef OwnedLock lock
+    cdef unsigned long depth
+
+    def __call__(self, kind, error, traceback):
+        lock, self.lock = self.lock, None
+        lock.release()
+
+    def __dealloc__(self):
+        if self.lock is not None and self.lock.depth > self.depth:
+            self.lock.release()
