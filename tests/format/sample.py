@@ -96,12 +96,46 @@ async def write_frameworks(repo):
         await claude.append(key, [{"type": "user", "uuid": "u1", "message": user("hi")}])
     actions = EventActions(state_delta={"step": 1, "user:name": "n", "app:mode": "m"})
     await adk.append_event(await adk.create_session(**ADK_KEY), Event(author="user", actions=actions))
+    await write_conversation(conversations(repo))
+
+
+def conversations(repo):
+    from tlstore.adapters.pydantic_ai import TLStoreConversationStore
+
+    return TLStoreConversationStore(repo)
+
+
+async def write_conversation(store):
+    """One with a branch, which waits on an approval."""
+    from tests.adapters.pydantic_ai.conversations import turn
+
+    await turn(store, "talk", "weather Oslo")
+    await turn(store, "talk", "book Oslo")
+    record = await store.update("talk", title="Oslo", metadata={"team": "red"})
+    await store.branch("talk", at=4, expected_revision=record.revision)
+    await turn(store, "talk", "instead")
+
+
+async def read_conversations(store):
+    """Each record, with the entries of each of its lines."""
+    found = []
+    for record in await store.list_conversations():
+        lines = [await store.read_history(tip) for tip in (record.head_id, *record.branches)]
+        # Named fields only, since each release of the framework adds more.
+        entries = [[[each.id, [part.part_kind for part in each.message.parts]] for each in line] for line in lines]
+        waiting = {tip: [call.args for call in each.approvals] for tip, each in _paused_branches(record).items()}
+        found.append([record.conversation_id, record.revision, record.title, record.metadata, entries, waiting])
+    return found
+
+
+def _paused_branches(record):
+    return getattr(record, "branch_deferred_tool_requests", {})  # which 2.81 lacks
 
 
 async def read_frameworks(repo):
     openai, graph, claude, adk = frameworks(repo)
     session = await adk.get_session(**ADK_KEY)
-    return {
+    found = {
         "openai": await openai.get_items(),
         "langgraph": [
             [m.content for m in state.values.get("messages", [])] for state in graph.get_state_history(THREAD)
@@ -109,6 +143,8 @@ async def read_frameworks(repo):
         "claude": [await claude.load(CLAUDE_KEY), await claude.list_subkeys(CLAUDE_KEY)],
         "adk": [session.state, [event.id for event in session.events]],
     }
+    # Format 1 had no Pydantic AI store.
+    return found | ({"pydantic-ai": talks} if (talks := await read_conversations(conversations(repo))) else {})
 
 
 def contents(repo):

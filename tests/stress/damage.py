@@ -18,6 +18,7 @@ from pathlib import Path
 
 import tlstore
 import tlstore.aio
+from tests.adapters.pydantic_ai.conversations import ask
 from tests.format import sample
 from tests.maintenance.files import sql
 from tests.messages import assistant, user
@@ -26,6 +27,7 @@ from tlstore import cli, transfer
 PAGE = 4096
 SECONDS = 15
 KINDS = "bit", "bit", "structure", "structure", "zeroed", "cut"
+ADAPTERS = "openai", "langgraph", "claude", "adk", "pydantic-ai"
 
 
 def build(path):
@@ -128,6 +130,15 @@ async def adapters(repo, name):
         await claude.list_session_summaries("project")
         await claude.list_subkeys(sample.CLAUDE_KEY)
         await claude.append(sample.CLAUDE_KEY, [{"type": "user", "uuid": "u2", "message": user("more")}])
+    elif name == "pydantic-ai":
+        await sample.read_conversations(store := sample.conversations(repo))
+        if (talk := await store.load("talk")) is not None:
+            talk.messages.append(ask("more"))
+            await store.save(talk)
+            await store.fork("talk", new_conversation_id="talk-fork")
+            for tip in (await store.update("talk", title="Title")).branches:
+                await store.branch("talk", from_entry=tip, expected_revision=talk.revision)
+            await store.delete("talk-fork")
     else:
         await adk.list_sessions(app_name="app")
         if (session := await adk.get_session(**sample.ADK_KEY)) is not None:
@@ -155,9 +166,7 @@ def calls(repo):
     yield from (partial(repo.questions.answer, "chat", "pending", 1), partial(repo.questions.claim, "chat", "answered"))
     yield from (partial(repo.permissions.set_mode, "chat", "ask"), partial(repo.children.finish, "child", "completed"))
     yield from (partial(run_next, repo), lambda: asyncio.run(awaited(repo.path)))
-    yield from (
-        lambda name=name: asyncio.run(adapters(repo, name)) for name in ("openai", "langgraph", "claude", "adk")
-    )
+    yield from (lambda name=name: asyncio.run(adapters(repo, name)) for name in ADAPTERS)
     yield from (partial(repo.search, "new"), partial(repo.scrub, "zebra"), partial(repo.delete, "chat"))
     yield from (partial(repo.prune, keep_last=34), partial(repo.check, rebuild_index=True))
 
@@ -277,6 +286,7 @@ def main():
         build(options.keep)
     with tlstore.open(":memory:") as repo:
         sample.frameworks(repo)  # Imported once, and not in each child.
+        sample.conversations(repo)
     gc.freeze()
     faults, counts = run(range(options.first, options.first + options.files), options.keep)
     print(*faults, *(f"{name}: {count:,}" for name, count in counts.items()), f"faults: {len(faults):,}", sep="\n")
