@@ -8,9 +8,12 @@ from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, NamedTuple
 
 from tlstore.errors import InvalidInput
+from tlstore.model.codec import encode
 from tlstore.model.control import ArchiveEvent
 from tlstore.model.header import Header
+from tlstore.model.limits import LARGEST_INTEGER
 from tlstore.model.message import Message, shared_body
+from tlstore.storage._checksum import of_message
 from tlstore.storage.engine.connection import Tx, decoded
 from tlstore.storage.tables import messages
 from tlstore.storage.tables.keys import MAX_POSITION, at_of, span, sql_position
@@ -102,6 +105,11 @@ class Line(NamedTuple):
 
 _FIRST = f"line = {sql_position()}"
 _LINES = f"SELECT line, id, created_at, after FROM set_aside WHERE {_FIRST} AND"
+_INSERT = (
+    "INSERT INTO set_aside "
+    "(at, id, created_at, turn_id, archived, summary, body, checksum, sid, line, after, archives) "
+    "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+)
 _ROWS = "FROM set_aside WHERE sid = ?1 AND line = ?2 AND at > ?3"
 
 
@@ -179,18 +187,16 @@ def add(tx: Tx, header: Header, after: str | None, moved: Iterable[Message], und
     """Store messages as a new line, or at the end of `line`, and return its number. The caller stores `branched`."""
     low, high = span(header.sid)
     first = (tx.value("SELECT max(at) FROM set_aside WHERE at BETWEEN ? AND ?", low, high) or low) - low + 1
-    for number, each in enumerate(moved, first):
-        archived, summary = messages.marks_of(each)
-        values = {
-            "number": number,
-            "line": line or first,
-            "id": each.id,
-            "created_at": each.created_at,
-            "turn_id": each.turn_id,
-        }
-        values |= {"archived": archived, "summary": summary, "after": after, "archives": undone}
-        Table.insert(TABLE, tx, header, TABLE.encode(values | {"body": shared_body(each)}))
-        after, undone = None, []
+
+    def rows() -> Iterator[tuple[object, ...]]:
+        start = after, encode(undone, "archives", LARGEST_INTEGER)
+        for number, each in enumerate(moved, first):
+            columns = at_of(header.sid, number), each.id, each.created_at, each.turn_id, *messages.marks_of(each)
+            body = encode(shared_body(each), "body", LARGEST_INTEGER)
+            yield *columns, body, of_message(*columns, body), header.sid, line or first, *start
+            start = None, b"[]"
+
+    tx.run_many(_INSERT, rows())
     return line or first
 
 
