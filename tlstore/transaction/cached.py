@@ -27,7 +27,7 @@ class _Entry(NamedTuple):
     views: dict[frozenset[str] | None, list[Body]]
 
 
-def _is_undone(tx: Tx, cached: int, stored: int) -> bool:
+def is_undone(tx: Tx, cached: int, stored: int) -> bool:
     """Whether what was cached at a revision is from before a restore, so that later changes do not apply to it."""
     return stored > FIRST_SKIPPED_TO and tx.is_undone(cached)
 
@@ -38,7 +38,7 @@ def _entry(cache: Cache | None, tx: Tx, header: Header, view: str) -> _Entry:
     entry: _Entry | None = None if cache is None else cache.get(key)
     if entry is not None and entry.transcript.head == header.head:
         return entry
-    if entry is not None and _is_undone(tx, entry.transcript.head, header.head):
+    if entry is not None and is_undone(tx, entry.transcript.head, header.head):
         entry = None
     if entry is not None and entry.transcript.head < header.head:
         old = entry.transcript
@@ -60,7 +60,7 @@ def whole_transcript(cache: Cache | None, tx: Tx, header: Header) -> Transcript:
 def current_fields(cache: Cache | None, tx: Tx, header: Header) -> Fields:
     key = header.born, header.uuid, FIELDS
     known, revision = (None if cache is None else cache.get(key)) or ({}, 0)
-    if revision != header.control and _is_undone(tx, revision, header.control):
+    if revision != header.control and is_undone(tx, revision, header.control):
         known, revision = {}, 0
     if revision > header.control:
         return fields.load(tx, header, {}, 0)
@@ -80,7 +80,7 @@ def preview(cache: Cache, tx: Tx, header: Header) -> str | None:
         return text
     from tlstore.model import history
 
-    if not 0 < head < header.head or _is_undone(tx, head, header.head) or messages.edited_positions(tx, header, head):
+    if not 0 < head < header.head or is_undone(tx, head, header.head) or messages.edited_positions(tx, header, head):
         after, text = 0, None
     try:
         newest_first = messages.scan(tx, header, after, page=1, reverse=True)

@@ -197,9 +197,17 @@ class Backend:
         from_cache = partial(try_read_messages_nowait, self._access, id, limit, False)
         return self._dispatcher.read_soon(from_cache, partial(self.bodies, id, limit))
 
-    def run_reads(self, call: Callable[[], T]) -> Awaitable[T]:
-        """Await a blocking function that only reads."""
-        return self._dispatcher.read(call)
+    def run_reads(self, call: Callable[[], T], quick: Callable[[StoreTx], T | None] | None = None) -> Awaitable[T]:
+        """Await a blocking function that only reads.
+
+        `quick` is a short body that is tried first on the event loop, if the store is free. Unless it returns None,
+        that is the result, and no thread is needed.
+        """
+        if quick is None:
+            return self._dispatcher.read(call)
+        return self._dispatcher.read_soon(
+            partial(self._access.try_read_nowait, partial(self._call, quick, False)), call
+        )
 
     def run_writes(self, call: Callable[[], T]) -> Uncancellable[T]:
         """Await a blocking function that deletes, or makes transactions of its own."""

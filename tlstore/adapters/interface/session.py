@@ -192,6 +192,8 @@ class StoredSession(SessionTx):
         tx, header = self.tx, self.header
         if head >= header.head:
             return head == header.head
+        if cached.is_undone(tx, head, header.head):
+            return False
         newer = messages.added_since(tx, header, head)
         return (ids is None or all(each.id in ids for each in newer)) and not messages.edited_positions(
             tx, header, head

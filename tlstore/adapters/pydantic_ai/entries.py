@@ -22,43 +22,57 @@ from tlstore.adapters.interface import (
     encode_message,
     shared_body,
 )
-from tlstore.errors import InvalidInput
+from tlstore.errors import InvalidInput, StorageError
 
 
 class Run(NamedTuple):
-    """Entries in a row, and the id of the one that they follow."""
+    """Entries in a row, as they are stored and as they would be read back, and the id of the one that they follow."""
 
     parent_id: str | None
-    entries: list[Encoded]
+    encoded: list[Encoded]
+    decoded: list[ConversationEntry]
 
 
 def encode(backend: Backend, entries: Sequence[ConversationEntry]) -> list[Run]:
     """Raises `InvalidInput` for a message that could not be loaded again."""
     bodies = ModelMessagesTypeAdapter.dump_python([entry.message for entry in entries], mode="json")
-    runs: list[Run] = []
-    last = None
-    for index, (entry, body) in enumerate(zip(entries, bodies, strict=True)):
-        if not runs or entry.parent_id != last:
-            runs.append(Run(entry.parent_id, []))
-        last = check_id(entry.id, "entry id")
-        runs[-1].entries.append(encode_message(Message(body, id=last), f"new_entries[{index}]", backend.policy))
+    encoded = [
+        encode_message(Message(body, id=check_id(entry.id, "entry id")), f"new_entries[{index}]", backend.policy)
+        for index, (entry, body) in enumerate(zip(entries, bodies, strict=True))
+    ]
     try:
-        ModelMessagesTypeAdapter.validate_python([each.body for run in runs for each in run.entries])
+        messages = ModelMessagesTypeAdapter.validate_python(copy_tree([each.body for each in encoded]))
     except ValidationError as error:
         first = error.errors()[0]
         raise InvalidInput(f"Pydantic AI could not load the new message at {first['loc']}: {first['msg']}") from None
+    runs: list[Run] = []
+    for entry, stored, message in zip(entries, encoded, messages, strict=True):
+        if not runs or entry.parent_id != runs[-1].decoded[-1].id:
+            runs.append(Run(entry.parent_id, [], []))
+        runs[-1].encoded.append(stored)
+        runs[-1].decoded.append(ConversationEntry(id=entry.id, parent_id=entry.parent_id, message=message))
     return runs
 
 
-def decode(line: list[Message], limit: int | None) -> list[ConversationEntry]:
-    """The last `limit` entries of a line. A message before those gives the first its parent."""
-    start = 0 if limit is None else max(len(line) - limit, 0)
-    ids: list[str | None] = [None, *(message.id for message in line)]
-    messages = ModelMessagesTypeAdapter.validate_python(copy_tree([shared_body(each) for each in line[start:]]))
+def decode(line: list[Message], parent_id: str | None) -> list[ConversationEntry]:
+    """Messages in a row, which follow the entry `parent_id`. Raises `StorageError` for one that does not load."""
+    try:
+        messages = ModelMessagesTypeAdapter.validate_python(copy_tree([shared_body(each) for each in line]))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise StorageError(
+            f"Pydantic AI cannot load message {line[int(first['loc'][0])].id!r} ({first['msg']}); "
+            "it is damaged, which `tlstore check` shows, or a newer Pydantic AI wrote it"
+        ) from error
+    parents = [parent_id, *(stored.id for stored in line)]
     return [
-        ConversationEntry(id=stored.id, parent_id=parent_id, message=message)
-        for stored, parent_id, message in zip(line[start:], ids[start:], messages, strict=False)
+        ConversationEntry(id=stored.id, parent_id=parent, message=message)
+        for stored, parent, message in zip(line, parents, messages, strict=False)
     ]
+
+
+def last_id(session: StoredSession) -> str | None:
+    return next((message.id for message in session.tail(1)), None)
 
 
 def holder(store: StoreTx, entry_id: str, likely: str | None) -> StoredSession | None:

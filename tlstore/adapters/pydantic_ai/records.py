@@ -21,13 +21,14 @@ from tlstore.adapters.interface import (
     StoredSession,
     StoreTx,
     check_key,
-    copy_tree,
     decode_json,
     encode_json,
     footprint,
     redact,
     split_key,
 )
+from tlstore.adapters.pydantic_ai._copy import copy_objects
+from tlstore.adapters.pydantic_ai.entries import last_id
 from tlstore.errors import InvalidInput
 
 Document = dict[str, Any]
@@ -36,6 +37,7 @@ _RECORD, _LISTING = "pai.record", "pai.index"
 # In the session's metadata: the scope, for `where`, and whether the record's metadata is a dict, which may be empty.
 _SCOPE, _HAS_METADATA = "__scope__", "__metadata__"
 _REQUESTS, _BRANCH_REQUESTS = "deferred_tool_requests", "branch_deferred_tool_requests"
+_FEW_BRANCHES = 16
 
 
 class Prepared(NamedTuple):
@@ -95,7 +97,7 @@ def current(session: StoredSession, document: Document) -> Document:
     branches = [tip for tip in document["branches"] if tip in ends or session.has(tip)]
     if is_unchanged and branches == document["branches"]:
         return document
-    last = next((message.id for message in session.tail(1)), None)
+    last = last_id(session)
     paused = dict(document.get(_BRANCH_REQUESTS, {}))
     changes: Document = {}
     if last != head:
@@ -106,31 +108,43 @@ def current(session: StoredSession, document: Document) -> Document:
     return {**document, **changes, "branches": list(tips), _BRANCH_REQUESTS: paused}
 
 
-def _fields(session: StoredSession | None) -> Document | None:
-    if session is None or (document := stored(session)) is None:
-        return None
+def _decoded(session: StoredSession, document: Document) -> tuple[ConversationRecord, int]:
+    """The record, and about how many bytes it takes."""
     metadata = session.metadata()
     metadata.pop(_SCOPE, None)
     details = {"title": session.title, "metadata": metadata if metadata.pop(_HAS_METADATA, None) or metadata else None}
-    return current(session, document) | details | {"conversation_id": split_key(session.id)[-1]}
+    fields = current(session, document) | details | {"conversation_id": split_key(session.id)[-1]}
+    return _adapter().validate_python(fields), footprint(fields)
 
 
 def read(session: StoredSession | None) -> ConversationRecord | None:
-    return None if (fields := _fields(session)) is None else _adapter().validate_python(fields)
+    """The record as this transaction sees it, which may be a write."""
+    return None if session is None or (document := stored(session)) is None else _decoded(session, document)[0]
+
+
+def read_cached(backend: Backend, id: str, store: StoreTx, *, only_if_quick: bool = False) -> ConversationRecord | None:
+    """`read`, for a transaction that only reads. `only_if_quick` gives None in place of checking many branches."""
+    if (session := store.find(id)) is None:
+        return None
+    if (record := _recall(backend, id, session.revision)) is not None:
+        return record
+    if (document := stored(session)) is None or (only_if_quick and len(document["branches"]) > _FEW_BRANCHES):
+        return None
+    record, size = _decoded(session, document)
+    backend.remember(f"{_RECORD} {id}", (session.revision, record), size)
+    return copy_objects(record)
+
+
+def _recall(backend: Backend, id: str, revision: int) -> ConversationRecord | None:
+    known, record = backend.recall(f"{_RECORD} {id}") or (None, None)
+    return copy_objects(record) if known == revision else None
 
 
 def newest(backend: Backend, store: StoreTx, scope: str | None, limit: int | None) -> list[ConversationRecord]:
-    """Only the sessions that have changed since the last listing are read."""
-    found, validate = [], _adapter().validate_python
-    for id, revision in store.indexed(_LISTING, _listing_prefix(scope), limit):
-        key = f"{_RECORD} {id}"
-        known, fields = backend.recall(key) or (None, None)
-        if known != revision:
-            fields = _fields(store.find(id))
-            backend.remember(key, (revision, fields), footprint(fields))
-        if fields is not None:
-            found.append(validate(copy_tree(fields)))
-    return found
+    """Only the sessions that have changed since they were last read are read again."""
+    listed = store.indexed(_LISTING, _listing_prefix(scope), limit)
+    found = (_recall(backend, id, revision) or read_cached(backend, id, store) for id, revision in listed)
+    return [record for record in found if record is not None]
 
 
 def as_json(details: Mapping[str, Any]) -> Document:

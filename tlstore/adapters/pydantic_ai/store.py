@@ -17,8 +17,8 @@ from pydantic_ai.conversation_store import (
     ConversationStore,
 )
 
-from tlstore.adapters.interface import Backend, Message, Store, StoredSession, StoreTx, join_key, one_store
-from tlstore.adapters.pydantic_ai import entries, records
+from tlstore.adapters.interface import Backend, Store, StoredSession, StoreTx, join_key, one_store
+from tlstore.adapters.pydantic_ai import entries, histories, records
 from tlstore.errors import Unsupported
 
 T = TypeVar("T")
@@ -65,7 +65,8 @@ class TLStoreConversationStore(ConversationStore):
     async def read_record(self, conversation_id: str) -> ConversationRecord | None:
         """The record, or None."""
         _last_read.set(id := _session_id(conversation_id))
-        return await self._reading(partial(self._backend.read, lambda store: records.read(store.find(id))))
+        body = partial(records.read_cached, self._backend, id)
+        return await self._reading(partial(self._backend.read, body), partial(body, only_if_quick=True))
 
     async def read_records(self, *, scope: str | None = None, limit: int | None = None) -> Sequence[ConversationRecord]:
         """The records, or those of a scope, newest `updated_at` first."""
@@ -76,14 +77,8 @@ class TLStoreConversationStore(ConversationStore):
         """The entries up to one, or the last `limit` of them. Raises `KeyError` if no conversation has it."""
         if head_id is None or (limit is not None and limit <= 0):
             return []
-        likely = _last_read.get()
-
-        def body(store: StoreTx) -> list[Message]:
-            if (session := entries.holder(store, head_id, likely)) is None:
-                raise KeyError(head_id)
-            return session.line(head_id, None if limit is None else limit + 1)
-
-        return await self._reading(lambda: entries.decode(self._backend.read(body), limit))
+        arguments = self._backend, head_id, limit, _last_read.get()
+        return await self._reading(partial(histories.read, *arguments), partial(histories.from_cache, *arguments))
 
     async def read_entry(self, entry_id: str) -> ConversationEntry:
         """Raises `KeyError` if no conversation has the entry."""
@@ -104,28 +99,35 @@ class TLStoreConversationStore(ConversationStore):
         if expected_revision is None:
             metadata = records.encode_metadata(backend, records.as_json({"metadata": record.metadata})["metadata"])
 
-        def body(store: StoreTx) -> None:
+        def body(store: StoreTx) -> histories.History | None:
+            old = _expected(store.find(id), name, expected_revision)
+            session = store.open(id)
+            history = histories.continued(backend, session, runs, head_id)
+
             def move_to(entry_id: str | None) -> None:
                 if not entries.move_to(backend, store, session, entry_id, likely):
                     raise ConversationConflict(name)
 
-            old = _expected(store.find(id), name, expected_revision)
-            session = store.open(id)
-            for parent_id, run in runs:
-                move_to(parent_id)
-                session.append(run)
+            for run in runs:
+                if history is None:
+                    move_to(run.parent_id)
+                session.append(run.encoded)
             known = set(old["branches"] if old else ())
-            for tip in tips:
-                if tip not in known and not session.has(tip):
+            missing = [tip for tip in tips if tip not in known and not session.has(tip)]
+            for tip in missing:
+                if not session.has(tip):  # An earlier tip may have brought it.
                     move_to(tip)
-            move_to(head_id)
+            if history is None or missing:
+                move_to(head_id)
             records.write(session, prepared, old)
             if old is None:
                 if title is not None:
                     session.rename(title, generated=False)
                 session.set_metadata(metadata)
+            return history and history._replace(stamp=session.stamp, head=session.head)
 
-        await self._writing(body)
+        if (history := await self._writing(body)) is not None:
+            histories.remember(backend, id, history)
 
     async def write_details(
         self,
@@ -161,12 +163,13 @@ class TLStoreConversationStore(ConversationStore):
             if _expected(store.find(id), conversation_id, expected_revision) is None:
                 raise ConversationConflict(conversation_id)
             self._backend.delete(id)
+            histories.remember(self._backend, id, None)
 
         call = partial(self._backend.write, body)
         await (self._backend.run_writes(call) if _on_asyncio() else run_sync(call))
 
-    def _reading(self, call: Callable[[], T]) -> Awaitable[T]:
-        return self._backend.run_reads(call) if _on_asyncio() else run_sync(call)
+    def _reading(self, call: Callable[[], T], quick: Callable[[StoreTx], T | None] | None = None) -> Awaitable[T]:
+        return self._backend.run_reads(call, quick) if _on_asyncio() else run_sync(call)
 
     def _writing(self, body: Callable[[StoreTx], T]) -> Awaitable[T]:
         return self._backend.awrite(body) if _on_asyncio() else run_sync(self._backend.write, body)
