@@ -121,6 +121,14 @@ async def test_a_message_that_does_not_load_is_named(store, other, path):
         await other.load("chat")
 
 
+@on_asyncio
+async def test_a_head_that_damage_has_hidden_is_a_storage_error(store, other, path):
+    _, entry = await start(store, "chat", "a", "b")
+    sql(path, f"DELETE FROM message_ids WHERE id = '{entry.id}'")
+    with pytest.raises(tlstore.StorageError, match=entry.id):
+        await other.load("chat")
+
+
 def test_objects_of_other_kinds_and_cycles_are_copied_too():
     @dataclasses.dataclass(slots=True)
     class Slotted:

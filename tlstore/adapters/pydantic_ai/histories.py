@@ -10,8 +10,9 @@ from typing import NamedTuple
 from pydantic_ai.conversation_store import ConversationEntry
 
 from tlstore.adapters.interface import Backend, Message, StoredSession, StoreTx, footprint, shared_body
-from tlstore.adapters.pydantic_ai import entries
+from tlstore.adapters.pydantic_ai import entries, records
 from tlstore.adapters.pydantic_ai._copy import copy_objects
+from tlstore.errors import StorageError
 
 # What an entry takes beyond its message's JSON values.
 _ENTRY_BYTES = 600
@@ -72,12 +73,19 @@ def from_cache(
     return copy_objects(known.entries if limit is None else known.entries[-limit:])
 
 
+def _missing(store: StoreTx, entry_id: str, likely: str | None) -> Exception:
+    record = None if likely is None else records.read(store.find(likely))
+    if record is not None and entry_id in (record.head_id, *record.branches):
+        return StorageError(f"entry {entry_id!r} of session {likely!r} is damaged; run `tlstore check`")
+    return KeyError(entry_id)
+
+
 def read(backend: Backend, head_id: str, limit: int | None, likely: str | None) -> list[ConversationEntry]:
     """Raises `KeyError` if no session has the entry. Messages are decoded once the transaction has ended."""
 
     def body(store: StoreTx) -> Callable[[], list[ConversationEntry]]:
         if (session := entries.holder(store, head_id, likely)) is None:
-            raise KeyError(head_id)
+            raise _missing(store, head_id, likely)
         if limit is not None:
             line = session.line(head_id, limit + 1)
             return partial(entries.decode, line[-limit:], line[0].id if len(line) > limit else None)
