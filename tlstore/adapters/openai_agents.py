@@ -52,7 +52,7 @@ class TLStoreSession(SessionABC):
 
     def __init__(
         self,
-        session_id: str,
+        session_id: str | int,
         db_path: Store | None = None,
         sessions_table: str | SessionSettings | dict[str, Any] | None = _TABLES[0],
         messages_table: str = _TABLES[1],
@@ -70,7 +70,8 @@ class TLStoreSession(SessionABC):
             )
         self.sessions_table, self.messages_table = _TABLES
         self.db_path = one_store(MEMORY, db_path=db_path, store=store)
-        self.session_id = check_id(session_id)
+        # `SQLiteSession` stores a number, such as a chat's or a user's, as its digits.
+        self.session_id = check_id(str(session_id) if type(session_id) is int else session_id)
         self.session_settings = (
             SessionSettings() if session_settings is None else coerce_session_settings(session_settings)
         )
