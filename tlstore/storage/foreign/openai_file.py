@@ -1,25 +1,34 @@
-"""The tables of an OpenAI Agents `SQLiteSession`, whose names a user can choose."""
+"""The tables of an OpenAI Agents `SQLiteSession`, whose names a user can choose.
+
+Keys come from the indexes, and each row is then read alone.
+"""
 
 from collections.abc import Iterator
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from tlstore.model.limits import MESSAGE_BYTES
 from tlstore.storage.foreign.source import Source
 
 _SESSION_COLUMNS = {"session_id", "created_at", "updated_at"}
+_SESSION_ID = "CAST(ifnull(session_id, '') AS BLOB)"
+_ITEM = f"created_at, iif(octet_length(message_data) > {MESSAGE_BYTES}, NULL, ifnull(CAST(message_data AS BLOB), x''))"
+
+
+class Rows(NamedTuple):
+    """One session's messages in one table, in order."""
+
+    table: str
+    session_id: Any
+    rowids: list[int]
 
 
 class Item(NamedTuple):
-    """A message row. With no `number`, it is the session's own row. `data` is None if it is past the limit.
+    """A message row. `data` is None if it is past the limit."""
 
-    `other_branch` marks a message that an `AdvancedSQLiteSession` keeps outside its main branch.
-    """
-
-    session_id: str
-    number: int | None
     created_at: Any
     data: bytes | None
-    other_branch: bool = False
 
 
 def _quoted(name: str) -> str:
@@ -36,19 +45,31 @@ def recognises(source: Source) -> bool:
     return bool(_message_tables(source))
 
 
-def items(source: Source) -> Iterator[Item]:
-    """Each session's messages in order, then the sessions' own rows."""
-    id = "coalesce(CAST(session_id AS TEXT), '')"
-    data = f"iif(octet_length(message_data) > {MESSAGE_BYTES}, NULL, coalesce(CAST(message_data AS BLOB), x''))"
-    other_branch = "0"
-    if source.has("message_structure", "session_id", "message_id", "branch_id"):
-        other_branch = (
-            "(session_id, id) IN (SELECT session_id, message_id FROM message_structure "
-            "GROUP BY session_id, message_id HAVING NOT max(branch_id = 'main'))"
-        )
+def conversations(source: Source) -> Iterator[Rows]:
     for table in _message_tables(source):
-        query = f"SELECT {id}, coalesce(id, 0), created_at, {data}, {other_branch} FROM {table} ORDER BY session_id, id"
-        for session_id, number, created_at, body, is_other in source.rows(query):
-            yield Item(session_id, number, created_at, body, bool(is_other))
+        keys = source.keys(f"SELECT {_SESSION_ID}, rowid FROM {table} ORDER BY session_id, id")
+        for session_id, own in groupby(keys, itemgetter(0)):
+            yield Rows(table, session_id, [rowid for _, rowid in own])
+
+
+def item(source: Source, table: str, rowid: int) -> Item:
+    return Item(*source.row(table, _ITEM, rowid))
+
+
+def on_other_branches(source: Source) -> set[tuple[Any, ...]]:
+    """The session and rowid of each message that an `AdvancedSQLiteSession` keeps outside its main branch."""
+    if not source.has("message_structure", "session_id", "message_id", "branch_id"):
+        return set()
+    grouped = "message_structure GROUP BY session_id, message_id"
+    return set(source.keys(f"SELECT {_SESSION_ID}, message_id FROM {grouped} HAVING NOT max(branch_id = 'main')"))
+
+
+def sessions(source: Source) -> Iterator[tuple[str, Any, int]]:
+    """The table, id and rowid of each session's own row."""
     for table in [_quoted(name) for name, columns in source.tables.items() if columns == _SESSION_COLUMNS]:
-        yield from map(Item._make, source.rows(f"SELECT {id}, NULL, created_at, NULL, 0 FROM {table}"))
+        for session_id, rowid in source.keys(f"SELECT {_SESSION_ID}, rowid FROM {table} ORDER BY session_id"):
+            yield table, session_id, rowid
+
+
+def created_at(source: Source, table: str, rowid: int) -> Any:
+    return source.row(table, "created_at", rowid)[0]

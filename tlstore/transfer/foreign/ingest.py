@@ -136,13 +136,3 @@ def locate(access: Access, message_id: str, among: list[str]) -> tuple[str, int]
         return None
 
     return access.read(body)
-
-
-def active_ids(access: Access, id: str) -> list[str]:
-    """The ids of the messages that a session would resume with; none if it is absent."""
-
-    def body(tx: Tx) -> list[str]:
-        header = sessions.find(tx, id)
-        return [] if header is None else [message.id for message in messages.scan(tx, header, page=8, active=True)]
-
-    return access.read(body)
