@@ -68,9 +68,10 @@ def test_screen(race, record, block, viewers, name):
 
 
 def test_a_search_without_an_index(race, record, block, stores):
+    """The first search, which is not timed, waits for the index that the viewer builds when it starts."""
     with viewing(f"{stores[0]}-unindexed") as large, viewing(f"{stores[1]}-unindexed") as small:
         assert [get("?q=zeppelin").count("<mark>") for get in (large, small)] == [30, 30]
-        times = race(*(block(lambda get=get: get("?q=zeppelin")) for get in (large, small)), rounds=3)
+        times = race(*(block(lambda get=get: get("?q=zeppelin"), 3) for get in (large, small)), rounds=9)
     record("a search of a store that has never been searched", *times, table=TABLE, must=2, goal=1.2, ceiling=True)
 
 

@@ -290,8 +290,9 @@ class Operations(Handle):
         For the next page, pass the last hit as `cursor`; `per_session` is the most from one session on all pages.
 
         A message is found as soon as its write has returned, and credentials never are. The first search builds the
-        index. If the index cannot be written or is damaged, the search reads what it lacks instead. Raises
-        `InvalidInput`, or `NotFound` for an unknown `id`.
+        index. If the index cannot be written or is damaged, the search reads what it lacks instead. A read-only
+        repository that has had to read much keeps a private index from its next search on. Raises `InvalidInput`,
+        or `NotFound` for an unknown `id`.
         """
         from tlstore.search.filters import check_filters
         from tlstore.search.query import find

@@ -139,6 +139,16 @@ class SessionRepository(Operations):
 
         return check(self._access, rebuild_index, _checked(progress))
 
+    def update_search_index(self) -> None:
+        """Do now the indexing that the next `search` would, as an app can on a thread when it starts.
+
+        A read-only repository keeps an index of its own, in a temporary file that has no name, until it is
+        closed. Raises `InvalidInput` inside a transaction, `Timeout`, or `StorageError`.
+        """
+        from tlstore.search.query import update_index
+
+        update_index(self._access)
+
     def stats(self) -> Stats:
         """Counts and sizes, without reading any message."""
         from tlstore.maintenance.stats import measure

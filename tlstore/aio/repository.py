@@ -143,6 +143,7 @@ class SessionRepository(Operations[_Repository]):
     scrub = awaited(_Repository.scrub, "long")
     backup = awaited(_Repository.backup, "long")
     check = awaited(_Repository.check, "long")
+    update_search_index = awaited(_Repository.update_search_index, "long")
     stats = awaited(_Repository.stats, "read")
 
     async def close(self) -> None:

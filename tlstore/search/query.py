@@ -1,9 +1,11 @@
 """Finding messages by their words."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
 from functools import partial
 from heapq import merge
 from itertools import islice
+from typing import TypeVar
 
 from tlstore.errors import InvalidInput, StorageError, Timeout
 from tlstore.model.limits import LARGEST_INTEGER, check_count, check_flag, check_id, shown
@@ -13,13 +15,16 @@ from tlstore.results import SearchHit
 from tlstore.search import index, indexed, paging, scan, table, text
 from tlstore.search.filters import Filters
 from tlstore.search.paging import Key, Match, Page
+from tlstore.search.private import PrivateIndex
 from tlstore.search.table import Mark
 from tlstore.search.terms import Terms, check_query, terms_of
-from tlstore.storage.engine.connection import DamageError, Tx
+from tlstore.storage.engine.connection import MEMORY, DamageError, Tx
 from tlstore.storage.tables import messages, sessions, set_aside
 from tlstore.storage.tables.keys import position_at, sid_of
 from tlstore.transaction.access import Access
 from tlstore.transaction.session import finished
+
+T = TypeVar("T")
 
 # How long a search waits for the write lock before it does without.
 _LOCK_TIMEOUT = 0.5
@@ -50,14 +55,41 @@ def find(
 
     if (terms := access.read(prepare)) is None or not limit:
         return []
-    job = _Search(access, terms, filters, set_aside, per_session)
+    job = _Search(access, terms, filters, set_aside, per_session, cursor is None)
     earlier = [] if cursor is None else paging.given_through(cursor) or job.hits_through(cursor)
     return paging.as_cursors(earlier, job.page(earlier, limit))
 
 
+def update_index(access: Access) -> None:
+    if access.database.in_transaction():
+        raise InvalidInput("the search index cannot be updated inside a transaction; move the call after the block")
+    _with_index(access, None, lambda _: True)
+    access.database.sidecar.is_wanted = _needs_sidecar(access)
+
+
+def _needs_sidecar(access: Access) -> bool:
+    options = access.database.options
+    return options.readonly and options.path != MEMORY
+
+
+def _with_index(access: Access, timeout: float | None, body: Callable[[Tx], T]) -> T:
+    """Run `body`, which must not return None, on an index that has every change so far."""
+    is_private = _needs_sidecar(access)
+    with suppress(DamageError) if is_private else nullcontext():
+        if (result := access.read(lambda tx: body(tx) if index.is_caught_up(tx) else None)) is not None:
+            return result
+    if is_private:
+        return PrivateIndex(access).caught_up(body)
+    index.catch_up(access.database, timeout)
+    return access.read(body)
+
+
 class _Search:
-    def __init__(self, access: Access, terms: Terms, filters: Filters, aside: bool, per_session: int | None) -> None:
+    def __init__(
+        self, access: Access, terms: Terms, filters: Filters, aside: bool, per_session: int | None, is_first: bool
+    ) -> None:
         self.access, self.terms, self.filters, self.aside, self.per_session = access, terms, filters, aside, per_session
+        self.is_first = is_first
 
     def page(self, earlier: list[Key], limit: int) -> list[SearchHit]:
         database = self.access.database
@@ -65,12 +97,11 @@ class _Search:
         def from_index(tx: Tx) -> list[SearchHit]:
             return self.hits(tx, earlier, limit, [], use_index=True)
 
-        if not database.options.readonly and not database.in_transaction():
+        # A later page does not start a private index, whose ranking differs from the scan's that gave the first.
+        is_private = database.sidecar.is_wanted and (self.is_first or database.sidecar.tx is not None)
+        if is_private or not (database.options.readonly or database.in_transaction()):
             try:
-                if (hits := self.access.read(lambda tx: from_index(tx) if index.is_caught_up(tx) else None)) is None:
-                    index.catch_up(database, min(_LOCK_TIMEOUT, database.options.timeout))
-                    hits = self.access.read(from_index)
-                return hits
+                return _with_index(self.access, min(_LOCK_TIMEOUT, database.options.timeout), from_index)
             except (Timeout, StorageError):
                 pass  # A busy lock, a full disk or a damaged index costs time, never a result.
         try:
@@ -116,6 +147,9 @@ class _Search:
             batch, bodies = self.access.read(partial(read, batch.revision))
             marks.update((step.header.sid, step.new) for step in batch.steps)
             best.add(bodies)
+            # Indexing costs more than one scan, so it is left to the next search, which may never come.
+            if not batch.last and self.filters.id is None and _needs_sidecar(self.access):
+                self.access.database.sidecar.is_wanted = True
 
         def finish(tx: Tx) -> list[SearchHit]:
             if revision and not table.has_reached(tx, revision):

@@ -1,12 +1,12 @@
 """Finding the index's rows whose message has been edited or removed, and erasing them in short transactions."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from tlstore.search import erasing, long_text, table, text, vocabulary
 from tlstore.storage.engine.connection import DamageError, Tx
-from tlstore.storage.engine.database import Database
 from tlstore.storage.tables import messages, search_index, sessions
 from tlstore.storage.tables.keys import span, sql_position
 
@@ -36,6 +36,16 @@ _UNSEEN_EDITS = (
 )
 
 
+class Home(Protocol):
+    """Where an index is kept: the store's `Database`, or a `PrivateIndex`."""
+
+    path: str
+
+    def read(self, body: Callable[[Tx], T]) -> T: ...
+    def write(self, body: Callable[[Tx], T]) -> T: ...
+    def transaction(self, timeout: float | None) -> AbstractContextManager[object]: ...
+
+
 class _Row(NamedTuple):
     id: int
     at: int
@@ -53,7 +63,7 @@ class _Stale(NamedTuple):
     worth_recording: bool
 
 
-def write(database: Database, timeout: float | None, body: Callable[[Tx], T]) -> T:
+def write(database: Home, timeout: float | None, body: Callable[[Tx], T]) -> T:
     """`Database.write`, with its own bound on the wait for the lock."""
     with database.transaction(timeout):
         return database.write(body)
@@ -104,7 +114,7 @@ def _next_batch(rows: list[_Row]) -> list[int]:
     return ats
 
 
-def erase_stale(database: Database, timeout: float | None = None, *, thorough: bool) -> None:
+def erase_stale(database: Home, timeout: float | None = None, *, thorough: bool) -> None:
     """Leave no text in the index that the messages have lost, without indexing any new one.
 
     An index of another version is dropped, and so is one that is quicker to rebuild. Without `thorough`, deleted
@@ -146,7 +156,7 @@ def erase_stale(database: Database, timeout: float | None = None, *, thorough: b
         drop(database, timeout)
 
 
-def drop(database: Database, timeout: float | None = None) -> None:
+def drop(database: Home, timeout: float | None = None) -> None:
     """Remove the index in any state, in short transactions. No search reads it after the first."""
     try:
         write(database, timeout, table.retire)
@@ -156,7 +166,7 @@ def drop(database: Database, timeout: float | None = None) -> None:
         write(database, timeout, table.drop)
 
 
-def remove_deleted_text(database: Database, *, thorough: bool) -> None:
+def remove_deleted_text(database: Home, *, thorough: bool) -> None:
     """`erase_stale`, except that a damaged index is dropped. The next search builds a new one."""
     try:
         erase_stale(database, thorough=thorough)

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from tlstore.search import vocabulary
 from tlstore.search._scan import distinct_pieces
 from tlstore.search.vocabulary import PackedRun, Run
-from tlstore.storage.engine import restores
 from tlstore.storage.engine.connection import DAMAGE, DamageError, Tx
 from tlstore.storage.tables.keys import at_of, sql_position, sql_sid
 from tlstore.storage.tables.messages import BATCH_ROWS
@@ -68,7 +67,11 @@ class Entry:
 
 def revision(tx: Tx) -> int | None:
     """The revision up to which every change is indexed, or None if there is no index of this version."""
-    if not exists(tx) or is_retired(tx):
+    return _revision(tx) if exists(tx) else None
+
+
+def _revision(tx: Tx) -> int | None:
+    if is_retired(tx):
         return None
     marks_intact = "EXISTS (SELECT 1 FROM search_marks) OR NOT EXISTS (SELECT 1 FROM search_docsize)"
     version, reached = tx.row(f"SELECT version, revision FROM search_state WHERE {marks_intact}") or (None, None)
@@ -97,8 +100,19 @@ def set_cleaned(tx: Tx, to: int) -> None:
 def create(tx: Tx) -> None:
     """Make an empty index, unless there is one."""
     if not exists(tx):
-        tx.rows(f"DROP TABLE IF EXISTS search_state; {CREATE}")
-        restores.record_schema_version(tx)
+        tx.rows(f"DROP TABLE IF EXISTS main.search_state; {CREATE}")
+        tx.record_schema_version()
+
+
+def create_from(tx: Tx, schema: str) -> None:
+    """Where there is no index, make one that is a copy of an attached database's, if that has one of this version."""
+    # Until this database has the tables, their names mean the attached one's.
+    is_usable = exists(tx, schema) and _revision(tx) is not None
+    create(tx)
+    if is_usable:
+        for (name,) in tx.rows("SELECT name FROM sqlite_schema WHERE type = 'table' AND rootpage"):
+            tx.rows(f"DELETE FROM {name}; INSERT INTO {name} SELECT * FROM {schema}.{name}")
+        tx.rows("PRAGMA writable_schema = RESET")  # FTS5 would go on remembering that it is empty.
 
 
 def is_retired(tx: Tx) -> bool:
@@ -117,15 +131,15 @@ def retire(tx: Tx) -> None:
     tx.rows(f"CREATE TABLE IF NOT EXISTS {_MARKS}")
     with suppress(*DAMAGE):  # `drop` needs no mark.
         tx.run("INSERT OR IGNORE INTO search_marks (sid) VALUES (0)")
-    restores.record_schema_version(tx)
+    tx.record_schema_version()
 
 
 def drop(tx: Tx) -> None:
     """Remove the index in any state, all at once."""
     retire(tx)
     for name in TABLES:
-        tx.rows(f"DROP TABLE IF EXISTS {name}")
-    restores.record_schema_version(tx)
+        tx.rows(f"DROP TABLE IF EXISTS main.{name}")
+    tx.record_schema_version()
 
 
 def mark_of(tx: Tx, sid: int) -> Mark | None:

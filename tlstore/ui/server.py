@@ -4,7 +4,9 @@ import asyncio
 import mimetypes
 import secrets
 import socket
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import uvicorn
@@ -101,7 +103,12 @@ class Viewer(uvicorn.Server):
         super().__init__(uvicorn.Config(app, lifespan="off", ws="none", proxy_headers=False, log_level="warning"))
 
     def serve_forever(self) -> None:
+        threading.Thread(target=self._prepare_search, daemon=True).start()
         self.run([self._listener])
+
+    def _prepare_search(self) -> None:
+        with suppress(tlstore.Error):  # Closing the repository ends it, and a search reports any other cause.
+            self._repo.update_search_index()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._closing.set()

@@ -1,7 +1,6 @@
 """The first screen: sessions with their children, or the hits of a search."""
 
 import json
-import time
 from contextlib import suppress
 from typing import Any, NamedTuple, get_args, get_type_hints
 
@@ -14,7 +13,6 @@ _SESSIONS, _HITS, _CHILDREN, _DEPTH = 50, 30, 5, 2
 _SESSION_CURSOR: Fields = {"id": str, "last_message_at": float}
 _HIT_CURSOR: Fields = {"session_id": str, "entry_id": str}
 _STATUSES = get_args(get_type_hints(tlstore.SessionSummary)["status"])
-_SLOW_SEARCH_SECONDS = 1.0
 
 
 class Family(NamedTuple):
@@ -65,7 +63,6 @@ def _listing(query: Query) -> dict[str, Any]:
 
 
 def _search(query: Query, words: str) -> dict[str, Any]:
-    start = time.monotonic()
     hits = query.repo.search(
         words,
         id=query.get("id"),
@@ -78,4 +75,4 @@ def _search(query: Query, words: str) -> dict[str, Any]:
         limit=_HITS + 1,
     )
     hits, cursor = page_of(hits, _HITS, _HIT_CURSOR)
-    return {"hits": hits, "cursor": cursor, "slow": time.monotonic() - start > _SLOW_SEARCH_SECONDS}
+    return {"hits": hits, "cursor": cursor}

@@ -129,6 +129,9 @@ class Tx(Cursor):
         latest = self.value(f"SELECT {LATEST_REVISION}")
         restores.record(self, latest, latest)
 
+    def record_schema_version(self) -> None:
+        restores.record_schema_version(self)
+
     def load_store_state(self) -> None:
         """Forget the remembered headers, and reread the store's revision and settings."""
         self.headers.clear()

@@ -15,6 +15,7 @@ from tlstore.storage.engine._cleanup import Block, complete
 from tlstore.storage.engine.cache import Cache
 from tlstore.storage.engine.connection import FAILURES, MEMORY, Options, Tx, damaged, translate
 from tlstore.storage.engine.lifecycle import Connections
+from tlstore.storage.engine.sidecar import Sidecar
 from tlstore.storage.engine.tasks import current_task
 from tlstore.storage.engine.writer import Savepoint, forbid_commit
 
@@ -48,6 +49,10 @@ class Database:
     @property
     def closed(self) -> bool:
         return self._connections.closed
+
+    @property
+    def sidecar(self) -> Sidecar:
+        return self._connections.sidecar
 
     def in_transaction(self) -> bool:
         """Whether the calling thread is inside a write."""

@@ -11,6 +11,8 @@ from tlstore.storage.engine.connection import FAILURES, MEMORY, Options, Tx
 from tlstore.storage.engine.groups import Groups
 from tlstore.storage.engine.opening import connect, prepare
 from tlstore.storage.engine.readers import ReaderPool
+from tlstore.storage.engine.readonly import Reader
+from tlstore.storage.engine.sidecar import Sidecar
 from tlstore.storage.engine.writer import Writer
 from tlstore.storage.locks._owned_lock import OwnedLock
 
@@ -34,7 +36,7 @@ class Connections:
         self._options, self._path, self._cache = options, options.path, cache
         self.closed = self._closed_by_fork = self._forked_in_use = False
         self.writer, self.readers = Writer(options, self.check_usable), ReaderPool(options, self.check_usable)
-        self.groups = Groups(options, self.writer)
+        self.groups, self.sidecar = Groups(options, self.writer), Sidecar(options)
 
     def check_usable(self) -> None:
         if self.closed:
@@ -51,7 +53,7 @@ class Connections:
         with self.writer.mutex:
             self.check_usable()
             tx = prepare(self._options, self.writer.queue)
-            if type(tx) is Tx:
+            if type(tx) in (Tx, Reader):
                 self.writer.attach(tx)
             elif tx.is_current():  # It can fall behind, and only the pool replaces a connection that has.
                 self.readers.idle.append(tx)
@@ -85,6 +87,8 @@ class Connections:
         return self.writer.tx is None and self._closed_by_fork and usable and os.path.exists(self._path + "-wal")
 
     def _disconnect(self, checkpoint: bool) -> None:
+        if not self.readers.lent:  # Otherwise it may be in use, and is closed when it is collected.
+            self.sidecar.close()
         self.readers.close_idle()
         self.writer.detach(checkpoint=checkpoint)
 
@@ -109,7 +113,7 @@ class Connections:
     def reset_in_child(self) -> None:
         writer, readers = self.writer, self.readers
         self._cache.after_fork()
-        stranded = [*filter(None, [writer.tx]), *readers.idle, *readers.lent]
+        stranded = [*filter(None, [writer.tx, self.sidecar.tx]), *readers.idle, *readers.lent]
         # Even with no connection in sight, a thread may have been opening one.
         if self not in _quiet and (stranded or not self.closed):
             import ctypes
@@ -121,6 +125,7 @@ class Connections:
                 _inherited.add(self._path)
             for tx in stranded:
                 tx.writing = False
+        self.sidecar = Sidecar(self._options)
         self.groups.reset()
         writer.reset_locks()
         readers.reset_locks()

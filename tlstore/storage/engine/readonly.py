@@ -10,12 +10,31 @@ from tlstore.storage.engine import files, restores, wal
 from tlstore.storage.engine.connection import TEMPORARY, Options, Tx
 
 _VFS_WITHOUT_LOCKS = "win32-none" if os.name == "nt" else "unix-none"
+_WAL_INDEX_IN_MEMORY = "PRAGMA locking_mode = EXCLUSIVE"
 # A copy that took longer than this is kept for `_COPY_REUSE` times as long, or a busy store would be copied per read.
 _QUICK_COPY = 0.5
 _COPY_REUSE = 10
 
 
-class ClosedStore(Tx):
+class Reader(Tx):
+    """A connection to the store's own file. Open it while holding the file's lock."""
+
+    def __init__(self, options: Options, parameters: str = "mode=ro") -> None:
+        self._uri, self._inode = files.uri(options.path, parameters), files.inode(options.path)
+        super().__init__(options.path, readonly=True, timeout=options.timeout, uri=self._uri)
+
+    def lineage(self) -> object:
+        """While this stays the same, revisions tell all that changes. A restore or an upgrade changes it."""
+        return self._inode, restores.schema_version(self)
+
+    def attach_to(self, other: Tx, name: str) -> None:
+        """Let another connection read the store in the same way."""
+        if files.inode(self.path) != self._inode:
+            raise StorageError(f"{self.path} was deleted, renamed or replaced while the store was open")
+        other.rows(f"ATTACH ? AS {name}", self._uri)
+
+
+class ClosedStore(Reader):
     """A store that no writer has open, read without the `-wal` and `-shm` files that SQLite would create.
 
     Its shared lock keeps a writer that comes later from deleting those files, so they show that one has come.
@@ -27,9 +46,19 @@ class ClosedStore(Tx):
         self._has_wal = self._in_wal_mode and files.size_of(path + "-wal") > 0
         self._watched = [path, path + "-wal"] if self._has_wal else [path]
         self._versions = self._file_versions()
-        uri = files.uri(path, f"vfs={_VFS_WITHOUT_LOCKS}" if self._has_wal else "immutable=1")
-        super().__init__(path, readonly=True, timeout=options.timeout, uri=uri)
-        self.rows("PRAGMA locking_mode = EXCLUSIVE")  # This keeps the WAL's index in memory.
+        super().__init__(options, f"mode=ro&vfs={_VFS_WITHOUT_LOCKS}" if self._has_wal else "mode=ro&immutable=1")
+        self.rows(_WAL_INDEX_IN_MEMORY)
+
+    def lineage(self) -> object:
+        # Every backup has the same schema version, and one may be copied over another.
+        return super().lineage() if self._in_wal_mode else (super().lineage(), self._versions)
+
+    def attach_to(self, other: Tx, name: str) -> None:
+        other.rows(_WAL_INDEX_IN_MEMORY)
+        try:
+            super().attach_to(other, name)
+        finally:
+            other.rows("PRAGMA locking_mode = NORMAL")
 
     def _file_versions(self) -> list[tuple[int, int] | None]:
         return [found and (found.st_mtime_ns, found.st_size) for found in map(files.status, self._watched)]
@@ -52,11 +81,11 @@ class ClosedStore(Tx):
 class UpgradedCopy(Tx):
     """A store of an older format, copied and upgraded in a temporary file that has no name and ends with it."""
 
-    def __init__(self, source: Tx) -> None:
+    def __init__(self, source: Reader) -> None:
         super().__init__(TEMPORARY, readonly=False, timeout=0)
         self.path, self._source, start = source.path, source, time.monotonic()
         try:
-            self._source_version = source.value("PRAGMA data_version")
+            self._source_version, self._lineage = source.value("PRAGMA data_version"), source.lineage()
             with self.connection.backup("main", source.connection, "main") as backup:
                 backup.step(-1)
             source.check_read()
@@ -68,6 +97,9 @@ class UpgradedCopy(Tx):
             raise
         took = time.monotonic() - start
         self._kept_until = start + took * _COPY_REUSE if took > _QUICK_COPY else start
+
+    def lineage(self) -> object:
+        return self._lineage
 
     def original(self) -> Tx:
         return self._source
@@ -97,15 +129,14 @@ def connect(options: Options) -> Tx:
         wal.refuse_foreign(lock, path)
         # Beside a file that has just been restored, side files are those of the store that it replaced.
         closed = not _has_side_files(path) if lock.is_in_wal_mode() else lock.schema_version() == restores.RESTORED
-        tx = ClosedStore(options, lock) if closed else Tx(path, readonly=True, timeout=options.timeout)
-        on_failure.callback(tx.discard)
-        version = schema.version_of(tx, path)
+        reader = ClosedStore(options, lock) if closed else Reader(options)
+        on_failure.callback(reader.discard)
+        version = schema.version_of(reader, path)
         if not closed:
             lock.close()  # The connection has its own by now.
         if not version:
             raise Unsupported(f"{path} is empty; open it once without readonly")
-        if version < len(schema.LADDER):
-            tx = UpgradedCopy(tx)
+        tx = UpgradedCopy(reader) if version < len(schema.LADDER) else reader
         tx.rows("PRAGMA temp_store = MEMORY")
         on_failure.pop_all()
     return tx

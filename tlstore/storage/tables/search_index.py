@@ -17,11 +17,11 @@ TABLES = (
     "search_config",
 )
 # 0.1.0 leaves `search_state` behind when it drops an index, so that table alone is no sign of one.
-_EXISTS = f"SELECT 1 FROM sqlite_schema WHERE name IN {TABLES!r}"
+_EXISTS = f"SELECT 1 FROM {{}}.sqlite_schema WHERE name IN {TABLES!r}"
 
 register(Table("search", owner="store", fork=None, parts=(*TABLES, "search_state")))
 
 
-def exists(tx: Tx) -> bool:
+def exists(tx: Tx, schema: str = "main") -> bool:
     """Whether there is an index, of any version and in any state."""
-    return tx.value(_EXISTS) is not None
+    return tx.value(_EXISTS.format(schema)) is not None
