@@ -4,10 +4,16 @@ import queue
 import signal
 import socket
 import sys
+import threading
 import webbrowser
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
-from tests.systems import needs_signals
+import tlstore
+from tests.messages import user
+from tests.systems import WINDOWS, needs_signals
 from tests.ui import serving
 from tests.ui.conftest import connect
 from tlstore import cli
@@ -32,14 +38,41 @@ def test_a_missing_store_is_not_created(path):
     assert (cli.run(["ui", str(path)]), path.exists()) == (3, False)
 
 
-def test_it_listens_on_loopback_and_opens_what_it_prints(repo, path, monkeypatch, capsys):
-    opened, bound = queue.Queue(), []
-    monkeypatch.setattr(webbrowser, "open", opened.put)
+def test_it_listens_on_loopback_with_a_new_token_each_time(repo, path, monkeypatch, capsys):
+    opened, bound = [], []
+    monkeypatch.setattr(webbrowser, "open", opened.append)
     monkeypatch.setattr(Viewer, "run", lambda _, sockets: bound.extend(one.getsockname()[0] for one in sockets))
-    assert [cli.run(["ui", str(path), *options]) for options in (["--no-open"], [])] == [0, 0]
+    assert [cli.run(["ui", str(path), "--no-open"]) for _ in range(2)] == [0, 0]
     first, second = capsys.readouterr().out.split()
-    assert (opened.get(timeout=30), opened.empty(), bound) == (second, True, ["127.0.0.1"] * 2)
+    assert (opened, bound) == ([], ["127.0.0.1"] * 2)
     assert first.split("/")[3] != second.split("/")[3]
+
+
+def test_the_browser_is_given_a_private_file_and_not_the_token(repo, path, monkeypatch, capsys):
+    opened, seen = queue.Queue(), []
+
+    def look(viewer, _):
+        address = opened.get(timeout=30)
+        seen.append(file := Path(url2pathname(urlsplit(address).path)))
+        assert viewer.url.split("/")[3] not in address
+        assert viewer.url in file.read_text(encoding="utf-8")
+        assert WINDOWS or not file.parent.stat().st_mode & 0o077
+
+    monkeypatch.setattr(webbrowser, "open", opened.put)
+    monkeypatch.setattr(Viewer, "run", look)
+    assert (cli.run(["ui", str(path)]), seen[0].parent.exists()) == (0, False)
+
+
+def test_it_indexes_for_itself_at_the_start(repo, chat, path, monkeypatch):
+    chat.append([user("a zeppelin")])
+    scans = []
+    monkeypatch.setattr("tlstore.search.scan.Best.add", scans.append)
+    updated, update = threading.Event(), tlstore.SessionRepository.update_search_index
+    monkeypatch.setattr(tlstore.SessionRepository, "update_search_index", lambda repo: (update(repo), updated.set()))
+    with serving.in_thread(path) as url, connect(url) as client:
+        assert updated.wait(30)
+        assert ("<mark>zep</mark>" in client.get("?q=zep").text, scans) == (True, [])
+    assert not repo.stats().search_indexed
 
 
 @needs_signals

@@ -2,6 +2,8 @@
 
 import errno
 import threading
+from contextlib import ExitStack
+from pathlib import Path
 
 import click
 
@@ -15,7 +17,6 @@ from tlstore.cli.terminal import Exit, database, open_store, warn
 def ui(db: str, port: int, no_open: bool) -> int:
     """Look at a store in the browser, without changing it."""
     import socket
-    import webbrowser
 
     try:
         from tlstore.ui.server import Viewer
@@ -29,12 +30,29 @@ def ui(db: str, port: int, no_open: bool) -> int:
             why = "is in use" if error.errno == errno.EADDRINUSE else f"cannot be used ({error.strerror})"
             warn(f"port {port} {why}; pass another with --port, or leave that out to get a free one")
             return Exit.BUSY
-        with listener:
+        with listener, ExitStack() as until_exit:
             viewer = Viewer(repo, listener)
             print(viewer.url, flush=True)
-            warn("the viewer is running; Ctrl-C stops it")
+            warn("the viewer is running at this address; Ctrl-C stops it")
             if not no_open:
-                # Some browsers do not return until they are closed.
-                threading.Thread(target=webbrowser.open, args=[viewer.url], daemon=True).start()
+                try:
+                    _open_browser(viewer.url, until_exit)
+                except OSError as error:
+                    warn(f"cannot open a browser ({error}); paste the address into one")
             viewer.serve_forever()
     return Exit.OK
+
+
+def _open_browser(url: str, until_exit: ExitStack) -> None:
+    """Any user can read a browser's command line, so it gets the name of a private page that leads to the address."""
+    import tempfile
+    import webbrowser
+
+    folder = until_exit.enter_context(tempfile.TemporaryDirectory(prefix="tlstore-", ignore_cleanup_errors=True))
+    page = Path(folder, "open.html")
+    page.write_text(
+        f'<!doctype html><meta http-equiv="refresh" content="0; url={url}"><a href="{url}">Open tlstore</a>',
+        encoding="utf-8",
+    )
+    # Some browsers do not return until they are closed.
+    threading.Thread(target=webbrowser.open, args=[page.as_uri()], daemon=True).start()

@@ -1,11 +1,25 @@
 """Searching, keys, widths, themes and sizes."""
 
+import queue
+import webbrowser
+from contextlib import ExitStack
+
 import pytest
 from playwright.sync_api import expect
 
 from tests.messages import assistant, call, result, user
 from tests.ui.samples import PNG, everywhere, media
 from tlstore.cli import demo_samples
+from tlstore.cli.ui import _open_browser
+
+
+def test_the_file_that_the_browser_is_given_leads_to_the_viewer(page, url, monkeypatch):
+    monkeypatch.setattr(webbrowser, "open", (opened := queue.Queue()).put)
+    with ExitStack() as until_exit:
+        _open_browser(url, until_exit)
+        page.goto(opened.get(timeout=30))
+        expect(page.get_by_label("Search messages")).to_be_visible()
+    assert page.url == url
 
 
 def test_a_search_as_you_type_jumps_to_the_hit(page, url, repo, chat):
