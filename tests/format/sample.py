@@ -119,7 +119,10 @@ async def write_conversation(store):
 async def read_conversations(store):
     """Each record, with the entries of each of its lines."""
     found = []
-    for record in await store.list_conversations():
+    for listed in await store.list_conversations():
+        # After its record has been read, an entry that damage hides can be told from one that never existed.
+        if (record := await store.read_record(listed.conversation_id)) is None:
+            continue
         lines = [await store.read_history(tip) for tip in (record.head_id, *record.branches)]
         # Named fields only, since each release of the framework adds more.
         entries = [[[each.id, [part.part_kind for part in each.message.parts]] for each in line] for line in lines]
