@@ -6,18 +6,19 @@ import sys
 
 # The start of a row's name, and its label.
 BARS = {
-    "1 commit_turn": "Commit a turn",
-    "2 ": "Read 10,000 messages, first time",
-    "3 ": "Read them again",
-    "7 ": "8 writer processes: throughput",
-    "8 ": "8 writer processes: worst wait",
-    "9 ": "OpenAI adapter: add_items",
-    "10 adapter step at 1,000": "OpenAI adapter: a step at 1,000 messages",
-    "11 ": "OpenAI adapter: 64 tasks",
+    "commit_turn / OpenAI": "Commit a turn",
+    "read_messages, 10,000, first": "Read 10,000 messages, first time",
+    "read_messages, 10,000, again": "Read them again",
+    "eight processes, time per turn": "8 writer processes: throughput",
+    "eight processes, worst wait": "8 writer processes: worst wait",
+    "eight processes of 16 threads": "8 processes of 16 threads, on a slow disk",
+    "adapter step at 1,000": "OpenAI adapter: a step at 1,000 messages",
+    "adapter, 64 tasks": "OpenAI adapter: 64 tasks",
     "OpenAI clear_session": "OpenAI adapter: clear_session",
     "3,000 sessions": "Create a session, then commit a turn",
-    "13 LangGraph, a late turn, sync": "LangGraph: turn 200, whole graph",
-    "14 ": "ADK: append_event",
+    "LangGraph, a late turn, sync": "LangGraph: turn 200, whole graph",
+    "ADK append_event": "ADK: append_event",
+    "Pydantic AI load, run and save": "Pydantic AI: load, run and save",
 }
 PARITY, PER_DOUBLING, ROW = 350, 62, 24
 

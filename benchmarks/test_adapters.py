@@ -38,7 +38,7 @@ def openai_sides(repo, tmp_path):
 
 def test_openai_add_items(race, record, block, corpus, openai_sides):
     times = race(*(block(make("chat").add_items, 25, corpus.turns().__next__) for make in openai_sides), rounds=60)
-    record("9 adapter add_items / OpenAI", *times, must=1.1, goal=2)
+    record("adapter add_items / OpenAI", *times, must=1.1, goal=2)
 
 
 @pytest.mark.parametrize(("length", "must", "goal"), [(100, 2, 4), (1000, 6, 12)])
@@ -60,7 +60,7 @@ def test_openai_step(race, record, block, loop, corpus, openai_sides, length, mu
         return run
 
     record(
-        f"10 adapter step at {length:,} / OpenAI", *race(*map(contender, openai_sides), rounds=40), must=must, goal=goal
+        f"adapter step at {length:,} / OpenAI", *race(*map(contender, openai_sides), rounds=40), must=must, goal=goal
     )
 
 
@@ -74,7 +74,7 @@ def test_openai_64_tasks(race, record, block, corpus, openai_sides):
 
         return block(lambda: asyncio.gather(*map(task, sessions)))
 
-    record("11 adapter, 64 tasks x 5 turns / OpenAI", *race(*map(contender, openai_sides), rounds=15), must=3, goal=6)
+    record("adapter, 64 tasks x 5 turns / OpenAI", *race(*map(contender, openai_sides), rounds=15), must=3, goal=6)
 
 
 @pytest.mark.parametrize("name", ["get_items(limit=20)", "pop_item", "clear_session", "new session object and read"])
@@ -118,8 +118,8 @@ def test_langgraph(race, record, block, loop, corpus, repo, tmp_path, interface)
         loop.run_until_complete(closing)
     if interface == "sync":
         sizes = (sum(file.stat().st_size for file in tmp_path.glob(f"{name}.db*")) for name in ("tlstore", "saver"))
-        record("12 LangGraph, bytes after 200 turns / SqliteSaver", *sizes, unit="B", must=20, goal=50)
-    record(f"13 LangGraph, a late turn, {interface} / SqliteSaver", *times, must=1.1, goal=2)
+        record("LangGraph, bytes after 200 turns / SqliteSaver", *sizes, unit="B", must=20, goal=50)
+    record(f"LangGraph, a late turn, {interface} / SqliteSaver", *times, must=1.1, goal=2)
 
 
 def adk_events(corpus):
@@ -147,7 +147,7 @@ def test_adk(race, record, block, loop, corpus, repo, tmp_path, name):
         contender(TLStoreSessionService(repo)), contender(SqliteSessionService(str(tmp_path / "adk.db"))), rounds=20
     )
     if name == "append_event":
-        record("14 ADK append_event / SqliteSessionService", *times, must=3, goal=6)
+        record("ADK append_event / SqliteSessionService", *times, must=3, goal=6)
     else:
         record(f"ADK {name}", *times, table=OTHER)
 

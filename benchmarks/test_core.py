@@ -46,7 +46,7 @@ def checkpointing(block, corpus, repo, id, calls=10):
 def test_commit_turn(race, record, block, corpus, repo, peer):
     theirs = block(peer.add_items, 25, corpus.turns().__next__)
     times = race(committing(block, corpus, repo.durable("chat")), theirs, rounds=60)
-    record("1 commit_turn / OpenAI add_items", *times, must=1.5, goal=2)
+    record("commit_turn / OpenAI add_items", *times, must=1.5, goal=2)
 
 
 def test_bare_insert(race, record, block, corpus, peer, tmp_path):
@@ -74,13 +74,13 @@ def test_first_read(race, record, block, repo, peer, long_chat):
         return tlstore.open(repo.path).durable("chat")
 
     times = race(block(lambda chat: chat.read_messages(), 1, reopened), block(peer.get_items), rounds=25)
-    record("2 read_messages, 10,000, first / OpenAI get_items", *times, must=2, goal=3)
+    record("read_messages, 10,000, first / OpenAI get_items", *times, must=2, goal=3)
 
 
 def test_read_again(race, record, block, peer, long_chat):
     long_chat.read_messages()
     times = race(block(long_chat.read_messages, 3), block(peer.get_items, 3), rounds=12)
-    record("3 read_messages, 10,000, again / OpenAI get_items", *times, must=15, goal=30)
+    record("read_messages, 10,000, again / OpenAI get_items", *times, must=15, goal=30)
 
 
 def test_checkpoint(race, record, block, corpus, repo, tmp_path):
@@ -98,7 +98,7 @@ def test_checkpoint(race, record, block, corpus, repo, tmp_path):
         os.replace(draft, file)
 
     times = race(checkpointing(block, corpus, repo, "chat"), block(rewrite, 1, corpus.turns().__next__), rounds=25)
-    record("4 checkpoint onto 10,000 / rewriting a JSON file", *times, must=60, goal=120)
+    record("checkpoint onto 10,000 / rewriting a JSON file", *times, must=60, goal=120)
 
 
 @pytest.mark.parametrize("operation", ["commit_turn", "checkpoint"])
@@ -109,7 +109,7 @@ def test_writes_at_100_000(race, record, block, corpus, repo, operation):
 
     small = names("small-")
     times = race(contender("large", 100_000), lambda: contender(small(), 100)(), rounds=30)
-    record(f"5 {operation} at 100,000 / at 100", *times, must=2, goal=1.2, ceiling=True)
+    record(f"{operation} at 100,000 / at 100", *times, must=2, goal=1.2, ceiling=True)
 
 
 def test_diff(race, record, block, corpus, repo):
@@ -117,7 +117,7 @@ def test_diff(race, record, block, corpus, repo):
     current = [*log, *map(tlstore.Message, corpus.messages(4))]
     current[5000] = current[5000].replace(content="edited")
     times = race(*(block(lambda m=m: m.diff(log, len(log), current), 3) for m in (_fastmerge, reference)), rounds=20)
-    record("6 diff of 10,000 / plain Python", *times, must=10, goal=50)
+    record("diff of 10,000 / plain Python", *times, must=10, goal=50)
 
 
 def test_merge(race, record, block):
@@ -125,7 +125,7 @@ def test_merge(race, record, block):
     ours, theirs = copy.deepcopy(base), copy.deepcopy(base)
     ours["tool-3"]["calls"], theirs["tool-3"]["limits"]["on"], theirs["new"] = -1, False, 1
     times = race(*(block(lambda m=m: m.merge(base, ours, theirs), 10) for m in (_fastmerge, reference)), rounds=20)
-    record("6 metadata merge, 200 keys / plain Python", *times, must=10, goal=50)
+    record("metadata merge, 200 keys / plain Python", *times, must=10, goal=50)
 
 
 def test_eight_processes(race, record, corpus, tmp_path):
@@ -143,9 +143,9 @@ def test_eight_processes(race, record, corpus, tmp_path):
 
     with contextlib.ExitStack() as stack:
         times = race(writers("blocking"), writers("openai"), rounds=5)
-    record("7 eight processes, time per turn / OpenAI", *times, must=1.2, goal=2)
+    record("eight processes, time per turn / OpenAI", *times, must=1.2, goal=2)
     waits = (statistics.median(worst[kind]) for kind in ("blocking", "openai"))
-    record("8 eight processes, worst wait / OpenAI", *waits, must=30, goal=50)
+    record("eight processes, worst wait / OpenAI", *waits, must=30, goal=50)
 
 
 def test_bytes_on_disk(record, loop, corpus, repo, tmp_path):
@@ -157,7 +157,7 @@ def test_bytes_on_disk(record, loop, corpus, repo, tmp_path):
                 loop.run_until_complete(peer.add_items(messages[start : start + 4]))
     repo.close()
     sizes = (sum(file.stat().st_size for file in tmp_path.glob(f"{name}.db*")) for name in ("tlstore", "openai"))
-    record("15 bytes on disk / OpenAI", *sizes, unit="B", must=1.3, goal=0.8, ceiling=True)
+    record("bytes on disk / OpenAI", *sizes, unit="B", must=1.3, goal=0.8, ceiling=True)
 
 
 def test_import_and_open(race, record, repo, tmp_path, monkeypatch):
@@ -170,7 +170,7 @@ def test_import_and_open(race, record, repo, tmp_path, monkeypatch):
         return lambda: [float(subprocess.check_output([sys.executable, "-c", program]))]
 
     times = race(timed(f"import tlstore; r = tlstore.open({repo.path!r})"), timed("import apsw, msgspec"), rounds=25)
-    record("18 import and open / import apsw, msgspec", *times, must=2.3, goal=1.5, ceiling=True)
+    record("import and open / import apsw, msgspec", *times, must=2.3, goal=1.5, ceiling=True)
 
 
 @pytest.mark.parametrize("dialect", [None, "chat"])
@@ -182,7 +182,7 @@ def test_token_budget_at_ten_times_the_size(race, record, block, corpus, repo, d
         return block(lambda: chat.read_messages(max_tokens=8000, dialect=dialect), 10)
 
     times = race(contender("large", 200_000), contender("small", 20_000), rounds=15)
-    name = f"20 max_tokens=8,000{' as chat' if dialect else ''}, 200,000 messages / 20,000"
+    name = f"max_tokens=8,000{' as chat' if dialect else ''}, 200,000 messages / 20,000"
     record(name, *times, must=2, goal=1.2, ceiling=True)
 
 
@@ -207,4 +207,4 @@ def test_small_change_at_ten_times_the_size(race, record, block, corpus, repo, c
         return block(lambda copy: repo.checkpoint_retrieval_window(session, copy), 1, staged)
 
     times = race(contender("large", 200_000), contender("small", 20_000), rounds=15)
-    record(f"22 {change}, 200,000 messages / 20,000", *times, must=4, goal=1.5, ceiling=True)
+    record(f"{change}, 200,000 messages / 20,000", *times, must=4, goal=1.5, ceiling=True)

@@ -48,8 +48,8 @@ def stream_chunks(tmp_path):
 
 def test_stream(record, tmp_path, disk):
     rate, worst = disk.run(stream_chunks, tmp_path)
-    record("5 syncs a second for 200 chunks a second", rate, 1, unit="", must=25, goal=15, ceiling=True)
-    record("5 slowest chunk to reach another process / 100 ms", worst, 0.1, must=1, goal=1, ceiling=True)
+    record("syncs a second for 200 chunks a second", rate, 1, unit="", must=25, goal=15, ceiling=True)
+    record("slowest chunk to reach another process / 100 ms", worst, 0.1, must=1, goal=1, ceiling=True)
 
 
 @pytest.fixture(scope="module")
@@ -93,4 +93,4 @@ CALLS = {"branch": branching, "switch": switching, "annotate": annotating, "arou
 @pytest.mark.parametrize("name", CALLS)
 def test_window_at_ten_times_the_size(race, record, block, chats, name):
     times = race(*(CALLS[name](block, chats, chats.durable(id)) for id in ("large", "small")), rounds=40)
-    record(f"20 {name}, 200,000 messages / 20,000", *times, must=2, goal=1.2, ceiling=True)
+    record(f"{name}, 200,000 messages / 20,000", *times, must=2, goal=1.2, ceiling=True)

@@ -64,7 +64,7 @@ def operations(repo, sessions):
 def test_operation(race, record, block, stores, name):
     pairs = [operations(*store)[name] for store in stores]
     times = race(*(block(call, 20, prepare) for call, prepare in pairs), rounds=15)
-    record(f"16 {name}, 1,000,000 messages / 10,000", *times, must=2, goal=1.2, ceiling=True)
+    record(f"{name}, 1,000,000 messages / 10,000", *times, must=2, goal=1.2, ceiling=True)
 
 
 def test_search(race, record, block, stores):
@@ -73,4 +73,4 @@ def test_search(race, record, block, stores):
     with contextlib.closing(sqlite3.connect(repo.path)) as plain:
         scan = block(lambda: plain.execute("SELECT at FROM messages WHERE body LIKE ?", [f"%{RARE}%"]).fetchall())
         times = race(block(lambda: repo.search(RARE), 20), scan, rounds=5)
-    record("17 search for a rare word / a LIKE scan", *times, must=100, goal=1000)
+    record("search for a rare word / a LIKE scan", *times, must=100, goal=1000)

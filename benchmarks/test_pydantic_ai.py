@@ -76,7 +76,7 @@ def test_load_run_and_save(race, record, loop, stores, conversation, length, rou
 
     times = race(*(lambda store=store: loop.run_until_complete(steps(store)) for store in stores), rounds=rounds)
     if length == 200:
-        record("13 Pydantic AI load, run and save at 200 / harness", *times, must=2, goal=5)
+        record("Pydantic AI load, run and save at 200 / harness", *times, must=2, goal=5)
     else:
         record(f"load, run and save at {length:,}", *times, OTHER, must=1, goal=2)
     record(f"its load and save alone at {length:,}", *map(median, in_store.values()), OTHER, must=1, goal=2)

@@ -44,11 +44,11 @@ def test_page(race, record, block, stores, name):
         assert len(repo.list(where=PAGES[name], order="message", metadata_keys=["user"])) == 50
 
     times = race(*(block(lambda repo=repo: page(repo), 10) for repo in stores), rounds=15)
-    record(f"19 a page by last message, {name}, 100,000 sessions / 1,000", *times, must=2, goal=1.2, ceiling=True)
+    record(f"a page by last message, {name}, 100,000 sessions / 1,000", *times, must=2, goal=1.2, ceiling=True)
 
 
 @pytest.mark.parametrize("name", list(QUERIES))
 def test_count(race, record, block, stores, name):
     assert len({repo.count(where=QUERIES[name]) for repo in stores}) == 1
     times = race(*(block(lambda repo=repo: repo.count(where=QUERIES[name]), 10) for repo in stores), rounds=15)
-    record(f"19 count, {name}, 100,000 sessions / 1,000", *times, must=2, goal=1.2, ceiling=True)
+    record(f"count, {name}, 100,000 sessions / 1,000", *times, must=2, goal=1.2, ceiling=True)
