@@ -46,11 +46,14 @@ def files_in(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
 
 
-@pytest.mark.parametrize("state", ["open", "closed", "backup", "only a log"])
+@pytest.mark.parametrize("state", ["open", "closed", "backup", "restored", "only a log"])
 def test_the_second_search_builds_it_and_changes_no_file(repo, path, tmp_path, reads, state):
     fill(repo)
     if state == "backup":
         repo.backup(path := tmp_path / "backup")
+    elif state == "restored":
+        repo.backup(tmp_path / "backup")
+        tlstore.restore(tmp_path / "backup", path := tmp_path / "restored")
     elif state == "only a log":
         for suffix in ("", "-wal"):
             shutil.copyfile(f"{path}{suffix}", tmp_path / f"copy{suffix}")
@@ -137,6 +140,15 @@ def test_it_forgets_what_a_restore_took_back(repo, path, tmp_path):
             old.backup(live)
         repo.durable("a").append([user("instead")])
         assert (found(reader, "later"), found(reader, "instead")) == ([], ["a"])
+
+
+def test_a_failure_of_its_file_costs_no_result(repo, path):
+    fill(repo)
+    with tlstore.open(path, readonly=True) as reader:
+        reader.update_search_index()
+        reader._access.database.sidecar.tx.rows("PRAGMA max_page_count = 1")  # As if the disk were full.
+        repo.durable("b").append([user(" ".join(f"w{n}" for n in range(5000)) + " walrus")])
+        assert (sorted(found(reader, "walrus")), reader._access.database.sidecar.tx) == (["a", "b"], None)
 
 
 def test_a_store_of_format_1_has_one_too(path, reads):

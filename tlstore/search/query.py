@@ -1,7 +1,6 @@
 """Finding messages by their words."""
 
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext, suppress
 from functools import partial
 from heapq import merge
 from itertools import islice
@@ -74,11 +73,13 @@ def _needs_sidecar(access: Access) -> bool:
 
 def _with_index(access: Access, timeout: float | None, body: Callable[[Tx], T]) -> T:
     """Run `body`, which must not return None, on an index that has every change so far."""
-    is_private = _needs_sidecar(access)
-    with suppress(DamageError) if is_private else nullcontext():
+    try:
         if (result := access.read(lambda tx: body(tx) if index.is_caught_up(tx) else None)) is not None:
             return result
-    if is_private:
+    except DamageError:
+        if not _needs_sidecar(access):
+            raise
+    if _needs_sidecar(access):
         return PrivateIndex(access).caught_up(body)
     index.catch_up(access.database, timeout)
     return access.read(body)

@@ -49,10 +49,6 @@ class ClosedStore(Reader):
         super().__init__(options, f"mode=ro&vfs={_VFS_WITHOUT_LOCKS}" if self._has_wal else "mode=ro&immutable=1")
         self.rows(_WAL_INDEX_IN_MEMORY)
 
-    def lineage(self) -> object:
-        # Every backup has the same schema version, and one may be copied over another.
-        return super().lineage() if self._in_wal_mode else (super().lineage(), self._versions)
-
     def attach_to(self, other: Tx, name: str) -> None:
         other.rows(_WAL_INDEX_IN_MEMORY)
         try:
