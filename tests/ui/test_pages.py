@@ -223,3 +223,16 @@ def test_a_failed_turn_is_marked_once_in_a_row(client, chat):
     chat.finalize_turn("empty", [], outcome=tlstore.TurnOutcome.CANCELLED)
     page = client.get("session?id=s").text
     assert (page.count("turn failed"), page.count("turn cancelled")) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("query", "expected"),
+    [
+        ("cafe", "At the <mark>Café</mark> &lt;b&gt; now"),
+        ('"café"', "At the <mark>Café</mark> &lt;b&gt; now"),
+        ("**café", "At the <mark>**Café</mark>** &lt;b&gt; `now`"),
+    ],
+)
+def test_a_hit_is_marked_in_any_accent_and_has_no_markdown_unless_asked_for(client, chat, query, expected):
+    chat.append([user("At the **Café** <b> `now`")])
+    assert expected in client.get("", params={"q": query}).text

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -52,6 +53,7 @@ class _Renderer(RendererHTML):
 _MARKDOWN = MarkdownIt("js-default", renderer_cls=_Renderer).disable(["reference", "newline"])
 # A table's short rows are filled up, so a little text can make very many cells.
 _MOST_CELLS = 20_000
+_MARKS = re.compile(r"\*\*|`|(?<!\S)#{1,6} ")
 
 
 @lru_cache(maxsize=512)
@@ -86,7 +88,7 @@ def line(text: str, length: int = 160) -> str:
 
 def plain(text: str) -> str:
     """A preview without the commonest Markdown."""
-    return re.sub(r"\*\*|`|(?<!\S)#{1,6} ", "", line(text))
+    return _MARKS.sub("", line(text))
 
 
 def name(session: tlstore.SessionSummary) -> str:
@@ -94,9 +96,27 @@ def name(session: tlstore.SessionSummary) -> str:
 
 
 def marked(snippet: str, query: str) -> Markup:
-    words = "|".join(map(re.escape, sorted(query.split(), key=len, reverse=True)))
-    pieces = enumerate(re.split(f"({words})", snippet, flags=re.IGNORECASE))
-    return Markup().join(Markup("<mark>{}</mark>").format(text) if index % 2 else text for index, text in pieces)
+    """A hit's snippet as `plain` text, with the query's words marked in any case or accent."""
+    if not _MARKS.search(query):
+        snippet = tlstore.mask(_MARKS.sub("", snippet))
+    words = {_unaccented(word.strip("\"'.,;:!?") or word) for word in query.split()}
+    pattern = "|".join(map(re.escape, sorted(words, key=len, reverse=True)))
+    html, end = Markup(), 0
+    for found in re.finditer(pattern, _unaccented(snippet), flags=re.IGNORECASE):
+        html += Markup("{}<mark>{}</mark>").format(snippet[end : found.start()], snippet[found.start() : found.end()])
+        end = found.end()
+    return html + snippet[end:]
+
+
+def _unaccented(text: str) -> str:
+    """Each character stays in its place."""
+    forms = ((character, unicodedata.normalize("NFD", character)) for character in text)
+    return "".join(form[0] if unicodedata.combining(form[-1]) else character for character, form in forms)
+
+
+def label(field: str) -> str:
+    """The name of a usage field, as words."""
+    return line(field, 60).replace("_", " ").replace(".", ": ")
 
 
 def when(seconds: float, precise: bool = False) -> Markup:
@@ -121,5 +141,5 @@ def counted(count: int, noun: str) -> str:
 
 FILTERS: dict[str, Callable[..., Any]] = {
     function.__name__: function
-    for function in (counted, is_link, line, markdown, marked, name, number, plain, readable, when, tlstore.mask)
+    for function in (counted, is_link, label, line, markdown, marked, name, number, plain, readable, when, tlstore.mask)
 }
