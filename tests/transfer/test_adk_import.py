@@ -204,6 +204,26 @@ async def test_the_policy_applies_and_an_erase_leaves_nothing_of_a_user(path, ol
     assert b"quokka" not in file_bytes(path)
 
 
+@pytest.mark.parametrize("where", ["state", "event"])
+@on_asyncio
+async def test_a_scrub_leaves_no_fingerprint_to_guess_from_and_a_repeat_brings_nothing_back(repo, old, where):
+    service, pin = SqliteSessionService(str(old)), {"user:pin": "pin-4711", "user:pin-4711": 1}
+    if where == "state":
+        await service.create_session(**KEY, state=pin)
+    else:
+        await say(service, "a", pin)
+    await say(service, "b", {"user:city": "Oslo"}, KEY | {"user_id": "other"})
+    import_paths(repo, old)
+    if where == "event":
+        for key in ("pin", "pin-4711"):
+            repo.state.delete("adk/app/u", key)
+    repo.scrub("pin-4711")
+    assert repo.state.get("adk/app/u/%imported", "values") is None
+    assert len(repo.state.get("adk/app/other/%imported", "values")) == 1
+    ((_, reason),) = problems(import_paths(repo, old))
+    assert "other values for 'pin'" in reason and repo.scrub("pin-4711", dry_run=True).values == 0
+
+
 def test_the_schema_that_pickles_is_refused_with_the_way_out(repo, old):
     engine = create_engine(f"sqlite:///{old}")
     v0.Base.metadata.create_all(engine)

@@ -20,7 +20,7 @@ from tlstore.model.message import Body, Message, encode_message, shared_body
 from tlstore.model.redaction.masker import Left, Masker, without_item_id
 from tlstore.results import Progress, Scrubbed
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables import fields, inbox, messages, records, registry, sessions, set_aside, turns
+from tlstore.storage.tables import fields, inbox, messages, records, registry, sessions, set_aside, state, turns
 from tlstore.storage.tables.keys import at_of, position_at
 from tlstore.storage.tables.registry import RowKey, Table, Values
 from tlstore.transaction import cached
@@ -176,6 +176,8 @@ def _is_needed(later: Iterable[Message]) -> bool:
 
 def _write_rows(tx: Tx, header: Header | None, table: Table, changes: _Changes) -> None:
     for key, columns in changes.items():
+        if table is state.TABLE and (stored := table.get(tx, 0, key)) is not None:
+            state.erase_fingerprints(tx, stored["namespace"])
         table.rewrite(tx, header, key, table.encode(columns))
 
 
@@ -187,6 +189,7 @@ def _write_session(session: SessionTx, table: Table, changes: _Changes, *, first
         # Their text is gone, so there is no telling which of them held what is being masked.
         _erase_closed_questions(tx, header)
         inbox.erase_cancelled_digests(tx, header)
+        state.erase_fingerprints(tx, header.id)
     tx.on_commit.append(partial(cached.evict, session.access.database.cache, header))
     if table is sessions.TABLE:
         session.update(**changes[(header.sid,)])

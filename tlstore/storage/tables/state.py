@@ -1,11 +1,15 @@
 """The `state` table."""
 
+from itertools import accumulate
 from typing import Annotated, Any
 
 from tlstore.storage.engine.connection import Tx, decoded
 from tlstore.storage.tables.messages import BATCH_BYTES, BATCH_ROWS
 from tlstore.storage.tables.registry import Table, register
 from tlstore.storage.tables.shapes import Content, Json, Key, Name, Row
+
+# Below a namespace, the fingerprints of the values that an import put there. `join_key` never gives such a part.
+IMPORTED = "%imported"
 
 
 class StateRow(Row, tag="state"):
@@ -45,6 +49,12 @@ def remove_some(tx: Tx, namespace: str) -> bool:
         if (size := size + length) >= BATCH_BYTES:
             break
     return bool(rows)
+
+
+def erase_fingerprints(tx: Tx, name: str) -> None:
+    """Set to null those of each namespace that owns a session or a namespace: a short value can be guessed from one."""
+    for owner in accumulate(f"{part}/" for part in name.split("/")):
+        tx.run("UPDATE state SET value = ? WHERE namespace = ?", b"null", owner + IMPORTED)
 
 
 def items(tx: Tx, namespace: str) -> dict[str, Any]:

@@ -23,13 +23,11 @@ from tlstore.repository import SessionRepository
 from tlstore.storage.foreign import adk_file
 from tlstore.storage.foreign.adk_file import Key
 from tlstore.storage.foreign.source import Source
+from tlstore.storage.tables.state import IMPORTED
 from tlstore.transfer.foreign.conversation import moment
 from tlstore.transfer.foreign.databases import DIVERGED, OTHER_SESSION, json_object
 from tlstore.transfer.job import Job
 from tlstore.transfer.spool import BATCH_BYTES, ITEM_OVERHEAD
-
-# Below a namespace of state, the fingerprints of the values that were imported. `join_key` never gives such a part.
-_IMPORTED = "%imported"
 
 
 class _New(NamedTuple):
@@ -72,10 +70,13 @@ def _fingerprints(values: Mapping[str, Any]) -> dict[str, int]:
 def _merge_state(backend: Backend, namespace: str, given: dict[str, Any]) -> None:
     """Take the values that the source has changed since the last import, unless the store has changed them too."""
     values = {key: decode_json(raw) for key, raw in backend.encode_values(given).items()}
-    theirs, marks = _fingerprints(values), f"{namespace}/{_IMPORTED}"
+    theirs, marks = _fingerprints(values), f"{namespace}/{IMPORTED}"
 
     def body(store: StoreTx) -> list[str]:
-        ours, imported = _fingerprints(store.state(namespace)), set(store.state(marks).get("values", ()))
+        ours, stored = _fingerprints(store.state(namespace)), store.state(marks).get("values", ())
+        if stored is None:  # A scrub has erased them, so whatever differs may be what it masked.
+            return [key for key in theirs if theirs[key] != ours.get(key)]
+        imported = set(stored)
         changed = [key for key in theirs if theirs[key] not in imported and theirs[key] != ours.get(key)]
         clashes = [key for key in changed if key in ours and ours[key] not in imported]
         store.set_state(namespace, backend.encode_values({key: values[key] for key in changed if key not in clashes}))
