@@ -12,6 +12,7 @@ import weakref
 import aiosqlite
 import pytest
 from agents import SessionSettings, SQLiteSession
+from agents.extensions.memory import AsyncSQLiteSession
 from claude_agent_sdk import InMemorySessionStore, SessionStore
 from google.adk.events import Event
 from google.adk.sessions import DatabaseSessionService
@@ -33,6 +34,7 @@ ITEM = {"role": "user", "content": "hi"}
 KEY = {"app_name": "app", "user_id": "u", "session_id": "s"}
 REPLACED = {
     SQLiteSession: TLStoreSession,
+    AsyncSQLiteSession: TLStoreSession,
     SqliteSaver: TLStoreSaver,
     AsyncSqliteSaver: TLStoreSaver,
     SqliteSessionService: TLStoreSessionService,
@@ -63,7 +65,8 @@ def test_every_public_method_takes_the_same_calls(theirs, ours):
         for by_position, by_name in calls_of(original):
             if not (name.endswith("exit__") and by_name):
                 inspect.signature(replacement).bind(*by_position, **by_name)
-        if name not in ("setup", "from_conn_string"):  # One saver serves both forms of these.
+        # One class serves both forms of these.
+        if name not in ("setup", "from_conn_string") and original is not AsyncSQLiteSession.close:
             for is_kind in (inspect.iscoroutinefunction, inspect.isasyncgenfunction):
                 assert is_kind(original) == is_kind(replacement), name
 
@@ -75,7 +78,7 @@ async def test_every_public_attribute_is_there_or_says_what_to_use():
             originals = [session, saver, awaited, DatabaseSessionService("sqlite+aiosqlite://")]
     replacements = [TLStoreSession("s"), TLStoreSaver(":memory:"), TLStoreSaver(":memory:"), TLStoreSessionService("")]
     for original, ours in zip(originals, replacements, strict=True):
-        for name in {name for name in vars(original) if not name.startswith("_")} - {"jsonplus_serde", "loop"}:
+        for name in {name for name in vars(original) if not name.startswith("_")} - {"loop"}:
             if not hasattr(ours, name):
                 with pytest.raises(tlstore.Unsupported, match="no SQL connection"):
                     getattr(ours, name)
@@ -102,6 +105,17 @@ async def test_the_forms_and_errors_of_an_openai_session(kind, path):
         for call in (session.get_items(), session.add_items([]), session.pop_item(), session.clear_session()):
             with pytest.raises(RuntimeError, match="closed"):
                 await call
+
+
+@pytest.mark.parametrize("kind", [AsyncSQLiteSession, TLStoreSession])
+@on_asyncio
+async def test_an_awaited_openai_session_closes_its_file(kind, path):
+    session = kind("s", path)
+    await session.add_items([ITEM])
+    await session.close()
+    assert not path.with_name(f"{path.name}-wal").exists()
+    with pytest.raises(RuntimeError, match="closed"):
+        await session.get_items()
 
 
 @on_asyncio

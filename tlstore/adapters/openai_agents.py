@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 from tlstore.adapters.interface import (
     MEMORY,
     Backend,
+    Done,
     Message,
     Store,
     StoredSession,
@@ -128,10 +129,14 @@ class TLStoreSession(SessionABC):
         """Remove every item, archived ones too. The session keeps its title and metadata."""
         await self._change(StoredSession.clear, None)
 
-    def close(self) -> None:
-        """Refuse later calls, and close a file that was given by name, unless another adapter still uses it."""
+    def close(self) -> Done:
+        """Refuse later calls, and close a file that was given by name, unless another adapter still uses it.
+
+        This may be awaited, as on `AsyncSQLiteSession`, or not.
+        """
         if (backend := vars(self).pop("_backend", None)) is not None:
             backend.close()
+        return Done()
 
     async def _get_compaction_snapshot(
         self, limit: int, *, prune_prefix: Callable[[TResponseInputItem], bool] | None = None

@@ -102,6 +102,13 @@ class Uncancellable(Generic[T]):
         return self.future.result()
 
 
+class Done:
+    """The result of a finished call that is plain on one of a framework's stores, and awaited on another."""
+
+    def __await__(self) -> Generator[Any, None, None]:
+        yield from ()
+
+
 class Backend:
     """A store, given as a path, a SQLite URL, a repository of either kind or a run.
 

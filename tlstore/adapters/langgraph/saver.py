@@ -2,7 +2,7 @@
 
 import builtins
 import os
-from collections.abc import AsyncIterator, Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
@@ -18,10 +18,12 @@ from langgraph.checkpoint.base import (
     get_checkpoint_metadata,
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.checkpoint.serde.types import _Transcript, _TranscriptRef
 
 from tlstore.adapters.interface import (
     Backend,
+    Done,
     Message,
     Store,
     StoredSession,
@@ -64,13 +66,6 @@ def _several(ids: Sequence[str], what: str) -> Sequence[str]:
     return ids
 
 
-class _Done:
-    """The result of a call that is plain on `SqliteSaver`, and awaited on `AsyncSqliteSaver`."""
-
-    def __await__(self) -> Generator[Any, None, None]:
-        yield from ()
-
-
 class TLStoreSaver(BaseCheckpointSaver[str]):
     """A checkpointer, sync and async, that keeps each thread as the session with the thread's id.
 
@@ -86,6 +81,7 @@ class TLStoreSaver(BaseCheckpointSaver[str]):
         self, conn: Store | None = None, *, serde: SerializerProtocol | None = None, store: Store | None = None
     ) -> None:
         super().__init__(serde=serde)
+        self.jsonplus_serde = JsonPlusSerializer()  # Subclasses of LangGraph's savers use it.
         self._backend = Backend(one_store(conn=conn, store=store), framework="langgraph")
 
     @classmethod
@@ -95,14 +91,14 @@ class TLStoreSaver(BaseCheckpointSaver[str]):
         saver._closes_on_exit = True
         return saver
 
-    def setup(self) -> _Done:
+    def setup(self) -> Done:
         """The store was made ready when it was opened. This may be awaited or not."""
-        return _Done()
+        return Done()
 
-    def close(self) -> _Done:
+    def close(self) -> Done:
         """Close a file that was given by name, unless another adapter still uses it. This may be awaited or not."""
         self._backend.close()
-        return _Done()
+        return Done()
 
     def __enter__(self) -> Self:
         return self
