@@ -5,8 +5,8 @@ from unittest.mock import Mock
 
 import pytest
 
+from tlstore._owned_lock import OwnedLock
 from tlstore.storage.engine._cleanup import complete
-from tlstore.storage.locks._owned_lock import OwnedLock
 
 
 def test_a_cleanup_that_fails_the_same_way_twice_is_given_up_and_both_errors_are_reported():

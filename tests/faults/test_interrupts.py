@@ -1,7 +1,9 @@
 """Ctrl-C at every point of a call where Python can deliver it."""
 
+import asyncio
 import itertools
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +12,8 @@ import tlstore
 from tests.faults.children import Child
 from tests.messages import contents, user
 from tests.systems import needs_fork
+from tlstore.adapters.interface import sharing
+from tlstore.aio.dispatch import dispatcher_for
 from tlstore.storage.engine import database
 
 
@@ -129,3 +133,35 @@ def test_a_transaction_that_swallows_an_interrupt_keeps_each_call_whole(repo):
         if error is None:
             break
     assert repo.check() == []
+
+
+CALLS_WITH_LOCKS = {
+    "a snapshot": lambda repo, session: session.copy(),
+    "a lease": lambda repo, _: repo.acquire("chat", "run", force=True).release(),
+    "a wait for work": lambda repo, _: repo.acquire_next("run", queues=["empty"], wait=0.005),
+    "an awaited read": lambda repo, _: dispatcher_for(repo._access.database).read(int),
+    "an adapter's path": lambda repo, _: sharing.resolve(repo.path, repo),
+}
+
+
+@pytest.mark.parametrize("name", CALLS_WITH_LOCKS)
+def test_another_thread_can_repeat_an_interrupted_call(path, name):
+    async def attempt(point):
+        return interrupted(lambda: CALLS_WITH_LOCKS[name](repo, session), point)
+
+    def repeat():
+        asyncio.run(attempt(-1))
+        repeated.set()
+
+    with tlstore.open(path, durability="process") as repo:
+        session, repeated = repo.create("chat"), threading.Event()
+        repeat()
+        for point in itertools.count():
+            error = asyncio.run(attempt(point))
+            repeated.clear()
+            threading.Thread(target=repeat, daemon=True).start()
+            assert repeated.wait(30)
+            if error is None:
+                break
+        sharing.release(repo)
+    assert point > 10

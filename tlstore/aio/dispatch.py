@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from tlstore._owned_lock import OwnedLock
 from tlstore.errors import Error
 from tlstore.storage.engine.database import Database
 from tlstore.storage.engine.groups import IDLE_SECONDS, Job
@@ -77,7 +78,7 @@ class _Workers:
     def __init__(self, size: int) -> None:
         self.jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._size = size
-        self._lock = threading.Lock()
+        self._lock = OwnedLock()
         self._threads = self._unfinished = 0
 
     def submit(self, job: _Job) -> "asyncio.Future[Any]":

@@ -16,6 +16,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from tlstore import execution, repository
+from tlstore._owned_lock import OwnedLock
 from tlstore.aio import waiting
 from tlstore.aio.dispatch import dispatcher_for
 from tlstore.aio.repository import Execution
@@ -44,7 +45,7 @@ class _Gate:
         self.reset()
 
     def reset(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = OwnedLock()
         self._running: set[Lease] = set()
         self.suspects: list[Lease] = []
         self.services: set[Service] = set()
@@ -73,7 +74,7 @@ class _Watchdog:
     """Hands a worker's leases back after the grace, from a thread, since a handler may be blocking the event loop."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = OwnedLock()
         self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
         self._deadlines: SimpleQueue[float | None] = SimpleQueue()  # Its `put` is safe in a signal handler.
 

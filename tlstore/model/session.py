@@ -1,12 +1,12 @@
 """`Session`: a mutable snapshot that remembers the stored state it came from."""
 
 import os
-import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tlstore._fastmerge import Log, bodies, copy_tree, diff, merge, patch, same, swap, unwrapped
+from tlstore._owned_lock import OwnedLock
 from tlstore.errors import InvalidInput
 from tlstore.model import control, copies, readonly
 from tlstore.model.codec import freeze
@@ -162,7 +162,7 @@ class Session:
     def _reset(self, state: State) -> None:
         self._base = state
         # A save may publish from another thread. Contents paired with the wrong base would look like removals.
-        self._lock = threading.RLock()
+        self._lock = OwnedLock()
         self.title, self.pinned, self.model, self.status = scalars_of(state.header)
         # Both are copied from the base on first use, so a write that ignores them never pays for them.
         self._messages: list[Any] | None = None

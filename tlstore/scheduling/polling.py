@@ -7,9 +7,10 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import NamedTuple, Protocol, TypeVar
 
+from tlstore._owned_lock import OwnedLock
 from tlstore.errors import Error
 from tlstore.scheduling.file_events import FileEvents
 from tlstore.storage.engine.connection import MEMORY, Tx
@@ -54,7 +55,7 @@ class _Poller:
     def __init__(self, database: Database) -> None:
         self._database = weakref.ref(database)
         self._wal = None if database.path == MEMORY else database.path + "-wal"
-        self._lock = threading.RLock()
+        self._lock = OwnedLock()
         self._watchers: dict[Topic, set[Wake]] = {}
         self._waiters: dict[Topic, set[Wake]] = {}
         self._thread: threading.Thread | None = None
@@ -151,10 +152,15 @@ def wait_for(database: Database, topic: Topic, attempt: Callable[[], T | None], 
     deadline = time.monotonic() + seconds
     if (result := attempt()) is not None or not seconds:
         return result
-    woken = threading.Event()
+    bell = threading.Lock()  # Not an Event: Ctrl-C can leave the lock inside one held, which would stop the poller.
+    bell.acquire()
+
+    def ring() -> None:
+        with suppress(RuntimeError):  # It has been rung already.
+            bell.release()
+
     longest = _MAIN_THREAD_WAIT if threading.current_thread() is threading.main_thread() else threading.TIMEOUT_MAX
-    with subscription(database, topic, woken.set):
+    with subscription(database, topic, ring):
         while (result := attempt()) is None and (left := deadline - time.monotonic()) > 0:
-            woken.wait(min(left, longest))
-            woken.clear()
+            bell.acquire(timeout=min(left, longest))
     return result

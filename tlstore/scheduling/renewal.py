@@ -7,6 +7,7 @@ import weakref
 from contextlib import suppress
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
+from tlstore._owned_lock import OwnedLock
 from tlstore.errors import Error, Timeout
 from tlstore.scheduling import expiry
 from tlstore.storage.engine.connection import Tx
@@ -48,7 +49,7 @@ class Renewer(Generic[L]):
 
     def __init__(self, database: Database) -> None:
         self._database, self._path = weakref.ref(database), database.path
-        self._lock = threading.RLock()
+        self._lock = OwnedLock()
         self._groups: dict[float, _Group[L]] = {}
         self._alarm: socket | None = None  # A byte sent here wakes the thread.
 

@@ -10,12 +10,12 @@ from types import TracebackType
 from typing import Self
 from weakref import WeakKeyDictionary
 
+from tlstore._owned_lock import OwnedLock
 from tlstore.errors import Error, InvalidInput, StorageError
 from tlstore.model.header import Header
 from tlstore.model.limits import MESSAGE_BYTES, check_id, check_text
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.engine.database import Database
-from tlstore.storage.locks._owned_lock import OwnedLock
 from tlstore.storage.tables import turns
 from tlstore.transaction.access import Access
 from tlstore.transaction.session import SessionTx

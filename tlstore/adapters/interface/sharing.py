@@ -3,11 +3,11 @@
 import atexit
 import contextlib
 import os
-import threading
 from collections import OrderedDict
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 from tlstore import aio
+from tlstore._owned_lock import OwnedLock
 from tlstore.adapters.interface.arguments import MEMORY, locate, refusal
 from tlstore.errors import Error
 from tlstore.execution import Execution
@@ -21,7 +21,7 @@ Store = str | os.PathLike[str] | SessionRepository | Execution | aio.SessionRepo
 _KEPT_OPEN = 16
 
 _Identity = tuple[int, int]
-_lock = threading.Lock()
+_lock = OwnedLock()
 _shared: WeakValueDictionary[_Identity, SessionRepository] = WeakValueDictionary()
 _recent: OrderedDict[str, SessionRepository] = OrderedDict()
 # The repository that was opened for each user, and those that their last user has closed.
@@ -107,7 +107,7 @@ def _close_shared() -> None:
 
 def _after_fork() -> None:
     global _lock
-    _lock = threading.Lock()
+    _lock = OwnedLock()
 
 
 if hasattr(os, "register_at_fork"):

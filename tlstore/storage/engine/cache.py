@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from typing import Any
 
-from tlstore.storage.locks._owned_lock import OwnedLock
+from tlstore._owned_lock import OwnedLock
 
 # The revision that created the session, its uuid, and which of its views this is.
 Key = tuple[int, str, str]

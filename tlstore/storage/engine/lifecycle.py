@@ -5,6 +5,7 @@ import os
 import sys
 import time
 
+from tlstore._owned_lock import OwnedLock
 from tlstore.errors import InvalidInput, StorageError
 from tlstore.storage.engine.cache import Cache
 from tlstore.storage.engine.connection import FAILURES, MEMORY, Options, Tx
@@ -14,7 +15,6 @@ from tlstore.storage.engine.readers import ReaderPool
 from tlstore.storage.engine.readonly import Reader
 from tlstore.storage.engine.sidecar import Sidecar
 from tlstore.storage.engine.writer import Writer
-from tlstore.storage.locks._owned_lock import OwnedLock
 
 _CALLS_WAIT = 5.0
 _QUEUE_WAIT = 0.25

@@ -4,9 +4,9 @@ import threading
 import time
 from collections.abc import Callable
 
+from tlstore._owned_lock import OwnedLock
 from tlstore.storage.engine.connection import Options, Tx
 from tlstore.storage.engine.opening import connect
-from tlstore.storage.locks._owned_lock import OwnedLock
 
 
 class ReaderPool:

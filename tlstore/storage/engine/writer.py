@@ -14,6 +14,7 @@ from functools import partial
 
 import apsw
 
+from tlstore._owned_lock import OwnedLock
 from tlstore.errors import Error, InvalidInput, StorageError, Unsupported
 from tlstore.log import WARNING, log
 from tlstore.storage.engine import pages
@@ -24,7 +25,6 @@ from tlstore.storage.engine.identity import FileIdentity
 from tlstore.storage.engine.opening import reconnect
 from tlstore.storage.engine.tasks import current_task
 from tlstore.storage.engine.wal import Wal
-from tlstore.storage.locks._owned_lock import OwnedLock
 from tlstore.storage.locks.writer_queue import WriterQueue
 
 Hooks = list[Callable[[], object]]

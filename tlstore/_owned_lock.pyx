@@ -4,7 +4,7 @@
 cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
 
-from threading import RLock
+from _thread import RLock
 
 
 cdef class OwnedLock:
