@@ -92,8 +92,11 @@ def _files(job: Job, name: str, store: str) -> Iterator[_File]:
         yield _File(name, 0 if name == "-" else os.path.getsize(name), True)
     else:
         for folder, folders, names in os.walk(name, onerror=unreadable):
-            folders.sort()
-            for path in (os.path.join(folder, each) for each in sorted(names)):
+            side = other_kinds.side_files(folder, sorted(folders + names))
+            for each, what in side.items():
+                job.leave_out(None, what, harmless=True, path=os.path.join(folder, each))
+            folders[:] = sorted(set(folders) - side.keys())
+            for path in (os.path.join(folder, each) for each in sorted(set(names) - side.keys())):
                 real = os.path.realpath(path)
                 # Closing one of the store's own files could drop this process's locks on it.
                 beside = real.startswith(f"{store}-") and "." not in real[len(store) :]
@@ -131,6 +134,8 @@ def _import_file(
                     _read_lines(job, lines, claude_code.Reader(job, bodies, summaries), rollouts)
             else:
                 job.leave_out(None, "the file is empty", harmless=file.path != "-")
+    except other_kinds.SideFile as error:
+        job.leave_out(None, error, harmless=not file.named)
     except (InvalidInput, Unsupported) as error:
         harmless = lines is not None and _is_unrelated(file, error)
         job.leave_out(None, "no conversation in it" if harmless else error, harmless=harmless)

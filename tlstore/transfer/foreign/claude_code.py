@@ -17,7 +17,7 @@ from tlstore.transfer.foreign.tree import Bodies, Tree, spent
 from tlstore.transfer.job import Job
 
 _TITLE_KEYS = {"custom-title": "customTitle", "ai-title": "aiTitle"}
-_NAMED_BY_UUID = re.compile(r"([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})\.jsonl")
+_NAMED_BY_UUID = re.compile(rf"({other_kinds.UUID})\.jsonl")
 
 
 def recognises(entry: dict[str, Any]) -> bool:
@@ -113,7 +113,10 @@ class Reader:
             self.lost()
             raise InvalidInput("not a Claude Code entry: it has no type")
         message = entry.get("message")
-        if (isinstance(message, dict) and "content" not in message) or entry.get("agentId") == "model-calls":
+        if other_kinds.is_model_call(entry):
+            self._job.leave_out(line, "side log of a model call", harmless=True)
+            return
+        if isinstance(message, dict) and "content" not in message:
             other_kinds.refuse_known(entry)
         if kind in ("user", "assistant"):
             if session_id is None:
