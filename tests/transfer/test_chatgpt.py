@@ -57,6 +57,32 @@ def test_each_kind_of_content_becomes_a_chat_message_that_needs_no_repair(load_f
     assert history[2]["tool_calls"][0]["function"] == {"name": "python_run", "arguments": '{"input": "plot()"}'}
 
 
+@pytest.mark.parametrize(
+    ("marked", "shown"),
+    [
+        ("Yes. \ue200cite\ue202turn0search1\ue201", "Yes. ([a.example](https://a.example))"),
+        ("\ue203Yes.\ue204\ue200filecite\ue202turn0file0\ue202L1-L2\ue201", "Yes."),
+        ('Try \ue200entity\ue202["city","Oslo","in Norway"]\ue201.', "Try Oslo."),
+        ("\ue200entity\ue202Oslo\ue201", "Oslo"),
+        ("See \ue200video\ue202The talk\ue202turn0search2\ue201", "See The talk"),
+    ],
+)
+def test_markers_in_an_answer_become_what_chatgpt_shows(load_files, target, marked, shown):
+    source = ChatGPT()
+    cited = {"matched_text": "\ue200cite\ue202turn0search1\ue201", "alt": "([a.example](https://a.example))"}
+    source.say("user", marked)
+    source.node("assistant", {"content_type": "text", "parts": [marked]}, metadata={"content_references": [cited]})
+    load_files(source.files())
+    assert target.durable(SESSION).read_messages() == [user(marked), assistant(shown)]
+
+
+def test_empty_thoughts_store_nothing(load_files):
+    source = ChatGPT()
+    source.node("assistant", {"content_type": "thoughts", "thoughts": [], "source_analysis_msg_id": "n0"})
+    source.say("assistant", "Hi")
+    assert load_files(source.files()).messages == 1
+
+
 def test_thoughts_are_kept_as_reasoning(load_files, target):
     source = ChatGPT()
     source.node("assistant", {"content_type": "thoughts", "thoughts": [{"summary": "Plan", "content": "Look"}]})

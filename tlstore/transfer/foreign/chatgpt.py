@@ -1,7 +1,9 @@
 """The conversations of a ChatGPT export, as chat messages."""
 
+import contextlib
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from tlstore.errors import InvalidInput
@@ -17,6 +19,9 @@ _ROLES = ("user", "assistant", "system", "tool")
 _TEXT_KEYS = (
     "user_profile", "user_instructions", "model_set_context", "title", "url", "summary", "result", "text", "content"
 )  # fmt: skip
+_UNSPOKEN_KEYS = ("content_type", "language", "parts", "response_format_name", "source_analysis_msg_id", "tether_id")
+# Private-use characters enclose a citation, a name or a link, and separate its kind and its arguments.
+_MARKER = re.compile("\ue200([^\ue200\ue201]*)\ue201|[\ue203-\ue206]")
 _KEPT_KEYS = ("is_archived", "is_starred", "gizmo_id")
 
 
@@ -42,10 +47,26 @@ def _text(message: dict[str, Any]) -> str:
     texts = [_part_text(part) for part in sequence(content, "parts")]
     for source in sequence(content, "thoughts") or [content]:
         texts += [text for key in _TEXT_KEYS if (text := text_in(source, key))]
-    if not any(texts) and any(omit(content, "content_type", "language", "parts").values()):
+    if not any(texts) and any(omit(content, *_UNSPOKEN_KEYS).values()):
         texts.append(json.dumps(content, ensure_ascii=False))  # An unknown type is kept whole.
     names = (text_in(each, "name") for each in sequence(message.get("metadata"), "attachments"))
     return "\n".join(filter(None, [*texts, *(f"[file: {name}]" for name in names if name)]))
+
+
+def _as_shown(text: str, references: Iterable[object]) -> str:
+    """An answer with each marker as the Markdown that the export gives for it, or else as the words in it."""
+    given = {text_in(each, "matched_text"): text_in(each, "alt") for each in references}
+    return _MARKER.sub(lambda match: given.get(match[0]) or _marker_words(match[1] or ""), text)
+
+
+def _marker_words(marker: str) -> str:
+    kind, *arguments = marker.split("\ue202")
+    if kind.endswith("entity") and arguments:
+        with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
+            return str(json.loads(arguments[0])[1])  # After the entity's type.
+    if kind in ("", "cite", "filecite", "i", "image_group"):
+        return ""
+    return " ".join(each for each in arguments if not re.fullmatch(r"turn\d+[a-z]+\d+", each))
 
 
 def _tool_name(name: str) -> str:
@@ -75,6 +96,8 @@ def _as_chat(id: str, message: object, open_call: str | None) -> dict[str, Any] 
         function = {"name": _tool_name(recipient), "arguments": json.dumps({"input": text}, ensure_ascii=False)}
         call = {"id": _call_id(id), "type": "function", "function": function}
         return {"role": "assistant", "content": None, "tool_calls": [call]}
+    if role == "assistant" and "\ue200" in text:
+        text = _as_shown(text, sequence(message.get("metadata"), "content_references"))
     return {"role": "system" if kind in ("user_editable_context", "model_editable_context") else role, "content": text}
 
 
