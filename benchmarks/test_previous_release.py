@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import tlstore
+from benchmarks import transcripts
 
 RELEASE = "7f204c7"
 PROJECT = Path(__file__).parent.parent
@@ -48,6 +49,7 @@ def releases(previous_python, tmp_path_factory, corpus):
     """For this release and then 0.1.0, a function that times an operation on a store of its own making."""
     root = tmp_path_factory.mktemp("releases")
     (root / "messages.json").write_text(json.dumps(corpus.messages(MESSAGES)))
+    transcripts.write(root, corpus.messages(MESSAGES))
 
     def release(name, python, **variables):
         (folder := root / name).mkdir()
@@ -66,7 +68,9 @@ def releases(previous_python, tmp_path_factory, corpus):
     shutil.rmtree(root)
 
 
-@pytest.mark.parametrize("name", ["first search", "check", "import", "tlstore show"])
+@pytest.mark.parametrize(
+    "name", ["first search", "check", "import", "import of Claude Code", "import of Codex", "tlstore show"]
+)
 def test_faster_than_the_previous_release(race, record, releases, name):
     times = race(*(lambda time=time: time(name) for time in releases), rounds=3)
     record(f"{name}, {MESSAGES:,} messages / 0.1.0", *times, must=1.5, goal=3)

@@ -10,6 +10,7 @@ import sys
 import pytest
 
 import tlstore
+from benchmarks import transcripts
 from tlstore import transfer
 
 SIZES = 200_000, 20_000
@@ -33,6 +34,8 @@ OPERATIONS = {
     "fork": lambda repo, folder: repo.fork("u/big", "copy"),
     "rewind": lambda repo, folder: repo.rewind("u/big", before=repo.durable("u/big").messages(limit=9)[-1].id),
     "import": lambda repo, folder: transfer.import_paths(repo, folder / "export.jsonl"),
+    "import of Claude Code": lambda repo, folder: transfer.import_paths(repo, folder / "claude.jsonl"),
+    "import of Codex": lambda repo, folder: transfer.import_paths(repo, folder / "codex.jsonl"),
     "search": lambda repo, folder: repo.search("flight"),
 }
 
@@ -42,6 +45,7 @@ def folders(tmp_path_factory, corpus):
     made = []
     for size in SIZES:
         made.append(folder := tmp_path_factory.mktemp("stalls"))
+        transcripts.write(folder, corpus.messages(size))
         pool = itertools.cycle(corpus.pool)
         with tlstore.open(folder / "full.db", durability="process") as repo:
             chat = repo.durable("u/big")
@@ -58,7 +62,7 @@ def folders(tmp_path_factory, corpus):
 def worst_wait(name, folder):
     path = folder / "store.db"
     path.unlink(missing_ok=True)
-    if name != "import":
+    if not name.startswith("import"):
         shutil.copy(folder / "full.db", path)
     os.sync()  # A copy that is still being written back would stall the other writer's syncs.
     with tlstore.open(path) as repo:

@@ -21,6 +21,11 @@ def build(repo, _):
     transfer.export(repo, "export.jsonl", ["chat"])
 
 
+def bring(repo, path):
+    if transfer.import_paths(repo, path).problems:
+        sys.exit("the import failed")
+
+
 def show(repo, _):
     subprocess.run([sys.executable, "-m", "tlstore", "show", repo.path, "chat"], stdout=subprocess.DEVNULL, check=True)
 
@@ -29,7 +34,9 @@ OPERATIONS = {
     "build": build,
     "first search": lambda repo, _: repo.search("flight"),
     "check": lambda repo, _: repo.check() and sys.exit("the store is damaged"),
-    "import": lambda repo, _: transfer.import_paths(repo, "export.jsonl").problems and sys.exit("the import failed"),
+    "import": lambda repo, _: bring(repo, "export.jsonl"),
+    "import of Claude Code": lambda repo, _: bring(repo, "../claude.jsonl"),
+    "import of Codex": lambda repo, _: bring(repo, "../codex.jsonl"),
     "tlstore show": show,
     "export": lambda repo, folder: transfer.export(repo, folder / "out.jsonl"),
     "fork": lambda repo, _: repo.fork("chat", "copy"),
@@ -42,7 +49,7 @@ if __name__ == "__main__":
     name = sys.argv[1]
     with tempfile.TemporaryDirectory(dir=Path.cwd()) as scratch:
         path = Path(scratch, "store.db")
-        if name not in ("build", "import"):
+        if not name.startswith(("build", "import")):
             shutil.copy("full.db", path)
         with tlstore.open(path) as store:
             store.durable("other")  # This commit and the close of a first connection write the copy back to the disk.

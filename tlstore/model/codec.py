@@ -1,7 +1,8 @@
 """JSON in and out, exactly."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -69,12 +70,18 @@ def freeze(value: object, path: str, limit: int = METADATA_BYTES) -> Any:
     return copy_tree(checked(value, path, limit)[0])
 
 
-def digest(tree: object) -> bytes:
-    """A fingerprint of a checked value that ignores key order."""
+@cache
+def _digester() -> Callable[[object], bytes]:
     import hashlib
     import json
 
-    return hashlib.sha256(json.dumps(tree, sort_keys=True).encode()).digest()[:16]
+    canonical = json.JSONEncoder(sort_keys=True, check_circular=False).encode
+    return lambda tree: hashlib.sha256(canonical(tree).encode()).digest()[:16]
+
+
+def digest(tree: object) -> bytes:
+    """A fingerprint of a checked value that ignores key order."""
+    return _digester()(tree)
 
 
 # What a scrub leaves of a digest, against which a short text could otherwise be guessed. It matches any retry.

@@ -18,6 +18,7 @@ PIECE_BYTES = 1 << 20
 LINE_BYTES = MESSAGE_BYTES * 4 // 3 + PIECE_BYTES
 
 _MOST_AHEAD = 32
+_REPORT_BYTES = 64 << 10
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 _STRING = rb'"(?:[^"\\]++|\\.)*+"'
@@ -50,13 +51,17 @@ class Lines:
     def __init__(self, stream: IO[bytes], advance: Callable[[int], object]) -> None:
         self._stream, self._advance = stream, advance
         self._ahead: deque[bytes] = deque()
+        self._unreported = 0
         self._started = False
         self._inside = False
         self.number = 0
 
     def _read(self) -> bytes:
         piece = self._stream.readline(PIECE_BYTES)
-        self._advance(len(piece))
+        self._unreported += len(piece)
+        if self._unreported > _REPORT_BYTES or not piece:
+            self._advance(self._unreported)
+            self._unreported = 0
         if not self._started:
             self._started = True
             return piece.removeprefix(codecs.BOM_UTF8)

@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 BATCH_BYTES = 2 << 20
 # So few items are objects at a time that the garbage collector seldom meets them.
-_CHUNK_BYTES = 128 << 10
+CHUNK_BYTES = 128 << 10
 # About what a small item costs beyond its own bytes.
 ITEM_OVERHEAD = 400
 
@@ -24,7 +24,7 @@ class Spool(Generic[T]):
         self._size = 0
 
     def add(self, item: T, size: int) -> None:
-        if self._size > _CHUNK_BYTES:
+        if self._size > CHUNK_BYTES:
             if self._file is None:
                 self._file = tempfile.SpooledTemporaryFile(BATCH_BYTES)  # noqa: SIM115
             self._lengths.append(self._file.write(marshal.dumps(self._items)))

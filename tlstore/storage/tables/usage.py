@@ -46,12 +46,13 @@ def remove(tx: Tx, header: Header, key: str) -> bool:
     return tx.run("DELETE FROM usage WHERE key = ? AND sid = ?", key, header.sid) > 0
 
 
-def under(tx: Tx, key: str) -> dict[str, tuple[bytes, float]]:
-    """The record and the time that each session has under a key, by session id."""
-    rows = tx.rows(
-        "SELECT s.id, record, u.created_at FROM usage u CROSS JOIN sessions s USING (sid) WHERE key = ?", key
-    )
-    return {id: (raw, at) for id, raw, at in rows}
+def under(tx: Tx, keys: list[str]) -> dict[str, dict[str, tuple[bytes, float]]]:
+    """For each of some keys that is taken, the record and the time that each session has under it, by session id."""
+    sql = "SELECT key, s.id, record, u.created_at FROM usage u CROSS JOIN sessions s USING (sid) WHERE key IN"
+    found: dict[str, dict[str, tuple[bytes, float]]] = {}
+    for key, id, raw, at in tx.rows_among(sql, among=keys):
+        found.setdefault(key, {})[id] = raw, at
+    return found
 
 
 class Record(NamedTuple):

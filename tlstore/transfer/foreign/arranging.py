@@ -16,7 +16,7 @@ from tlstore.transaction import rewinding
 from tlstore.transaction.session import SessionTx
 from tlstore.transcript.branches import as_rewind
 from tlstore.transfer.foreign.tree import Node, Tree
-from tlstore.transfer.spool import BATCH_BYTES, ITEM_OVERHEAD
+from tlstore.transfer.spool import BATCH_BYTES, CHUNK_BYTES, ITEM_OVERHEAD
 
 # Each step yields about how many bytes it wrote.
 Steps = Iterator[int]
@@ -30,7 +30,7 @@ def _batches(nodes: list[Node]) -> Iterator[tuple[list[Node], int]]:
     start = size = 0
     for end, node in enumerate(nodes, 1):
         size += _size(node)
-        if size > BATCH_BYTES // 4 or end == len(nodes):
+        if size > CHUNK_BYTES or end == len(nodes):
             yield nodes[start:end], size
             start, size = end, 0
 
@@ -53,8 +53,10 @@ class Arrangement:
         self._stored_lines = {} if stored is None else set_aside.outline(stored.tx, stored.header)
         self._aside = {id: line for line, ids in self._stored_lines.items() for id in ids}
         gone = set() if stored is None else messages.tombstones(stored.tx, stored.header)
-        self._present, *self._others = tree.lines(gone - self._aside.keys() - self._transcript.keys())
-        self._wanted = {node.id for line in (self._present, *self._others) for node in line}
+        present, *self._others = tree.lines(gone - self._aside.keys() - self._transcript.keys())
+        # The garbage collector passes over a tuple or a dict of such items, but would walk a list or a set.
+        self._present = tuple(present)
+        self._wanted = {node.id: None for line in (present, *self._others) for node in line}
         self._staying, self._forks = self._in_order(), self._find_forks()
         self._last_staying = next((node for node in reversed(self._present) if node.id in self._staying), None)
         self._leaving = [id for id in self._transcript if id in self._wanted and id not in self._staying]
@@ -62,20 +64,20 @@ class Arrangement:
         self._moving: dict[str, Message] = {}
         # The number of each archive event, by the first message after it.
         self._events: dict[str | None, int] = {}
-        self.has_new = bool(self._wanted - self._transcript.keys() - self._aside.keys())
+        self.has_new = any(id not in self._transcript and id not in self._aside for id in self._wanted)
         self.added = 0
 
     @property
     def can_commit(self) -> bool:
         return not self._moving
 
-    def _in_order(self) -> set[str]:
+    def _in_order(self) -> dict[str, None]:
         """The messages of the present line that are in the transcript as they should be."""
-        places, last, found = {id: place for place, id in enumerate(self._transcript)}, -1, set[str]()
+        places, last, found = {id: place for place, id in enumerate(self._transcript)}, -1, dict[str, None]()
         for node in self._present:
             if places.get(node.id, -1) > last and self._transcript[node.id] == node.summary:
                 last = places[node.id]
-                found.add(node.id)
+                found[node.id] = None
         return found
 
     def require_no_loss(self, *, is_whole: bool) -> None:
@@ -102,11 +104,11 @@ class Arrangement:
         # Undone turns leave the transcript before what replaced them enters it.
         yield from self._set_aside(forks.get(None, []))
         for count, node in enumerate(self._present, 1):
-            if not count % 1000:
+            if is_round := not count % 1000:
                 yield 100 * ITEM_OVERHEAD
             if node.id not in self._staying:
                 waiting.append(node)
-            if node.compacts or node in forks or (waiting and node.id in self._staying):
+            if is_round or node.compacts or node in forks or (waiting and node.id in self._staying):
                 yield from self._place(waiting, window, at_end)
                 waiting = []
                 if node.compacts:
@@ -140,7 +142,7 @@ class Arrangement:
 
     def _event(self, last: Node, first: Node | None) -> ArchiveEvent:
         dated = (first or last).saved
-        return ArchiveEvent(self._number(first), last.id, _id(first), self._tree.dated(dated and dated.at))
+        return ArchiveEvent(self._number(first), last.id, _id(first), self._tree.dated(dated.at if dated else None))
 
     def _undo_archives(self) -> Steps:
         if self._leaving:

@@ -212,7 +212,7 @@ class Reader:
             return
         key = check_id(linked.response or linked.id, "usage key")
         if "forkedFrom" in entry or entry.get("requestSessionId") not in (None, entry["sessionId"]):
-            tree.not_spent.add(key)
+            tree.not_spent[key] = None
         else:
             # A response is written as one line for each block, and the last has its final usage.
             first = tree.usage.get(key)

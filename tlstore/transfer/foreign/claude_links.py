@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from tlstore.transfer.foreign.tree import Node, Saved, Tree
+from tlstore.transfer.foreign.tree import Node, Saved, Tree, Untracked
 
 
-@dataclass(slots=True, eq=False)
-class Entry:
+class Entry(Untracked):
     """A line that has a uuid. `response` is the id that all the lines of one assistant message share."""
 
     id: str

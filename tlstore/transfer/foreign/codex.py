@@ -13,7 +13,7 @@ from tlstore.model.limits import check_id
 from tlstore.transfer.foreign.codex_history import History
 from tlstore.transfer.foreign.conversation import moment, text_in
 from tlstore.transfer.foreign.storing import FORKED_FROM, store
-from tlstore.transfer.foreign.tree import Bodies, Node, Tree, spent
+from tlstore.transfer.foreign.tree import Bodies, Node, Tree, Untracked, spent
 from tlstore.transfer.job import Job
 from tlstore.transfer.scanning import Lines, open_lines, parse_object
 
@@ -37,7 +37,7 @@ class _Rollout(NamedTuple):
     base_end: int
 
 
-class _State(NamedTuple):
+class _State(Untracked):
     """Where a replay stood after the line with an ordinal. `total` is the thread's running usage."""
 
     ordinal: int
@@ -153,12 +153,12 @@ class _Thread:
 
     def _replay(self, rollout: _Rollout, entries: _Entries, start: _State, end: int | None) -> list[_State]:
         """Returns the state after each line that changed it. Lines of another thread are reported with that thread."""
-        history, is_own, states = self._history, end is None, [start._replace(ordinal=-1)]
+        history, is_own, states = self._history, end is None, [_State(-1, start.tip, start.prompt, start.total)]
         history.start(start.tip, start.prompt)
         self._last_info = None
         self._job.path, self._total, ordinal = rollout.path, start.total, rollout.base_end - 1
         for line, entry in entries:
-            ordinal = given if type(given := field(entry, "ordinal")) is int else ordinal + 1
+            ordinal = given if type(given := isinstance(entry, dict) and entry.get("ordinal")) is int else ordinal + 1
             if end is not None and ordinal >= end:
                 break
             try:
@@ -228,7 +228,8 @@ class _Thread:
         is_estimate = last.get("input_tokens") == last.get("output_tokens") == 0
         if is_own and info != self._last_info:
             self._last_info = info
-            tree.not_spent.add(key := digest(info).hex())  # As 0.1.0 counted it.
+            key = digest(info).hex()
+            tree.not_spent[key] = None  # As 0.1.0 counted it.
             if total != self._total and not is_estimate:
                 model = tree.models[-1] if tree.models else None
                 tree.usage.setdefault(key + self._history.prompt[:16], spent(tree.access, model, last, at))
@@ -237,5 +238,6 @@ class _Thread:
     def store(self, first: _Rollout) -> None:
         self._job.path, tree = first.path, self._tree
         tree.started_at = self._started_at or tree.started_at
-        tree.not_spent -= tree.usage.keys()
+        tree.not_spent = {key: None for key in tree.not_spent if key not in tree.usage}
+        del self._replayed, self._history  # Freed before the write lock is taken.
         store(self._job, tree, first.line)

@@ -1,7 +1,6 @@
 """The history that Codex rebuilds on resume, from its items, rollbacks and compactions."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -50,20 +49,20 @@ class History:
         self._turns: set[Node] = set()
         self._context: set[Node] = set()
         self._timestamp: str | None = None
-        self._seen: Counter[str] = Counter()
+        self._seen: dict[str, int] = {}
 
     def start(self, tip: Node | None, prompt: str) -> None:
         """Begin a rollout that continues from a node."""
-        self.tip, self.prompt, self._seen = tip, prompt, Counter()
+        self.tip, self.prompt, self._seen = tip, prompt, {}
 
     def _node(self, timestamp: str | None, content: object) -> tuple[Node, bool]:
         """The next node, and whether it is new. Its time and content make an id that a lost line does not shift."""
         if timestamp != self._timestamp:
-            self._timestamp, self._seen = timestamp, Counter()
+            self._timestamp, self._seen = timestamp, {}
         name = codec.digest([timestamp, content]).hex()[:24]
         while True:
-            self._seen[name] += 1
-            id = f"{name}.{self._seen[name]}"
+            count = self._seen[name] = self._seen.get(name, 0) + 1
+            id = f"{name}.{count}"
             if (known := self._tree.nodes.get(id)) is None:
                 return Node(id, self.tip, None), True
             if known.parent is self.tip:

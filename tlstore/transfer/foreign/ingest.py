@@ -47,7 +47,7 @@ def ingest(access: Access, part: Part) -> Ingested:
 
         session = open_session(access, tx, part, created)
         header = session.header
-        fresh = _unstored(tx, header, part)
+        fresh = _unstored(tx, header, part, part.id in created)
         # A session that has no messages may be the stand-in for a parent, with the times of its child.
         updated_at = header.updated_at if header.message_count else 0.0
         if fresh or part.id in created:
@@ -91,13 +91,13 @@ def backdate(session: SessionTx, started_at: float | None) -> None:
         sessions.update(tx, header, last_message_at=sessions.last_message_at(tx, header))
 
 
-def _unstored(tx: Tx, header: Header, part: Part) -> list[Encoded]:
+def _unstored(tx: Tx, header: Header, part: Part, is_new: bool) -> list[Encoded]:
     """Leaves out stored messages, and those that were removed since an earlier import."""
     fresh: dict[str, Encoded] = {}
     for entry in part.entries:
         message, body, _ = entry
         assert message is not None
-        position, removed = messages.position_of(tx, header, message.id)
+        position, removed = (None, False) if is_new else messages.position_of(tx, header, message.id)
         if position is None and not removed:
             fresh.setdefault(message.id, entry)
         elif part.numbered and position is not None:

@@ -97,7 +97,9 @@ def discard(entry: dict[str, Any]) -> None:
 
 
 def _time_of(entry: object) -> float | None:
-    return moment(entry.get("created_at")) or moment(entry.get("timestamp")) if isinstance(entry, dict) else None
+    if not isinstance(entry, dict) or not ("created_at" in entry or "timestamp" in entry):
+        return None
+    return moment(entry.get("created_at")) or moment(entry.get("timestamp"))
 
 
 class Reader:

@@ -1,5 +1,7 @@
 """Storing a `Tree` in short transactions, so that doing it again ends as doing it once would."""
 
+from itertools import islice
+
 from tlstore.errors import Conflict, InvalidInput
 from tlstore.model.codec import digest
 from tlstore.model.control import IMPORTED, METADATA
@@ -18,6 +20,7 @@ FORKED_FROM = "forked_from"
 # The field that describes the source as it was at the last whole import.
 _SOURCE = "source"
 _ATTEMPTS = 10
+_USAGE_STEP = 200
 
 
 class _Changed(Exception):
@@ -125,19 +128,26 @@ class _Import:
             session = self._arrangement.session
             usage.remove(session.tx, session.header, key)
             yield ITEM_OVERHEAD
-        for key, spent in tree.usage.items():
+        remaining = iter(tree.usage)
+        while keys := list(islice(remaining, _USAGE_STEP)):
             session = self._arrangement.session
-            tx, header, holders = session.tx, session.header, usage.under(session.tx, key)
-            held, at = holders.pop(tree.id, None), tree.dated(spent.at)
-            is_copy = bool(holders) and any(self._has_counted(id, spent, held is not None) for id in holders)
-            is_stale = held is not None and (is_copy or held != (spent.raw, spent.at or held[1]))
-            if is_stale:
-                usage.remove(tx, header, key)
-            if is_added := not is_copy and (is_stale or held is None):
-                usage.add(tx, header, key, spent.model, spent.raw, at)
-            if (is_stale or is_added) and header.revision == self._revision:
+            holders = usage.under(session.tx, keys)
+            changed = [self._put_usage(key, holders.get(key, {})) for key in keys]
+            if any(changed) and session.header.revision == self._revision:
                 session.touch()
-            yield 2 * ITEM_OVERHEAD
+            yield 2 * ITEM_OVERHEAD * len(keys)
+
+    def _put_usage(self, key: str, holders: dict[str, tuple[bytes, float]]) -> bool:
+        """Store or give up one record, and return whether that changed anything."""
+        tree, session = self._tree, self._arrangement.session
+        spent, held = tree.usage[key], holders.pop(tree.id, None)
+        is_copy = bool(holders) and any(self._has_counted(id, spent, held is not None) for id in holders)
+        is_stale = held is not None and (is_copy or held != (spent.raw, spent.at or held[1]))
+        if is_stale:
+            usage.remove(session.tx, session.header, key)
+        if is_added := not is_copy and (is_stale or held is None):
+            usage.add(session.tx, session.header, key, spent.model, spent.raw, tree.dated(spent.at))
+        return is_stale or is_added
 
     def _has_counted(self, id: str, spent: Spent, is_held: bool) -> bool:
         """Whether the record that another session has under the same key is for the same response."""

@@ -6,8 +6,10 @@ Which line that is shows only at the end of the file. Until then the links are i
 import tempfile
 import time
 from collections.abc import Container
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from operator import attrgetter
+from typing import IO, Any, Self
+
+from msgspec import Struct
 
 from tlstore.errors import InvalidInput
 from tlstore.model import codec
@@ -17,8 +19,14 @@ from tlstore.transaction.access import Access
 from tlstore.transfer.foreign.conversation import opening
 from tlstore.transfer.spool import BATCH_BYTES
 
+_WINDOW_BYTES = 64 << 10
 
-class Saved(NamedTuple):
+
+class Untracked(Struct, gc=False, eq=False):
+    """A record that is kept for each message. The garbage collector would walk them all under the write lock."""
+
+
+class Saved(Untracked):
     """Where a message's JSON is in `Bodies`, and the message's time."""
 
     offset: int
@@ -30,35 +38,44 @@ class Bodies:
     """Checked and filtered messages, which move to a private temporary file as they grow."""
 
     def __init__(self, access: Access) -> None:
-        self._policy, self._end = access.policy, 0
-        self._file = tempfile.SpooledTemporaryFile(BATCH_BYTES)  # noqa: SIM115
-        self._is_at_end = True
+        self._policy = access.policy
+        self._file: IO[bytes] | None = None
+        # What has not reached the file, and what was last read from it, each with its offset.
+        self._tail, self._tail_at = bytearray(), 0
+        self._window, self._window_at = b"", 0
 
     def save(self, id: str, body: object, at: float | None) -> Saved | None:
         """None if the policy drops the message. Raises `InvalidInput` if it cannot be stored."""
         check_id(id, "message id")
         if not (raw := encode_message(body, "message", self._policy).raw):
             return None
-        if not self._is_at_end:
-            self._file.seek(self._end)
-        offset, self._is_at_end = self._end, True
-        self._end += self._file.write(raw)
-        return Saved(offset, len(raw), at)
+        saved = Saved(self._tail_at + len(self._tail), len(raw), at)
+        self._tail += raw
+        if len(self._tail) > BATCH_BYTES:
+            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+            self._file.seek(self._tail_at)
+            self._tail_at += self._file.write(self._tail)
+            self._tail.clear()
+        return saved
 
     def read(self, saved: Saved) -> bytes:
-        self._is_at_end = False
-        self._file.seek(saved.offset)
-        return self._file.read(saved.size)
+        if (start := saved.offset - self._tail_at) >= 0:
+            return bytes(self._tail[start : start + saved.size])
+        if not 0 <= (start := saved.offset - self._window_at) <= len(self._window) - saved.size:
+            assert self._file is not None
+            self._window_at, start = self._file.seek(saved.offset), 0
+            self._window = self._file.read(max(saved.size, _WINDOW_BYTES))
+        return self._window[start : start + saved.size]
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._file.close()
+        if self._file is not None:
+            self._file.close()
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Node:
+class Node(Untracked):
     """A message, or without `saved` only a link. If it `compacts`, all that comes before it is archived."""
 
     id: str
@@ -68,8 +85,11 @@ class Node:
     summary: bool = False
     may_title: bool = False
 
+    def __repr__(self) -> str:
+        return f"<Node {self.id!r}>"
 
-class Spent(NamedTuple):
+
+class Spent(Untracked):
     """A usage record. Another session that has its key and the message `message_id` shares the response."""
 
     model: str | None
@@ -94,7 +114,7 @@ class Tree:
         self.started_at: float | None = None
         self.changed_at = 0.0
         self.usage: dict[str, Spent] = {}
-        self.not_spent: set[str] = set()
+        self.not_spent: dict[str, None] = {}
         self.partial = False
         self._now = time.time()
 
@@ -103,6 +123,11 @@ class Tree:
         if node.saved is not None:
             self.saw(node.saved.at)
         return node
+
+    def __del__(self) -> None:
+        # Freeing a long chain from its end would overflow the C stack, which only tracked objects are guarded against.
+        for node in self.nodes.values():
+            node.parent = None
 
     def saw(self, at: float | None) -> None:
         """Note the time of something that changed the conversation."""
@@ -126,7 +151,8 @@ class Tree:
 
     def opening(self) -> str | None:
         """A title from the first prompt, on whichever line."""
-        prompts = sorted(node.saved for node in self.nodes.values() if node.may_title and node.saved)
+        prompts = [node.saved for node in self.nodes.values() if node.may_title and node.saved]
+        prompts.sort(key=attrgetter("offset"))
         return next(filter(None, (opening(codec.decode(self.bodies.read(saved))) for saved in prompts)), None)
 
     def lines(self, removed: Container[str]) -> list[list[Node]]:
