@@ -164,6 +164,7 @@ class SessionRepository(Operations):
 
         database = self._access.database
         try:
+            database.groups.drain()  # A run's queued writes need its lease.
             streams.finish_all(database)
             leases.hand_back_all(database)
             leftovers.remove_before_close(database)

@@ -177,16 +177,33 @@ def test_without_its_savepoint_the_failed_write_lands_too(awaited, monkeypatch):
     assert "undone" in asyncio.run(one_of_a_group_fails(awaited))
 
 
-def test_when_a_full_disk_ends_a_shared_commit_each_caller_is_told_the_truth(repo, awaited):
+def test_when_a_full_disk_ends_a_shared_commit_the_writes_that_fit_land_in_order(repo, awaited):
     async def scenario():
         chat = await awaited.durable("chat")
         with page_limit(repo):
-            writes = awaited.create("new"), awaited.create("new"), chat.append([HUGE]), chat.append([user("after")])
-            return await together(awaited, *writes)
+            appends = (chat.append(iter([message])) for message in (user("before"), HUGE, user("after")))
+            return await together(awaited, awaited.create("new"), awaited.create("new"), chat.append([{1}]), *appends)
 
-    *failed, landed = asyncio.run(scenario())
+    names = ["Session", "Conflict", "InvalidInput", "TurnCommit", "StorageError", "TurnCommit"]
+    assert [type(outcome).__name__ for outcome in asyncio.run(scenario())] == names
+    assert contents(repo.durable("chat").read_messages()) == ["before", "after"]
+
+
+def test_when_a_full_disk_ends_a_shared_commit_no_callback_runs_twice(repo, awaited):
+    calls = []
+
+    def create(sync):
+        calls.append("create")
+        sync.create("new")
+
+    async def scenario():
+        chat = await awaited.durable("chat")
+        with page_limit(repo):
+            writes = awaited.atomically(create), awaited.atomically(create), awaited.update("chat", calls.append)
+            return await together(awaited, *writes, chat.append([HUGE]))
+
     # The second `create` met a session that was then rolled back, so it must not report a conflict.
-    assert all(type(error) is tlstore.StorageError and "disk is full" in str(error) for error in failed)
-    assert landed.newly_committed
-    assert repo.load("new") is None
-    assert contents(repo.durable("chat").read_messages()) == ["after"]
+    assert all(
+        type(error) is tlstore.StorageError and "disk is full" in str(error) for error in asyncio.run(scenario())
+    )
+    assert (len(calls), repo.load("new")) == (3, None)

@@ -22,6 +22,7 @@ from tests.faults.test_interrupts import interrupted
 from tests.messages import contents, user
 from tests.systems import needs_signals
 from tlstore.adapters.interface import Backend
+from tlstore.maintenance import erase
 from tlstore.transaction import rewinding
 
 
@@ -100,11 +101,67 @@ def test_a_failed_sync_is_reported_to_every_writer(disk, repo, chat):
     assert chat.read_messages() == []
 
 
-def test_after_a_full_disk_the_writes_that_had_not_run_get_a_new_transaction(repo, chat):
+def test_a_write_that_fills_the_disk_leaves_the_others_alone(repo, chat):
+    session = repo.load("chat")
+    session.messages.append(user("saved"))
     with page_limit(repo):
-        outcomes = in_one_commit(repo, appending(chat, "one"), lambda: chat.append([HUGE]), appending(chat, "after"))
-    assert [type(outcome) for outcome in outcomes] == [tlstore.StorageError, tlstore.StorageError, tlstore.TurnCommit]
-    assert contents(chat.read_messages()) == ["after"]
+        calls = (
+            appending(chat, "one"),
+            lambda: repo.save(session),
+            lambda: chat.append([HUGE]),
+            appending(chat, "after"),
+        )
+        outcomes = in_one_commit(repo, *calls)
+    assert [type(each).__name__ for each in outcomes] == ["TurnCommit", "SaveResult", "StorageError", "TurnCommit"]
+    assert sorted(contents(chat.read_messages())) == ["after", "one", "saved"]
+    assert (contents(session.messages).count("saved"), repo.check()) == (1, [])
+
+
+def test_a_write_that_meets_a_damaged_page_leaves_the_others_alone(path):
+    with tlstore.open(path) as repo:
+        repo.create("chat")
+        repo.state.set("app", "key", 1)
+    with contextlib.closing(apsw.Connection(str(path))) as raw:
+        ((page, size),) = raw.execute(
+            "SELECT rootpage, page_size FROM sqlite_schema, pragma_page_size WHERE name = 'state'"
+        )
+    with path.open("r+b") as file:
+        file.seek((page - 1) * size)
+        file.write(b"\xff" * size)
+    with tlstore.open(path) as repo:
+        chat = repo.durable("chat")
+        calls = appending(chat, "one"), lambda: repo.state.set("app", "key", 2), appending(chat, "two")
+        outcomes = in_one_commit(repo, *calls)
+        assert [isinstance(outcome, tlstore.StorageError) for outcome in outcomes] == [False, True, False]
+        assert sorted(contents(chat.read_messages())) == ["one", "two"]
+
+
+def test_a_stream_keeps_its_text_when_another_write_fills_the_disk(repo, chat):
+    with page_limit(repo), chat.stream("turn") as stream, ThreadPoolExecutor(1) as pool:
+        with repo.transaction():
+            stream.write("kept")
+            wait_until(lambda: queued(repo))
+            huge = pool.submit(chat.append, [HUGE])
+            wait_until(lambda: queued(repo) > 1)
+        assert type(huge.exception()) is tlstore.StorageError
+    assert chat.drafts() == {"turn": "kept"}
+
+
+def test_erase_skips_nothing_when_another_write_fills_the_disk(repo, chat, monkeypatch):
+    repo.create("ada/trip")
+    in_batches = erase.in_batches
+
+    def beside_a_huge_write(*given):
+        with page_limit(repo), ThreadPoolExecutor(2) as pool:
+            with repo.transaction():
+                batches = pool.submit(list, in_batches(*given))
+                time.sleep(0.2)
+                pool.submit(chat.append, [HUGE])
+                time.sleep(0.2)
+            return batches.result()
+
+    monkeypatch.setattr(erase, "in_batches", beside_a_huge_write)
+    assert (repo.erase("ada").ids, repo.load("ada/trip")) == (["ada/trip"], None)
 
 
 def test_a_commit_hook_that_fails_is_reported_only_to_its_own_writer(repo, chat):
@@ -234,6 +291,19 @@ def test_close_waits_for_the_writes_that_are_queued(path):
     in_one_commit(repo, appending(chat, "one"), appending(chat, "two"), repo.close)
     with tlstore.open(path) as reopened:
         assert contents(reopened.durable("chat").read_messages()) == ["one", "two"]
+
+
+def test_close_lets_a_runs_queued_writes_land_before_it_ends_the_run(path):
+    repo = tlstore.open(path)
+    repo.create("chat")
+    run = repo.acquire("chat", "run")
+    chat = run.durable("chat")
+    with ThreadPoolExecutor(2) as pool, held_by_a_thread(repo):
+        write = pool.submit(appending(chat, "queued"))
+        wait_until(lambda: queued(repo))
+        pool.submit(repo.close)
+        time.sleep(0.3)
+    assert write.result().newly_committed
 
 
 def test_a_forked_child_shares_commits_of_its_own_and_repeats_none_of_its_parents(repo, chat):

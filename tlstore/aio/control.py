@@ -25,7 +25,7 @@ class Questions(AsyncWrapper[questions.Questions]):
 
 
 class Children(AsyncWrapper[children.Children]):
-    wait = awaited(children.Children.wait)
+    wait = awaited(children.Children.wait, "write_once")
     finish = awaited(children.Children.finish, "encode_then_write")
     outcomes = awaited(children.Children.outcomes, "read")
     cancel_wait = awaited(children.Children.cancel_wait)
@@ -72,7 +72,7 @@ class Records(AsyncWrapper[records.Records]):
     put = awaited(records.Records.put, "encode_then_write")
     get = awaited(records.Records.get, "read")
     scan = awaited(records.Records.scan, "read")
-    delete = awaited(records.Records.delete)
+    delete = awaited(records.Records.delete, "write_once")
 
 
 _Port = port.StorePersistence

@@ -51,7 +51,9 @@ class _Job(Job):
         """Wake each event loop once for all of its jobs."""
         by_loop: dict[asyncio.AbstractEventLoop, list[_Job]] = {}
         for job in jobs:
-            if job.afterwards:
+            if job.needs_retry:
+                job.run()
+            elif job.afterwards:
                 job.run_hooks(job.afterwards[::-1])
             by_loop.setdefault(job.future.get_loop(), []).append(job)
         for loop, own in by_loop.items():
@@ -132,12 +134,18 @@ class Dispatcher:
         return await self.read(call) if result is None else result
 
     def write(self, call: Callable[[], T], discard: Callable[[T], object] | None = None) -> "asyncio.Future[T]":
-        """For a call that is one transaction. `discard` gets a result whose caller was cancelled."""
+        """For a call that is one repeatable transaction. `discard` gets a result whose caller was cancelled."""
         future = None
         if discard is not None:
             future = _ReturnableFuture(loop=asyncio.get_running_loop())
             future.discard = discard
         return self._queue(_Job(call, self._timeout, future))
+
+    def write_once(self, call: Callable[[], T]) -> "asyncio.Future[T]":
+        """`write` for a call that runs a user's code, or uses something up. It fails if its group does."""
+        job = _Job(call, self._timeout)
+        job.repeatable = False
+        return self._queue(job)
 
     def encode_then_write(self, encode: Callable[[], Callable[[], T]]) -> "asyncio.Future[T]":
         """`write` for the call that `encode` returns. A group runs each `encode` before it takes the lock."""

@@ -145,7 +145,7 @@ class Operations(AsyncWrapper[S]):
 
         if not callable(function):
             raise InvalidInput(f"atomically takes a function of the repository, not {type(function).__name__}")
-        return await self._dispatcher.write(call)
+        return await self._dispatcher.write_once(call)
 
     async def durable(self, id: str, *, create: bool = True) -> DurableSession:
         """A handle for writing a session turn by turn. Without `create`, a missing one raises `NotFound`."""
@@ -197,7 +197,7 @@ class Operations(AsyncWrapper[S]):
     checkpoint = awaited(_Sync.checkpoint, "encode_then_write")
     finalize = awaited(_Sync.finalize, "encode_then_write")
     save_control_plane = awaited(_Sync.save_control_plane, "encode_then_write")
-    update = awaited(_Sync.update)
+    update = awaited(_Sync.update, "write_once")
     rename = awaited(_Sync.rename)
     checkpoint_retrieval_window = awaited(_Sync.checkpoint_retrieval_window, "encode_then_write")
     checkpoint_prompt_rewrite = awaited(_Sync.checkpoint_prompt_rewrite, "encode_then_write")

@@ -90,8 +90,8 @@ class Execution(Operations[_Run]):
     restrict_inbox = awaited(_Run.restrict_inbox, "read")
     save_startup = awaited(_Run.save_startup, "encode_then_write")
     checkpoint_live_bootstrap = awaited(_Run.checkpoint_live_bootstrap, "encode_then_write")
-    confirm_live_bootstrap = awaited(_Run.confirm_live_bootstrap)
-    release = awaited(_Run.release)
+    confirm_live_bootstrap = awaited(_Run.confirm_live_bootstrap, "write_once")
+    release = awaited(_Run.release, "write_once")
 
     async def __aenter__(self) -> Self:
         return self
@@ -99,7 +99,7 @@ class Execution(Operations[_Run]):
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        await asyncio.shield(self._dispatcher.write(partial(self._sync.__exit__, kind, error, trace)))
+        await asyncio.shield(self._dispatcher.write_once(partial(self._sync.__exit__, kind, error, trace)))
 
 
 class SessionRepository(Operations[_Repository]):

@@ -43,7 +43,8 @@ class AsyncWrapper(Generic[S]):
 
 
 def awaited(
-    method: Callable[Concatenate[Any, P], T], lane: Literal["read", "write", "encode_then_write", "long"] = "write"
+    method: Callable[Concatenate[Any, P], T],
+    lane: Literal["read", "write", "write_once", "encode_then_write", "long"] = "write",
 ) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
     """Run a method in one of the dispatcher's lanes. See `DeferredAccess` for the methods that can encode first."""
     submit, target = getattr(Dispatcher, lane), attrgetter("_deferred" if lane == "encode_then_write" else "_sync")

@@ -71,7 +71,7 @@ def in_batches(
         return summary(removed)
 
     while waiting:
-        deletion = (access.read if dry_run else access.write)(batch)
+        deletion = access.read(batch) if dry_run else access.write(batch, shared=False)  # It uses up the ids.
         yield len(ids) - len(waiting), deletion
 
 

@@ -43,7 +43,7 @@ class Access:
             return None
 
     def write(self, body: Callable[[Tx], T], shared: bool = True) -> T:
-        """A body that calls a user's code must not be `shared`, so that it stays on the caller's thread."""
+        """A `shared` body may run on another thread, and again after a rollback. So it calls no user's code."""
         if self.lease is not None:
             body = partial(_fenced, self.lease, body)
         while True:

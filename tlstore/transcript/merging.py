@@ -53,6 +53,7 @@ class TranscriptMerge:
     def begin(self, session: SessionTx, lost: list[LostEdit]) -> None:
         """Fetch what others have changed since the base."""
         self._session, self._tx, self._header, self._lost = session, session.tx, session.header, lost
+        self._editor = None
         self.theirs = messages.delta(session.tx, session.header, self.base.head, self.base.last_position)
 
     @property

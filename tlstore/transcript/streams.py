@@ -39,7 +39,7 @@ class Stream:
         self._ended: str | None = None  # The turn's outcome, or `RESTARTED`.
         self._start: int | None = None  # Tells this stream's draft from that of a later one, in any process.
         self._failure: Error | None = None
-        self._lost = self._finished = False
+        self._rolled_back = self._finished = False
 
     def write(self, text: str) -> None:
         """Add text, which reaches the draft in about 50 ms. It never waits.
@@ -62,7 +62,7 @@ class Stream:
         if self._pid is not None:
             raise InvalidInput(f"the stream of turn {self._turn_id!r} is already open")
         self._chunks.clear()
-        self._ended, self._failure, self._lost, self._finished = None, None, False, False
+        self._ended, self._failure, self._rolled_back, self._finished = None, None, False, False
         self._start = self._access.write_session(self._known, partial(drafts.restart, turn_id=self._turn_id))
         self._pid = os.getpid()
         self._access.database.draft_watchers[self._known.born, self._turn_id] = self._end
@@ -97,15 +97,18 @@ class Stream:
             self._ended = turn.outcome
         elif turns.draft_start(session.tx, session.header, self._turn_id) != self._start:
             self._ended = drafts.RESTARTED
-        elif self._lost:
-            raise self._failure or StorageError(
-                f"some text of turn {self._turn_id!r} could not be stored; stream it again"
-            )
+        elif self._rolled_back and isinstance(self._failure, StorageError):
+            raise self._failure
         else:
             session.check_lease()
-            session.tx.on_rollback.append(partial(setattr, self, "_lost", True))
-            text = "".join([self._chunks.popleft() for _ in range(len(self._chunks))])
+            text, self._rolled_back = "".join([self._chunks.popleft() for _ in range(len(self._chunks))]), False
+            session.tx.on_rollback.append(partial(self._put_back, text))
             drafts.add(session, self._turn_id, text, last=last)
+
+    def _put_back(self, text: str) -> None:
+        """A write whose group was rolled back is made again, and needs its text."""
+        self._chunks.appendleft(text)
+        self._rolled_back = True
 
 
 class _Flusher:

@@ -165,7 +165,8 @@ class Database:
     def write(self, body: Callable[[Tx], T], shared: bool = False) -> T:
         """Run `body` in a `BEGIN IMMEDIATE` transaction, or under a savepoint of this thread's own.
 
-        A `shared` write that would have to wait joins a group instead, so its body may run on another thread.
+        A `shared` write that would have to wait joins a group instead, so its body may run on another thread, and
+        again if the group is rolled back.
         """
         writer = self._writer
         if writer.mutex.is_mine():

@@ -1,7 +1,8 @@
 """Group commit: one thread runs the writes that are waiting together in one transaction, each under a savepoint.
 
 Awaited writes always come here, and a blocking one does when another is in its way. The thread is never a caller's,
-so Ctrl-C cannot break off somebody else's write.
+so Ctrl-C cannot break off somebody else's write. If one write ends the whole transaction, as by filling the disk, each
+is made again alone.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from tlstore.errors import Conflict, Error, NotFound, OutcomeUnknown, Timeout
+from tlstore.errors import Conflict, Error, NotFound, OutcomeUnknown, StorageError, Timeout
 from tlstore.storage.engine import wal
 from tlstore.storage.engine._cleanup import complete
 from tlstore.storage.engine.connection import Options, Tx, timed_out
@@ -39,7 +40,18 @@ _GATHERING_STEP = 0.00005
 class Job:
     """A call to make on another thread, in the caller's `contextvars` context."""
 
-    __slots__ = ("_claims", "afterwards", "call", "context", "deadline", "error", "needs_encoding", "result")
+    __slots__ = (
+        "_claims",
+        "afterwards",
+        "call",
+        "context",
+        "deadline",
+        "error",
+        "needs_encoding",
+        "needs_retry",
+        "repeatable",
+        "result",
+    )
 
     # Whether it may start before the lock is taken, after which its caller can no longer withdraw it.
     may_start_unlocked = True
@@ -47,6 +59,8 @@ class Job:
     def __init__(self, call: Callable[[], Any], timeout: float) -> None:
         self.call, self.context, self.deadline = call, copy_context(), time.monotonic() + timeout
         self.needs_encoding = False
+        self.repeatable = True  # Whether the call may be made again after it was rolled back.
+        self.needs_retry = False  # Its group was rolled back, so `report` or the caller must make the call alone.
         self.result: Any = None
         self.error: BaseException | None = None
         self.afterwards: Hooks = []  # What its commit hooks have left to do once the lock is free.
@@ -70,7 +84,7 @@ class Job:
         if self.needs_encoding:
             self.needs_encoding = False
             self.run()
-            self.call, self.result = self.result, None
+            self.call, self.result, self.repeatable = self.result, None, self.error is None
 
     def run(self) -> None:
         if self.error is None:
@@ -155,6 +169,7 @@ class Groups:
         """Whether the calling thread may wait for the group's thread."""
         return not (
             self._thread == threading.get_ident()
+            or self._writer.mutex.is_mine()
             or self._writer.gate.is_mine()  # A signal handler has interrupted this thread's wait for the lock.
             or self._options.timeout < _LATENESS
             or sys.is_finalizing()
@@ -181,6 +196,8 @@ class Groups:
             complete(settle)
         if job.withdraw():
             raise timed_out(options.path, options.timeout)
+        if job.needs_retry:
+            return call()
         for work in job.afterwards:
             work()
         try:
@@ -190,11 +207,15 @@ class Groups:
         finally:
             job.result = job.error = None  # Its traceback refers to the job.
 
-    def close(self) -> None:
-        """Wait for the writes that are queued, and let the thread end."""
+    def drain(self) -> None:
+        """Wait for the writes that are queued."""
         if not all(job.is_withdrawn() for job in self._jobs.copy()) and self.can_wait():
             with contextlib.suppress(Error):
                 self.write(lambda: None, stay=True)
+
+    def close(self) -> None:
+        """`drain`, and let the thread end."""
+        self.drain()
         self._linger = 0
         self._ring()
 
@@ -339,9 +360,13 @@ def _report(jobs: list[Job]) -> None:
 
 
 def _fail(jobs: list[Job], error: BaseException) -> None:
+    """Settle the jobs of a transaction that did not commit."""
+    rolled_back = isinstance(error, StorageError) and not isinstance(error, OutcomeUnknown)
     for job in jobs:
+        if rolled_back and job.repeatable and len(jobs) > 1:
+            job.result, job.error, job.needs_retry = None, None, True
         # A refusal may rest on an earlier write of the group, which has now never happened.
-        if job.error is None or (job is not jobs[0] and isinstance(job.error, Conflict | NotFound)):
+        elif job.error is None or (job is not jobs[0] and isinstance(job.error, Conflict | NotFound)):
             job.result, job.error = None, error
             if isinstance(error, Error):  # Each caller adds its own traceback.
                 job.error = type(error)(*error.args)

@@ -71,7 +71,7 @@ class _Import:
         job, tree, steps, done = self._job, self._tree, self._steps(), False
         while not done:
             created: list[str] = []
-            done = job.access.write(lambda tx: self._advance(tx, steps, created))  # noqa: B023
+            done = job.access.write(lambda tx: self._advance(tx, steps, created), shared=False)  # noqa: B023
             for id in created:
                 job.stored(id, True, 0)
             if tree.parent_id is not None:
