@@ -297,12 +297,15 @@ def test_close_lets_a_runs_queued_writes_land_before_it_ends_the_run(path):
     repo = tlstore.open(path)
     repo.create("chat")
     run = repo.acquire("chat", "run")
-    chat = run.durable("chat")
-    with ThreadPoolExecutor(2) as pool, held_by_a_thread(repo):
-        write = pool.submit(appending(chat, "queued"))
+    chat, busy, leave = tlstore.aio.DurableSession(run.durable("chat")), threading.Event(), threading.Event()
+    with ThreadPoolExecutor(3) as pool:
+        pool.submit(asyncio.run, tlstore.aio.SessionRepository(repo).atomically(lambda _: (busy.set(), leave.wait(60))))
+        busy.wait(60)
+        write = pool.submit(asyncio.run, chat.append([user("queued")]))
         wait_until(lambda: queued(repo))
         pool.submit(repo.close)
         time.sleep(0.3)
+        leave.set()
     assert write.result().newly_committed
 
 
