@@ -165,9 +165,13 @@ def test_import_and_open(race, record, repo, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path / "bytecode"))
 
+    # -S skips .pth files. An editable install has one that loads `re` and `pathlib` untimed, and a wheel has none.
+    folders = dict.fromkeys(os.path.dirname(package.__path__[0]) for package in (tlstore, apsw, msgspec))
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(folders))
+
     def timed(source):
-        program = f"from time import perf_counter as t; s = t(); {source}; print(t() - s)"
-        return lambda: [float(subprocess.check_output([sys.executable, "-c", program]))]
+        program = f"import site; from time import perf_counter as t; s = t(); {source}; print(t() - s)"
+        return lambda: [float(subprocess.check_output([sys.executable, "-S", "-c", program]))]
 
     times = race(timed(f"import tlstore; r = tlstore.open({repo.path!r})"), timed("import apsw, msgspec"), rounds=25)
     record("import and open / import apsw, msgspec", *times, must=2.3, goal=1.5, ceiling=True)
