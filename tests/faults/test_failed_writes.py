@@ -13,7 +13,7 @@ from tests.faults.operations import EXAMPLES, contents_of, view
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.engine.writer import Writer
 
-# Each page is two writes, so a cycle of three reaches both with every kind of failure.
+# A small commit is three steps: its frames, its mark and its sync.
 FAILURES = [(apsw.IOError, False), (apsw.FullError, True), (apsw.IOError, True)]
 
 

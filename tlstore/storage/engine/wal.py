@@ -8,6 +8,7 @@ import apsw
 
 from tlstore.errors import Conflict
 from tlstore.storage.engine import files, pages, restores, system
+from tlstore.storage.engine._frames import Committer
 from tlstore.storage.engine._precheck import Precheck
 from tlstore.storage.engine.connection import FAILURES, Options, Tx
 
@@ -55,6 +56,7 @@ class Wal:
     def __init__(self, tx: Tx, options: Options, precheck: Precheck) -> None:
         self._precheck, self._status = precheck, tx.connection.status
         self._tx, self._path, self._durable = tx, options.path + "-wal", options.durability == "full"
+        self.commit = Committer(tx).commit
         self._wait = min(_READER_WAIT, options.timeout)
         system.match_side_files(options.path)
         # Open from the start, because a failed write-back is reported only to descriptors that were open then.
@@ -92,10 +94,10 @@ class Wal:
             self._file.sync()
         self.inherited = False
 
-    def commit(self) -> bool:
+    def commit_and_measure(self) -> bool:
         """Make a commit that the precheck has not passed, and return whether `shrink` is due."""
         before = self._file.size()
-        self._tx.run("COMMIT")
+        self.commit()
         if before <= KEPT_BYTES:
             self._precheck.plain_commits = _COMMITS_PER_SIZE_CHECK
             return False

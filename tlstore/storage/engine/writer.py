@@ -157,8 +157,10 @@ class Writer:
         self.task = None
         tx, precheck, wal, oversized = self.current(), self._precheck, self._wal, False
         try:
-            if precheck is None or precheck.passes():
+            if precheck is None or wal is None:
                 tx.run("COMMIT")
+            elif precheck.passes():
+                wal.commit()
             else:
                 oversized = self._commit_with_checks(tx)
             if wal is not None and wal.inherited:
@@ -180,7 +182,7 @@ class Writer:
         except StorageError:
             self._rescue_commits(tx, self._identity)
             raise
-        return self._wal.commit()
+        return self._wal.commit_and_measure()
 
     def end(self) -> None:
         """Roll back whatever was not committed, run the hooks, and release whatever was locked."""
