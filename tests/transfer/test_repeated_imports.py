@@ -18,7 +18,7 @@ PROGRAMS = [ClaudeCode, Codex, ChatGPT]
 
 @pytest.fixture
 def tiny_transactions(monkeypatch):
-    monkeypatch.setattr(storing, "BATCH_BYTES", 1)
+    monkeypatch.setattr(storing, "_STEP_BYTES", 1)
     monkeypatch.setattr(arranging, "BATCH_BYTES", 3000)
 
 

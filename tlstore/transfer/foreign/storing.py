@@ -13,7 +13,7 @@ from tlstore.transfer.foreign import ingest
 from tlstore.transfer.foreign.arranging import Arrangement, Steps
 from tlstore.transfer.foreign.tree import Spent, Tree, model_name
 from tlstore.transfer.job import Job
-from tlstore.transfer.spool import BATCH_BYTES, ITEM_OVERHEAD
+from tlstore.transfer.spool import ITEM_OVERHEAD
 
 # The metadata key that names the session that one was forked from.
 FORKED_FROM = "forked_from"
@@ -21,6 +21,8 @@ FORKED_FROM = "forked_from"
 _SOURCE = "source"
 _ATTEMPTS = 10
 _USAGE_STEP = 200
+# How much one transaction writes. Ids are random, so in a large session each message also dirties an index page.
+_STEP_BYTES = 512 << 10
 
 
 class _Changed(Exception):
@@ -89,7 +91,7 @@ class _Import:
         updated_at = header.updated_at if header.message_count else 0.0
         written, done = 0, True
         for size in steps:
-            if (written := written + size) > BATCH_BYTES and self._arrangement.can_commit:
+            if (written := written + size) > _STEP_BYTES and self._arrangement.can_commit:
                 done = False
                 break
         if header.revision != self._revision:
