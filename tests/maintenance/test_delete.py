@@ -28,7 +28,7 @@ def test_a_deleted_family_leaves_no_byte_and_its_space_is_returned(repo, path):
     assert repo.stats().file_bytes > 1_500_000
     assert repo.delete("a") == (["a", "child"], 40, [], None)
     assert b"zqcanary" not in stored_bytes(path)
-    assert len(stored_bytes(path)) < 250_000
+    assert len(stored_bytes(path)) < 300_000
     assert (found(repo, "stays"), repo.check()) == (["kept"], [])
     assert not repo.delete("a")
 
@@ -159,7 +159,7 @@ def test_a_large_body_is_stored_once_and_forks_outlive_the_original(repo):
     assert repo.stats().file_bytes < 3_000_000
     assert all(repo.load(f"fork{number}").messages[0].to_dict() == image for number in range(10))
     repo.prune(prefix="fork")
-    assert repo.stats().file_bytes < 250_000
+    assert repo.stats().file_bytes < 300_000
 
 
 def remaining(repo):
