@@ -54,7 +54,8 @@ def start(database: Database, tx: Tx, header: Header, cut: int) -> None:
 def _step(tx: Tx, header: Header, cut: int) -> None:
     editor, first = Editor(tx, header), None
     if unarchive_some(editor, archives_ending_from(tx, header, cut)):
-        nearer = messages.nth_position(tx, header, STEP, after=cut, reverse=True)
+        is_short = header.message_count < STEP
+        nearer = None if is_short else messages.nth_position(tx, header, STEP, after=cut, reverse=True)
         first = cut if nearer is None else nearer
         calls = calls_in(header, messages.scan(tx, header, first - 1))
         forget(tx, header, messages.ids_from(tx, header, first))

@@ -150,7 +150,7 @@ class Editor:
         tombstones = f"INSERT OR REPLACE INTO message_ids SELECT ?, id, NULL, ? FROM history WHERE {where}"
         tx.run(tombstones, header.sid, self.revision, *values)
         blobs.release_between(tx, *values)
-        archived = self._delete_all("archive", where, values)
+        archived = self._delete_all("archive", where, values) if header.archived_count else 0
         header.archived_count -= archived
         header.message_count -= archived + self._delete_all("messages", where, values)
 
