@@ -90,3 +90,7 @@ def test_the_api_reference_has_every_public_name(repo):
     for name in tlstore.__all__:
         names |= {name, *getattr(getattr(tlstore, name), "_fields", ())}
     assert names - documented == set()
+
+
+def test_the_api_reference_is_current():
+    assert read(reference.PAGE) == reference.render(), "run `make docs`"
