@@ -13,6 +13,7 @@ from tlstore.storage.engine.database import Database
 _PAUSES = (0, 0.002, 0.01, 0.03, 0.06, 0.1)
 _RETRY = "any later delete, prune, erase or scrub removes it"
 _NAMED = 10
+_STEPS_PER_CHECKPOINT = 4
 
 
 def listed(places: list[str]) -> str:
@@ -42,13 +43,20 @@ def purge(database: Database) -> str | None:
 def _purge(database: Database) -> str | None:
     try:
         leftovers.remove(database, thorough=True)
-        while database.read(pages.free_pages) and database.write(pages.return_space):
-            pass
+        _return_space(database)
         if not _empty_wal(database):
             return f"the old text is still in {database.path} and its WAL, because a reader is using them; {_RETRY}"
     except Error as error:
         return f"the old text may still be in {database.path} and its WAL ({error}); {_RETRY}"
     return None
+
+
+def _return_space(database: Database) -> None:
+    steps = 0
+    while database.read(pages.free_pages) and database.write(pages.return_space):
+        # Only a whole checkpoint shortens the file, and writers wait while the system frees what it cuts off.
+        if not (steps := steps + 1) % _STEPS_PER_CHECKPOINT:
+            database.exclusively(pages.empty_wal)
 
 
 def _empty_wal(database: Database) -> bool:
