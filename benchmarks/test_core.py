@@ -50,7 +50,7 @@ def test_commit_turn(race, record, block, corpus, repo, peer):
 
 
 def test_bare_insert(race, record, block, corpus, peer, tmp_path):
-    """The floor under row 1: SQLite alone, with no ids, checks or indexes."""
+    """The floor under `commit_turn`: SQLite alone, with no ids, checks or indexes."""
     connection = apsw.Connection(str(tmp_path / "bare.db"))
     connection.execute("PRAGMA journal_mode = WAL; CREATE TABLE messages (body)").fetchall()
 
