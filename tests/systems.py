@@ -10,6 +10,7 @@ WINDOWS = os.name == "nt"
 WINE = WINDOWS and hasattr(ctypes.windll.ntdll, "wine_get_version")
 
 needs_fork = pytest.mark.skipif(WINDOWS, reason="Windows has no fork")
+patches_children = pytest.mark.skipif(WINDOWS, reason="only a forked child inherits the fault that the test patches in")
 needs_signals = pytest.mark.skipif(WINDOWS, reason="Windows cannot send a process a signal that it can catch")
 needs_modes = pytest.mark.skipif(WINDOWS, reason="Windows has no Unix modes and owners")
 needs_terminal = pytest.mark.skipif(WINDOWS, reason="Windows has no pty")

@@ -11,7 +11,7 @@ import tlstore
 from tests.faults.disk import Disk, Platter
 from tests.messages import contents, user
 from tests.stress import kills, power
-from tests.systems import needs_fork
+from tests.systems import patches_children
 from tlstore.storage.engine import groups
 from tlstore.storage.engine.wal import Wal
 from tlstore.storage.tables.editor import Editor
@@ -24,7 +24,7 @@ def test_killed_writers_lose_repeat_and_split_nothing(tmp_path):
     assert sum(entry.event == "acknowledged" for entry in entries) > 50
 
 
-@needs_fork
+@patches_children
 def test_without_transactions_kills_leave_partial_writes(tmp_path, monkeypatch):
     append = Editor.append
 

@@ -11,7 +11,7 @@ import pytest
 import tlstore
 from tests.faults.children import Child
 from tests.messages import contents, user
-from tests.systems import needs_fork
+from tests.systems import patches_children
 from tlstore.adapters.interface import sharing
 from tlstore.aio.dispatch import dispatcher_for
 from tlstore.storage.engine import database
@@ -115,7 +115,7 @@ def test_an_interrupted_call_in_memory_lands_whole_or_not_at_all(example):
     assert interrupt_everywhere(":memory:", example) > 20
 
 
-@needs_fork
+@patches_children
 def test_without_repeating_an_interrupted_cleanup_the_lock_stays_held(path, monkeypatch):
     monkeypatch.setattr(database, "complete", lambda step: step())
     with pytest.raises(ChildProcessError, match="held the lock"):

@@ -13,7 +13,7 @@ import pytest
 import tlstore
 from tests.faults.children import Child, children, wait_until
 from tests.messages import contents, user
-from tests.systems import needs_fork, needs_signals
+from tests.systems import needs_fork, needs_signals, patches_children
 from tlstore.storage.engine import writer
 from tlstore.storage.engine.readers import ReaderPool
 from tlstore.storage.locks import guard
@@ -154,7 +154,7 @@ def test_opening_and_closing_the_files_in_a_writing_process_loses_no_commit(path
     assert not write_while_files_are_opened_and_closed(path)
 
 
-@needs_fork
+@patches_children
 def test_without_the_guard_copying_the_file_loses_commits(tmp_path, monkeypatch):
     monkeypatch.setattr(guard, "protect", lambda _: None)
 
@@ -188,7 +188,7 @@ def test_abandoned_readers_leave_the_wal_bounded(path):
     assert largest_wal(path, 200) < 8 << 20
 
 
-@needs_fork
+@patches_children
 def test_without_ending_each_read_the_wal_grows(path, monkeypatch):
     monkeypatch.setattr(ReaderPool, "take_back", lambda *_: None)
     monkeypatch.setattr(ReaderPool, "wait_for_reads", lambda *_: True)

@@ -8,7 +8,7 @@ import pytest
 
 import tlstore
 from tests.faults.children import children
-from tests.systems import WINDOWS, is_private, needs_fork
+from tests.systems import WINDOWS, is_private, patches_children
 from tlstore.storage import schema
 from tlstore.storage.engine import opening
 
@@ -40,7 +40,7 @@ def test_sixteen_processes_create_one_file_at_once(tmp_path):
     assert is_private(tmp_path / "0.db")
 
 
-@needs_fork
+@patches_children
 def test_without_a_recheck_under_the_lock_creation_races(tmp_path, monkeypatch):
     version_of, first = schema.version_of, {}
     monkeypatch.setattr(schema, "version_of", lambda tx, path: first.setdefault(path, version_of(tx, path)))

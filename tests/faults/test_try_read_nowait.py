@@ -87,17 +87,12 @@ def test_after_a_fork_both_sides_connect_in_a_thread(repo, chat):
     assert Child(use).result() == use() == (None, ["one"])
 
 
-@needs_fork
 def test_an_interrupt_at_any_point_leaves_other_threads_able_to_read(repo, chat):
-    def interrupt_everywhere():
-        repo.rename("a", "This connects the writer again.")
-        with ThreadPoolExecutor(1) as thread:
-            for point in itertools.count():
-                error = interrupted(lambda: try_read_nowait(repo), point)
-                assert not repo._access.database._readers.lent
-                assert thread.submit(try_read_nowait, repo).result() == 1
-                if error is None:
-                    break
-        return point
-
-    assert Child(interrupt_everywhere).result() > 10
+    with ThreadPoolExecutor(1) as thread:
+        for point in itertools.count():
+            error = interrupted(lambda: try_read_nowait(repo), point)
+            assert not repo._access.database._readers.lent
+            assert thread.submit(try_read_nowait, repo).result() == 1
+            if error is None:
+                break
+    assert point > 10

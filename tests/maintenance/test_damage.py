@@ -14,13 +14,11 @@ import tlstore
 from tests.maintenance.files import sql
 from tests.messages import user
 from tests.stress import damage
-from tests.systems import needs_fork
 from tlstore import transfer
 from tlstore.adapters.interface import Backend
 from tlstore.transcript import turns
 
 
-@needs_fork
 def test_seeded_damage_breaks_no_promise():
     command = [sys.executable, "-m", "tests.stress.damage", "8"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])

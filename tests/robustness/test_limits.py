@@ -1,4 +1,4 @@
-"""Each stated limit, in a process with a cap on memory and processor time."""
+"""Each stated limit, in a process whose memory and processor time are capped on Linux."""
 
 import subprocess
 import sys
@@ -9,12 +9,12 @@ import pytest
 import tlstore
 from tests.messages import assistant, call, result, user
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the caps are Linux resource limits")
-
 PROGRAM = """
-import resource, sys, tlstore
-resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
-resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
+import sys, tlstore
+if sys.platform == "linux":
+    import resource
+    resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
+    resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
 MIB = 1 << 20
 
 def nested(depth, width=1):

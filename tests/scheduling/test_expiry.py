@@ -13,7 +13,7 @@ import pytest
 import tlstore
 from tests.control.probes import hear, program, run_until_killed, tell, woken
 from tests.messages import user
-from tests.systems import needs_modes
+from tests.systems import WINDOWS, is_private
 from tlstore.scheduling import clock
 
 TTL = 0.9
@@ -104,13 +104,12 @@ def test_a_lease_taken_inside_a_long_transaction_outlives_it(path, place):
         assert not run.interrupted
 
 
-@needs_modes
 def test_a_run_that_dies_behind_a_long_lock_is_taken_over_and_leaves_no_file(store, path, holder):
     path.chmod(0o640)
     with store.transaction():
         time.sleep(TTL * 1.5)
         (heartbeat,) = path.parent.glob("*-alive-*")
-        assert stat.S_IMODE(heartbeat.stat().st_mode) == 0o640
+        assert is_private(heartbeat) if WINDOWS else stat.S_IMODE(heartbeat.stat().st_mode) == 0o640
         holder.kill()
     with store.acquire_next("heir", wait=30) as run:
         assert (run.id, run.attempt, heartbeat.exists()) == ("s", 2, False)

@@ -19,6 +19,7 @@ from pathlib import Path
 import tlstore
 import tlstore.aio
 from tests.adapters.pydantic_ai.conversations import ask
+from tests.faults.children import CAN_FORK
 from tests.format import sample
 from tests.maintenance.files import sql
 from tests.messages import assistant, user
@@ -260,6 +261,12 @@ def _in_child(raw, original):
         return json.loads(report.read_text()) if not status else ([f"the process ended with status {status}"], {})
 
 
+def _in_this_process(raw, original):
+    """Where there is no fork. An exception or a crash then ends the whole run."""
+    with tempfile.TemporaryDirectory() as folder:
+        return list(examine(Path(folder), raw, original, counts := Counter())), counts
+
+
 def run(seeds, source=None):
     """Each fault with its seed, and counts of how the files fared. `source` is a store that `build` has made."""
     with tempfile.TemporaryDirectory() as folder:
@@ -270,7 +277,7 @@ def run(seeds, source=None):
     faults, counts = [], Counter()
     for seed in seeds:
         how, changed = damaged(raw, seed)
-        found, met = _in_child(changed, original)
+        found, met = (_in_child if CAN_FORK else _in_this_process)(changed, original)
         faults += [f"seed {seed}, {how}: {fault}" for fault in found]
         counts.update(met, files=1)
     return faults, counts
