@@ -20,7 +20,18 @@ from tlstore.model.message import Body, Message, encode_message, shared_body
 from tlstore.model.redaction.masker import Left, Masker, without_item_id
 from tlstore.results import Progress, Scrubbed
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables import fields, inbox, messages, records, registry, sessions, set_aside, state, turns
+from tlstore.storage.tables import (
+    fields,
+    history,
+    inbox,
+    messages,
+    records,
+    registry,
+    sessions,
+    set_aside,
+    state,
+    turns,
+)
 from tlstore.storage.tables.keys import at_of, position_at
 from tlstore.storage.tables.registry import RowKey, Table, Values
 from tlstore.transaction import cached
@@ -193,7 +204,7 @@ def _write_session(session: SessionTx, table: Table, changes: _Changes, *, first
     tx.on_commit.append(partial(cached.evict, session.access.database.cache, header))
     if table is sessions.TABLE:
         session.update(**changes[(header.sid,)])
-    elif table is messages.TABLE:
+    elif table is history.TABLE:
         _write_messages(session, {position_at(at): columns["body"] for (at,), columns in changes.items()})
     elif table is set_aside.TABLE:
         _write_set_aside(tx, header, {key: columns["body"] for key, columns in changes.items()})

@@ -8,7 +8,7 @@ from tlstore.model.control import ARCHIVES, ArchiveEvent
 from tlstore.model.frameworks import Action
 from tlstore.model.limits import check_id
 from tlstore.model.message import Message, encode_message
-from tlstore.storage.tables import fields, messages, set_aside, turns
+from tlstore.storage.tables import fields, history, messages, set_aside, turns
 from tlstore.storage.tables.keys import at_of
 from tlstore.storage.tables.set_aside import Archives
 from tlstore.transaction import rewinding
@@ -93,7 +93,7 @@ def as_rewind(session: SessionTx, change: Callable[[], None]) -> None:
 
 def _set_aside(session: SessionTx, cut: int) -> None:
     tx, header = session.tx, session.header
-    messages.TABLE.require_sound(tx, header, (at_of(header.sid, cut - 1),))
+    history.TABLE.require_sound(tx, header, (at_of(header.sid, cut - 1),))
     moved, events = messages.between(tx, header, cut - 1), rewinding.archives_ending_from(tx, header, cut)
     undone = [(session.field(ARCHIVES, str(n)), messages.archived_under(tx, header, n, cut)) for n in events]
     for turn_id in turns.having(tx, header, [(message.id, message.turn_id) for message in moved]):
