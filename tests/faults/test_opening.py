@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import sqlite3
 
 import pytest
@@ -14,21 +15,19 @@ from tlstore.storage.engine import opening
 
 
 def create_together(path, count=16):
-    start, go = os.pipe()
-
     def create(number):
-        os.read(start, 1)
+        with socket.create_connection(address) as start:
+            start.recv(1)
         with tlstore.open(path) as repo:
             repo.create(f"session {number}")
 
-    try:
+    with socket.create_server(("127.0.0.1", 0), backlog=count) as server:
+        address = server.getsockname()
         with children(create, count) as racing:
-            os.write(go, bytes(count))
+            for waiting in [server.accept()[0] for _ in racing]:
+                waiting.close()
             for child in racing:
                 child.result()
-    finally:
-        os.close(start)
-        os.close(go)
     with tlstore.open(path) as repo:
         assert len(repo.list()) == count
         assert repo.check() == []

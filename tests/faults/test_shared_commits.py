@@ -20,7 +20,7 @@ from tests.faults.operations import in_one_commit, queued
 from tests.faults.test_full_disk import HUGE, page_limit
 from tests.faults.test_interrupts import interrupted
 from tests.messages import contents, user
-from tests.systems import needs_signals
+from tests.systems import needs_fork, needs_signals
 from tlstore.adapters.interface import Backend
 from tlstore.maintenance import erase
 from tlstore.transaction import rewinding
@@ -309,6 +309,7 @@ def test_close_lets_a_runs_queued_writes_land_before_it_ends_the_run(path):
     assert write.result().newly_committed
 
 
+@needs_fork
 def test_a_forked_child_shares_commits_of_its_own_and_repeats_none_of_its_parents(repo, chat):
     stop, written = threading.Event(), itertools.count()
 

@@ -9,7 +9,7 @@ import sqlite3
 import pytest
 
 import tlstore
-from tests.faults.children import Child
+from tests.faults.children import CAN_FORK, Child
 from tests.faults.disk import Disk, Event, Platter
 from tests.format.sample import FOLDER
 from tests.killing import die
@@ -18,20 +18,20 @@ from tlstore.storage import schema
 OLD = FOLDER / "format-1.db"
 
 
-@pytest.fixture(autouse=True)
-def _a_step_with_a_backfill(monkeypatch):
+def extend_the_upgrade(monkeypatch):
     """One more step, which writes many pages from Python."""
 
     def backfill(tx):
         tx.run_many("INSERT INTO later VALUES (?)", [("x" * 3000,)] * 4)
 
     monkeypatch.setattr(schema, "LADDER", (*schema.LADDER, ("CREATE TABLE later (x)", backfill)))
+    # A close would go on to drop the old search index, in transactions of its own.
+    monkeypatch.setattr("tlstore.maintenance.leftovers.remove_before_close", lambda _: None)
 
 
 @pytest.fixture(autouse=True)
-def _the_upgrade_alone(monkeypatch):
-    """A close would go on to drop the old search index, in transactions of its own."""
-    monkeypatch.setattr("tlstore.maintenance.leftovers.remove_before_close", lambda _: None)
+def _extended(monkeypatch):
+    extend_the_upgrade(monkeypatch)
 
 
 def dump(path):
@@ -62,12 +62,14 @@ def assert_whole(path, old_and_new):
 
 def test_a_kill_at_each_write_of_an_upgrade_leaves_one_format_whole(tmp_path, old_and_new):
     def upgrade(path, number):
+        if not CAN_FORK:
+            extend_the_upgrade(pytest.MonkeyPatch())
         with Disk(tmp_path) as disk:
             disk.fault = lambda _: len(disk.events) == number and die()
             tlstore.open(path).close()
 
     formats = set()
-    for number in itertools.count():
+    for number in itertools.count(step=1 if CAN_FORK else 13):  # Without fork, each child takes seconds to start.
         path = shutil.copy(OLD, tmp_path / f"{number}.db")
         with Child(upgrade, path, number) as child, contextlib.suppress(EOFError):
             child.result()
