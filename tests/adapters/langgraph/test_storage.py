@@ -52,6 +52,16 @@ def test_each_message_is_in_the_file_once(path, state, cache_bytes):
     assert [data.count(f"<{number}>.".encode()) for number in range(24)] == [1] * 24
 
 
+def test_a_message_in_writes_that_come_before_their_checkpoint_is_stored_once(path):
+    checkpoint, message = empty_checkpoint(), HumanMessage("<early>", id="m")
+    with tlstore.open(path, cache_bytes=0) as repo:
+        saver, config = TLStoreSaver(repo), {"configurable": {"thread_id": "t", "checkpoint_ns": ""}}
+        ahead = {"configurable": config["configurable"] | {"checkpoint_id": checkpoint["id"]}}
+        saver.put_writes(ahead, [("messages", [message])], "task")
+        saver.put(config, checkpoint | {"channel_values": {"messages": [message]}}, {}, {})
+    assert file_bytes(path).count(b"<early>") == 1
+
+
 @pytest.mark.parametrize("serde", [None, encrypting()], ids=["plain", "encrypted"])
 def test_a_late_turn_takes_no_more_space_than_an_early_one(path, serde):
     sizes = []

@@ -156,18 +156,18 @@ class Thread:
             [self._pending(write) for write in self.writes(ns, id)],
         )
 
-    def _catch_up(self, ns: str, id: str | None) -> None:
-        """Load the entries that a write after this checkpoint is likely to repeat."""
+    def _catch_up(self, ns: str, id: str | None, child: str | None = None) -> None:
+        """Load the entries that a write after this checkpoint is likely to repeat. A child's writes may precede it."""
         pool = self.pool
         if pool.is_behind:
-            nodes = [write.node for write in self.writes(ns, id)] if id else []
+            nodes = [write.node for owner in (id, child) if owner for write in self.writes(ns, owner)]
             if (frame := self._find(ns, id)) is not None:
                 nodes += nodes_of(frame)
             pool.entries(pool.unfold({*pool.state["shown"], *(n for node in nodes for n in references(node))}))
 
     def put(self, ns: str, parent: str | None, checkpoint: NewCheckpoint, changed: set[str]) -> None:
         pool, id = self.pool, checkpoint.id
-        self._catch_up(ns, parent)
+        self._catch_up(ns, parent, id)
         if writes := checkpoint.transcripts:
             if (stored := self._find(ns, id)) is not None:
                 transcripts.check_replay(pool, ns, writes, stored.outline["values"])
