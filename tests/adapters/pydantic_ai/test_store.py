@@ -15,6 +15,7 @@ from pydantic_ai_harness.media import SqliteMediaStore
 import tlstore
 from tests.adapters.pydantic_ai.conversations import agent, approve, ask, rich, say, start, texts, turn
 from tests.adapters.running import cancel_while_waiting, on_asyncio, result_in_new_process
+from tests.systems import needs_trio
 from tlstore.adapters.pydantic_ai import TLStoreConversationStore
 
 
@@ -116,6 +117,7 @@ async def test_bad_input_is_refused_and_stores_nothing(store):
     assert await store.list_conversations() == [before]
 
 
+@needs_trio
 def test_it_works_under_trio(store):
     async def main():
         await start(store, "chat", "a", "b")
