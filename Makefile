@@ -7,7 +7,7 @@ demo: .venv-demo/installed
 	.venv-demo/bin/tlstore demo
 
 docs: .venv/installed
-	.venv/bin/python docs/reference.py
+	.venv/bin/python docs/reference.py docs/api.md
 
 test: .venv/installed
 	.venv/bin/pytest $(ARGS)

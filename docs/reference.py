@@ -1,12 +1,12 @@
-"""Write docs/api.md from the signatures and docstrings that Griffe reads: `make docs`."""
+"""Write the API reference to a file, from the signatures and docstrings that Griffe reads: `make docs`."""
 
 import re
+import sys
 from pathlib import Path
 
 import griffe
 
 ROOT = Path(__file__).parents[1]
-PAGE = ROOT / "docs" / "api.md"
 WIDTH = 110
 
 INTRODUCTION = """\
@@ -136,4 +136,4 @@ def render():
 
 
 if __name__ == "__main__":
-    PAGE.write_text(render(), encoding="utf-8")
+    Path(sys.argv[1]).write_text(render(), encoding="utf-8")

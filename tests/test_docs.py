@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 import tlstore
-from docs import reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+REFERENCE = ROOT / "docs" / "api.md"
 FIRST_RELEASE = "7f204c7"
 FIRST_RELEASE_PAGES = [
     "README.md",
@@ -81,7 +81,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_api_reference_has_every_public_name(repo):
-    documented = set(re.findall(r"\w+", " ".join(re.findall(r"```pyi(.*?)```", reference.render(), re.DOTALL))))
+    documented = set(re.findall(r"\w+", " ".join(re.findall(r"```pyi(.*?)```", read(REFERENCE), re.DOTALL))))
     session = repo.create("chat")
     with repo.acquire("chat", "run") as run:
         things = [repo, run, repo.durable("chat"), session, tlstore.Message({})]
@@ -92,5 +92,6 @@ def test_the_api_reference_has_every_public_name(repo):
     assert names - documented == set()
 
 
-def test_the_api_reference_is_current():
-    assert read(reference.PAGE) == reference.render(), "run `make docs`"
+def test_the_api_reference_is_current(tmp_path):
+    subprocess.run([sys.executable, ROOT / "docs" / "reference.py", tmp_path / "api.md"], check=True)
+    assert read(REFERENCE) == read(tmp_path / "api.md"), "run `make docs`"
