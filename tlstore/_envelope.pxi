@@ -98,19 +98,19 @@ def decode_arrays(type cls not None, positions, bodies, decode):
 def bodies(list messages, mend=None):
     """The private bodies of the active messages. Those with NaN or a lone surrogate go through `mend`, if given."""
     cdef Envelope message
-    return [
-        mend(message._body) if message._needs_stdlib_json and mend is not None else message._body
-        for message in messages
-        if not message._archived
-    ]
+    cdef list found = []
+    for item in messages:
+        message = <Envelope?>item
+        if not message._archived:
+            found.append(mend(message._body) if message._needs_stdlib_json and mend is not None else message._body)
+    return found
 
 
 def total_size(list messages):
     """Estimate the bytes of memory that the messages hold."""
-    cdef Envelope message
     cdef Py_ssize_t size = 0
     for message in messages:
-        size += message._size
+        size += (<Envelope?>message)._size
     return size
 
 

@@ -219,3 +219,9 @@ def test_a_native_function_survives_every_mix_of_wrong_types(name):
         with contextlib.suppress(*REFUSALS):
             returned.append(getattr(_fastmerge, name)(*map(copy.copy, arguments)))
     assert returned
+
+
+@pytest.mark.parametrize("name", ["bodies", "total_size"])
+def test_none_is_not_read_as_a_message(name):
+    with pytest.raises(TypeError):
+        getattr(_fastmerge, name)([None])
