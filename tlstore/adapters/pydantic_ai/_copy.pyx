@@ -1,7 +1,7 @@
 """A quick `deepcopy` for what Pydantic AI loads from JSON."""
 
 from cpython.dict cimport PyDict_Copy, PyDict_Next, PyDict_SetItem
-from cpython.object cimport PyObject, PyTypeObject
+from cpython.object cimport PyObject, PyObject_GenericSetAttr, PyTypeObject
 
 from copy import deepcopy
 from dataclasses import is_dataclass
@@ -10,7 +10,6 @@ from decimal import Decimal
 
 cdef extern from "Python.h":
     object PyObject_GenericGetDict(object instance, void* context)
-    int PyObject_GenericSetDict(object instance, object fields, void* context) except -1
     int PyGC_Disable()
     int PyGC_Enable()
 
@@ -75,7 +74,8 @@ cdef object _copy(value, int depth):
     if kind != PLAIN:
         return value if kind == IMMUTABLE else deepcopy(value)
     made = _new(cls)
-    PyObject_GenericSetDict(made, _copy_dict(PyObject_GenericGetDict(value, NULL), depth), NULL)
+    # Not PyObject_GenericSetDict: after it, Python 3.13 still looks attributes up in the object itself.
+    PyObject_GenericSetAttr(made, "__dict__", _copy_dict(PyObject_GenericGetDict(value, NULL), depth))
     return made
 
 
