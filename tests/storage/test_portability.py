@@ -19,6 +19,7 @@ WITHOUT_UNIX = """
         vars(os).pop(name, None)
     for name in "SIGPIPE SIGKILL SIGSTOP SIGHUP SIGALRM alarm setitimer pthread_sigmask".split():
         vars(signal).pop(name, None)
+    asyncio.new_event_loop().close()  # Python 3.14 would otherwise choose Windows' loop, on first use.
     sys.platform = "win32"
 
     def unbiased_interrupt_time(pointer):
