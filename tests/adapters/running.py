@@ -40,7 +40,7 @@ def result_in_new_process(function, *arguments):
 
 @contextlib.contextmanager
 def write_lock_held(repo):
-    """Another thread holds the write lock for the length of the block."""
+    """Another thread holds the write lock until the block ends, or sets the event that it is given."""
     held, release = threading.Event(), threading.Event()
 
     def hold():
@@ -52,7 +52,7 @@ def write_lock_held(repo):
     thread.start()
     held.wait()
     try:
-        yield
+        yield release
     finally:
         release.set()
         thread.join()

@@ -15,6 +15,7 @@ import apsw
 import pytest
 
 import tlstore
+from tests.adapters.running import write_lock_held
 from tests.faults.children import Child, wait_until
 from tests.faults.operations import in_one_commit, queued
 from tests.faults.test_full_disk import HUGE, page_limit
@@ -37,25 +38,6 @@ def appending(chat, text):
 
 def syncs(disk):
     return [event.kind for event in disk.events].count("sync")
-
-
-@contextlib.contextmanager
-def held_by_a_thread(repo):
-    """Another thread is inside a transaction until the block ends, or sets the event that it is given."""
-    inside, leave = threading.Event(), threading.Event()
-
-    def hold():
-        with repo.transaction():
-            inside.set()
-            leave.wait(60)
-
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(hold)
-        inside.wait(60)
-        try:
-            yield leave
-        finally:
-            leave.set()
 
 
 def test_threads_and_tasks_share_one_sync_and_one_that_fails_leaves_the_others_alone(disk, repo, chat):
@@ -191,7 +173,7 @@ def test_a_callback_runs_on_its_callers_thread(repo, chat):
             lambda: run.confirm_live_bootstrap(proof, lambda: threads.append(threading.current_thread())),
             lambda: repo.update("chat", lambda _: threads.append(threading.current_thread())),
         ):
-            with held_by_a_thread(repo) as leave:
+            with write_lock_held(repo) as leave:
                 threading.Timer(0.1, leave.set).start()
                 call()
     assert threads == [threading.current_thread()] * 2
@@ -236,7 +218,7 @@ def test_a_thread_does_not_wait_for_an_awaited_write_that_is_slow_outside_the_lo
 def test_a_write_that_has_timed_out_never_lands(path, holder):
     with tlstore.open(path, timeout=0.3) as repo, tlstore.open(path) as other, ThreadPoolExecutor(4) as pool:
         chat = repo.durable("chat")
-        with held_by_a_thread(repo if holder == "thread" else other):
+        with write_lock_held(repo if holder == "thread" else other):
             errors = [write.exception() for write in [pool.submit(appending(chat, "late")) for _ in range(4)]]
         assert [type(error) for error in errors] == [tlstore.Timeout] * 4
         in_one_commit(repo, appending(chat, "next"))
@@ -252,7 +234,7 @@ def test_ctrl_c_ends_the_wait_and_withdraws_the_write(repo, chat):
 
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        with held_by_a_thread(repo):
+        with write_lock_held(repo):
             threading.Thread(target=press).start()
             with pytest.raises(KeyboardInterrupt):
                 chat.append([user("withdrawn")])
@@ -268,7 +250,7 @@ def test_ctrl_c_anywhere_in_a_shared_write_leaves_it_settled_and_the_others_alon
         for point in itertools.count():
             session = repo.create(f"chat {point}")
             session.messages.append(user("one"))
-            with held_by_a_thread(repo) as leave:
+            with write_lock_held(repo) as leave:
                 beside = pool.submit(appending(other, str(point)))
                 wait_until(lambda: queued(repo))
                 opener = pool.submit(lambda: (wait_until(lambda: queued(repo) > 1 or leave.is_set()), leave.set()))
@@ -336,7 +318,7 @@ def test_a_write_goes_alone_if_no_thread_can_start(repo, chat, monkeypatch):
     def refuse(_):
         raise RuntimeError("can't start new thread")
 
-    with held_by_a_thread(repo) as leave, monkeypatch.context() as patch:
+    with write_lock_held(repo) as leave, monkeypatch.context() as patch:
         threading.Timer(0.1, leave.set).start()
         patch.setattr(threading.Thread, "start", refuse)
         chat.append([user("once")])
