@@ -1,16 +1,11 @@
-"""Writes a small store that uses every table, and what it reads back as: `python -m tests.format.sample`.
-
-Run it when a new format is released. The files of a released format never change.
-"""
+"""A small store with every kind of data in it, and what it reads back as."""
 
 import asyncio
 import json
-import tempfile
 from pathlib import Path
 
 import tlstore
 from tests.messages import assistant, call, result, system, user
-from tlstore.storage.schema import LADDER
 
 FOLDER = Path(__file__).parent
 CLAUDE_KEY = {"project_key": "project", "session_id": "session"}
@@ -181,16 +176,3 @@ def write(path):
         asyncio.run(write_frameworks(repo))
     with tlstore.open(path, require_lease=True) as repo:
         return contents(repo)
-
-
-def main():
-    target = FOLDER / f"format-{len(LADDER)}.db"
-    with tempfile.TemporaryDirectory() as folder:
-        expected = write(f"{folder}/store.db")
-        with open(target, "xb") as out:
-            out.write(Path(folder, "store.db").read_bytes())
-    target.with_suffix(".json").write_text(json.dumps(expected, indent=1) + "\n")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,7 +1,7 @@
 """A `Session.to_dict()` document of each release keeps loading and saving.
 
-`session-1.json` is what 0.1.0 wrote for `edited(repo)` on a copy of `format-1.db`, and `session-1.pickle` is a snapshot
-that it pickled. They never change.
+`session-N.json` is what a release wrote for `edited(repo)` on a copy of `format-1.db`, and `session-1.pickle` is a
+snapshot that 0.1.0 pickled. They never change.
 """
 
 import json
@@ -12,18 +12,10 @@ from pathlib import Path
 import pytest
 
 import tlstore
+from tests.format.freeze import edited
 from tlstore.model import header
 
 FOLDER = Path(__file__).parent
-
-
-def edited(repo):
-    session = repo.load("chat")
-    session.title, session.metadata["added"] = "Unsaved title", 1
-    session.messages[8] = session.messages[8].replace(content="unsaved edit")
-    del session.messages[7]
-    session.messages.append(tlstore.Message({"role": "user", "content": "unsaved message"}, id="new"))
-    return session
 
 
 @pytest.fixture
@@ -33,11 +25,11 @@ def repo(path):
         yield repository
 
 
-@pytest.fixture(params=["0.1.0", "present"])
+@pytest.fixture(params=[*sorted(file.name for file in FOLDER.glob("session-*.json")), "present"])
 def document(request, repo):
     if request.param == "present":
         return json.loads(json.dumps(edited(repo).to_dict()))
-    return json.loads((FOLDER / "session-1.json").read_text(encoding="utf-8"))
+    return json.loads((FOLDER / request.param).read_text(encoding="utf-8"))
 
 
 def test_a_restored_document_shows_every_field_of_its_snapshot(repo, document):

@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import itertools
 import json
 import os
 import shutil
@@ -10,7 +11,7 @@ import sqlite3
 import pytest
 
 import tlstore
-from tests.format import sample
+from tests.format import freeze, sample
 from tests.messages import user
 from tlstore import cli, transfer
 from tlstore.storage import schema
@@ -32,8 +33,19 @@ def copy_of(version, path):
 def test_a_file_of_a_released_format_opens_whole(version, path):
     expected = copy_of(version, path)
     with tlstore.open(path) as repo:
-        assert sample.contents(repo) == expected
+        assert freeze.contents(repo, version) == expected
         assert repo.check() == []
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_released_step_still_makes_the_schema_of_its_sample(version, path, tmp_path):
+    copy_of(version, path)
+    with contextlib.closing(sqlite3.connect(tmp_path / "new.db")) as connection:
+        for part in itertools.chain(*schema.LADDER[:version]):
+            if isinstance(part, str):
+                connection.executescript(part)
+    definitions = "SELECT name, sql FROM sqlite_schema WHERE tbl_name NOT GLOB 'search*' ORDER BY name"
+    assert query(path, definitions) == query(tmp_path / "new.db", definitions)
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -71,10 +83,11 @@ def without_revisions(contents):
     return contents | {"changes": None, "turns": [[turn and turn[:2], ids] for turn, ids in contents["turns"]]}
 
 
-def test_an_export_made_by_0_1_0_imports_whole(path, repo):
-    transfer.import_paths(repo, sample.FOLDER / "format-1.jsonl")
-    expected = json.loads((sample.FOLDER / "format-1.json").read_text(encoding="utf-8"))
-    assert without_revisions(sample.contents(repo)) == without_revisions(expected)
+@pytest.mark.parametrize("version", VERSIONS)
+def test_an_export_of_a_released_format_imports_whole(version, path, repo):
+    transfer.import_paths(repo, sample.FOLDER / f"format-{version}.jsonl")
+    expected = json.loads((sample.FOLDER / f"format-{version}.json").read_text(encoding="utf-8"))
+    assert without_revisions(freeze.contents(repo, version)) == without_revisions(expected)
     assert repo.check() == []
 
 
@@ -112,18 +125,14 @@ def test_a_reader_of_an_older_store_follows_its_writers_and_its_upgrade(path):
 
 
 def test_a_new_sample_uses_every_table_and_has_the_schema_of_an_upgraded_file(path, tmp_path):
-    sample.write(path)
-    with tlstore.open(path, require_lease=False) as repo:
-        repo.durable("long").append([{"role": "user", "content": "word " * 10_000}])
-        repo.search("word")
+    freeze.write(path)
     copy_of(1, tmp_path / "old.db")
     with tlstore.open(tmp_path / "old.db") as repo:
         repo.search("word")  # The index is outside the ladder, and a search brings it to the present version.
     definitions = "SELECT type, name, sql FROM sqlite_schema ORDER BY name"
     assert query(path, definitions) == query(tmp_path / "old.db", definitions)
     tables = [name for kind, name, sql in query(path, definitions) if kind == "table" and "VIRTUAL" not in sql]
-    empty = [name for name in tables if not query(path, f"SELECT 1 FROM {name} LIMIT 1")]
-    assert empty == ["detached"]  # It has rows only while a large operation is under way.
+    assert [name for name in tables if not query(path, f"SELECT 1 FROM {name} LIMIT 1")] == []
 
 
 def test_a_schema_migration_applies_whole_or_not_at_all(path, monkeypatch):
