@@ -83,7 +83,7 @@ class DurableSession(Handle):
         expected_head: int | None = None,
     ) -> TurnCommit:
         """`finalize_turn` with `TurnOutcome.SUCCESS`."""
-        return turns.finalize(self._access, self._header, turn_id, messages, policy, _SUCCESS, expected_head)
+        return turns.commit(self._access, self._header, turn_id, messages, policy, _SUCCESS, expected_head)
 
     def finalize_turn(
         self,
@@ -100,7 +100,7 @@ class DurableSession(Handle):
         reuse of the id raises `TurnConflict`. Raises `Conflict` if the head is not `expected_head`. `policy` can
         only tighten the repository's.
         """
-        return turns.finalize(self._access, self._header, turn_id, messages, policy, outcome, expected_head)
+        return turns.commit(self._access, self._header, turn_id, messages, policy, outcome, expected_head)
 
     def abort_turn(self, turn_id: str, reason: str = "") -> None:
         """Make any later commit of a turn conflict, and drop its draft. The reason is not stored.

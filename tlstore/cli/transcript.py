@@ -17,7 +17,7 @@ from tlstore.model.redaction import redact
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import messages, sessions, set_aside
 from tlstore.transaction.session import SessionTx
-from tlstore.transcript import lines, snapshots, viewing
+from tlstore.transcript import snapshots, tree, viewing
 
 _PAGE = 128
 _FOLDED_LINES = 8
@@ -47,7 +47,7 @@ class Tail:
     def _page(self, session: SessionTx) -> list[Shown]:
         self.header = session.header.copy()
         page = messages.between(session.tx, self.header, self.position, limit=_PAGE)
-        return viewing.shown(session, page, lines.Path(session))
+        return viewing.shown(session, page, tree.Path(session))
 
     def lines_set_aside(self) -> int:
         return self._access.read_session(self.header, lambda session: len(set_aside.lines(session.tx, session.header)))

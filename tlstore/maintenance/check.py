@@ -16,7 +16,7 @@ from tlstore.search import table as search_table
 from tlstore.storage import audit
 from tlstore.storage.engine import blame
 from tlstore.storage.engine.connection import DAMAGE, DamageError, Tx
-from tlstore.storage.tables import history, registry, sessions
+from tlstore.storage.tables import message_rows, registry, sessions
 from tlstore.storage.tables.keys import at_of
 from tlstore.storage.tables.registry import Table, Values
 from tlstore.transaction.access import Access
@@ -104,12 +104,12 @@ def _session(sid: int, indexed: bool, quick: bool, tx: Tx) -> list[Problem]:
 
 def _rows(tx: Tx, header: Header, table: Table, indexed_through: int, stored: set[str], quick: bool) -> _Findings:
     """`stored` gathers the ids of messages that are known to be there, which saves looking them up for their turns."""
-    sid, indexed_through = header.sid, indexed_through if table is history.TABLE else 0
+    sid, indexed_through = header.sid, indexed_through if table is message_rows.TABLE else 0
     for page in table.pages(tx, sid):
         sound = (quick and table.is_intact(sid, page)) or (
             table.has_no_fault(sid, page) and table.has_no_problems(tx, header, page, stored)
         )
-        if sound and table is history.TABLE and len(stored) < _MOST_REMEMBERED:
+        if sound and table is message_rows.TABLE and len(stored) < _MOST_REMEMBERED:
             stored.update(page["id"])
         for values in registry.rows_of(page) if indexed_through or not sound else ():
             if not sound and (found := _row(tx, header, table, values, quick)):

@@ -5,7 +5,7 @@ from functools import partial
 
 from tlstore.errors import Error
 from tlstore.maintenance import leftovers
-from tlstore.storage.engine import pages, replacing
+from tlstore.storage.engine import replacing, residue
 from tlstore.storage.engine.connection import MEMORY
 from tlstore.storage.engine.database import Database
 
@@ -53,15 +53,15 @@ def _purge(database: Database) -> str | None:
 
 def _return_space(database: Database) -> None:
     steps = 0
-    while database.read(pages.free_pages) and database.write(pages.return_space):
+    while database.read(residue.free_pages) and database.write(residue.return_space):
         # Only a whole checkpoint shortens the file, and writers wait while the system frees what it cuts off.
         if not (steps := steps + 1) % _STEPS_PER_CHECKPOINT:
-            database.exclusively(pages.empty_wal)
+            database.exclusively(residue.empty_wal)
 
 
 def _empty_wal(database: Database) -> bool:
     for pause in _PAUSES:
         time.sleep(pause)
-        if database.exclusively(pages.empty_wal):
+        if database.exclusively(residue.empty_wal):
             return True
     return False

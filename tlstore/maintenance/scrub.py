@@ -8,8 +8,8 @@ from functools import partial
 from itertools import takewhile
 
 from tlstore.errors import SessionBusy, SessionDeleted
-from tlstore.maintenance.masker import RowMasker
 from tlstore.maintenance.purge import left_by_restores, listed, purge
+from tlstore.maintenance.row_masker import RowMasker
 from tlstore.maintenance.walk import each_session
 from tlstore.model import dialects
 from tlstore.model.codec import ERASED_DIGEST, digest
@@ -22,8 +22,8 @@ from tlstore.results import Progress, Scrubbed
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import (
     fields,
-    history,
     inbox,
+    message_rows,
     messages,
     records,
     registry,
@@ -204,7 +204,7 @@ def _write_session(session: SessionTx, table: Table, changes: _Changes, *, first
     tx.on_commit.append(partial(cached.evict, session.access.database.cache, header))
     if table is sessions.TABLE:
         session.update(**changes[(header.sid,)])
-    elif table is history.TABLE:
+    elif table is message_rows.TABLE:
         _write_messages(session, {position_at(at): columns["body"] for (at,), columns in changes.items()})
     elif table is set_aside.TABLE:
         _write_set_aside(tx, header, {key: columns["body"] for key, columns in changes.items()})

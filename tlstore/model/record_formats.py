@@ -10,7 +10,7 @@ from tlstore.model.redaction.masker import Masker
 
 # By name, since the adapter needs a framework that may not be installed.
 _BUILT_IN = {
-    "lg": "tlstore.adapters.langgraph.records:ThreadRecords",
+    "lg": "tlstore.adapters.langgraph.record_format:ThreadRecords",
     "pai": "tlstore.adapters.pydantic_ai.records:ConversationRecords",
 }
 _ENTRY_POINTS = "tlstore.records"

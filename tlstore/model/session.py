@@ -32,7 +32,7 @@ from tlstore.model.readonly import Stored, guarded
 from tlstore.model.transcript import Transcript, positional_ids
 
 if TYPE_CHECKING:
-    from tlstore.model.staging import ArchiveRequest
+    from tlstore.model.archiving import ArchiveRequest
 
 
 class Pending(NamedTuple):
@@ -284,9 +284,9 @@ class Session:
         System messages stay. The range ends earlier if it would split a call group or cover an open one.
         Raises `NotFound` for an unknown id, and `InvalidInput` if nothing can be archived.
         """
-        from tlstore.model import staging
+        from tlstore.model import archiving
 
-        self.messages[:] = staging.archive(self._capture().messages(), through, summary, self._held_calls())
+        self.messages[:] = archiving.archive(self._capture().messages(), through, summary, self._held_calls())
 
     def archive_requests(self) -> list[str]:
         """The ids of the successful `archive_context` calls that are not marked consumed."""
@@ -294,19 +294,19 @@ class Session:
 
     def consume_archive_request(self, call_id: str) -> None:
         """Stage the consumed mark of an `archive_context` call. Raises `NotFound` if it has no result."""
-        from tlstore.model import staging
+        from tlstore.model import archiving
 
-        latest = staging.archive_request(self._capture().messages(), call_id)
+        latest = archiving.archive_request(self._capture().messages(), call_id)
         # Providers reuse call ids, so an earlier request with this one may be the one that is still open.
         requests = [request for request in self._open_archive_requests() if request.call_id == call_id]
         self._consumed[(requests[-1] if requests else latest).key] = call_id
 
     def reject_archive_request(self, call_id: str, reason: str) -> None:
         """Stage turning the result of an `archive_context` call into an error, and its consumed mark."""
-        from tlstore.model import staging
+        from tlstore.model import archiving
 
-        self.messages[:] = staging.reject(self._capture().messages(), call_id, check_text(reason, "the reason"))
-        self._consumed[staging.archive_request(self.messages, call_id).key] = call_id
+        self.messages[:] = archiving.reject(self._capture().messages(), call_id, check_text(reason, "the reason"))
+        self._consumed[archiving.archive_request(self.messages, call_id).key] = call_id
 
     def merge(self, latest: "Session", *, keep_stored: bool = False) -> list[LostEdit]:
         """Redo this snapshot's changes on top of a later one, in memory, by the rules of `save`.
@@ -363,10 +363,10 @@ class Session:
         return f"<Session {self.id!r} revision={self.revision} messages={count} status={self.status}>"
 
     def _open_archive_requests(self) -> "list[ArchiveRequest]":
-        from tlstore.model import staging
+        from tlstore.model import archiving
 
         consumed = self._base.fields.get(CONSUMED, {}) | self._consumed
-        requests = staging.archive_requests(self._capture().messages())
+        requests = archiving.archive_requests(self._capture().messages())
         return [request for request in requests if not request.failed and request.key not in consumed]
 
     def _held_calls(self) -> frozenset[str]:

@@ -11,7 +11,7 @@ from tlstore.search.stale import Home
 from tlstore.search.table import Entry, Mark
 from tlstore.search.text import Document, document
 from tlstore.search.vocabulary import PackedRun
-from tlstore.storage.engine import pages
+from tlstore.storage.engine import residue
 from tlstore.storage.engine.connection import Tx, damaged
 from tlstore.storage.tables import messages, sessions
 from tlstore.storage.tables.keys import MAX_POSITION, at_of
@@ -144,5 +144,5 @@ def catch_up(database: Home, timeout: float | None = None) -> None:
         if stale.write(database, timeout, partial(_apply, start, batch, entries, runs)) and batch.last:
             break
     # Merging frees pages as it goes, which would leave a large index a third larger than what it holds.
-    while len(tries) > _MANY_BATCHES and database.read(pages.free_pages):
-        stale.write(database, timeout, pages.return_space)
+    while len(tries) > _MANY_BATCHES and database.read(residue.free_pages):
+        stale.write(database, timeout, residue.return_space)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tlstore.errors import Unsupported
 from tlstore.log import INFO, log
-from tlstore.storage import checksums, terms
+from tlstore.storage import checksums, metadata_terms
 from tlstore.storage.engine._cursor import Cursor
 
 APPLICATION_ID = 0x544C5354  # "TLST"
@@ -160,7 +160,7 @@ Step = tuple[str | Callable[[Cursor], object], ...]
 # Step n turns format n into format n + 1. A released step never changes.
 LADDER: tuple[Step, ...] = (
     (_FORMAT_1,),
-    (_FORMAT_2, checksums.add_to_format_1, terms.add_to_format_1, MARK_FRAMEWORKS),
+    (_FORMAT_2, checksums.add_to_format_1, metadata_terms.add_to_format_1, MARK_FRAMEWORKS),
 )
 
 

@@ -8,24 +8,24 @@ from tlstore.model.control import ARCHIVES, ArchiveEvent
 from tlstore.model.frameworks import Action
 from tlstore.model.limits import check_id
 from tlstore.model.message import Message, encode_message
-from tlstore.storage.tables import fields, history, messages, set_aside, turns
+from tlstore.storage.tables import fields, message_rows, messages, set_aside, turns
 from tlstore.storage.tables.keys import at_of
 from tlstore.storage.tables.set_aside import Archives
 from tlstore.transaction import rewinding
 from tlstore.transaction.access import Access
 from tlstore.transaction.session import SessionTx
-from tlstore.transcript import drafts, lines
+from tlstore.transcript import drafts, tree
 
 
 def rewind(access: Access, id: str, before: str) -> int:
     """Remove one message and all later ones of its line, and return how many."""
 
     def count(session: SessionTx) -> tuple[int, int]:
-        line, cut = lines.locate(session, before)
+        line, cut = tree.locate(session, before)
         return session.header.head, 0 if line else messages.count_from(session.tx, session.header, cut)
 
     def body(session: SessionTx) -> int:
-        tx, header, (line, cut) = session.tx, session.header, lines.locate(session, before)
+        tx, header, (line, cut) = session.tx, session.header, tree.locate(session, before)
         session.allow(Action.REWIND)
         session.check_lease()
         if line is not None:
@@ -43,7 +43,7 @@ def rewind(access: Access, id: str, before: str) -> int:
 
 def branch(session: SessionTx, before: str) -> int:
     """Set one message of the transcript and all later ones aside, and return how many."""
-    line, cut = lines.locate(session, before)
+    line, cut = tree.locate(session, before)
     if line is not None:
         raise Conflict(f"message {before!r} of session {session.header.id!r} is already set aside; switch to it first")
     count = session.header.message_count
@@ -57,7 +57,7 @@ def switch(session: SessionTx, to: str) -> None:
 
     def change() -> None:
         for line in path:
-            position = 0 if line.after is None else lines.locate(session, line.after).through
+            position = 0 if line.after is None else tree.locate(session, line.after).through
             if (cut := messages.nth_position(tx, header, 1, after=position)) is not None:
                 _set_aside(session, cut)
             set_aside.require_sound(tx, header, line)
@@ -65,15 +65,15 @@ def switch(session: SessionTx, to: str) -> None:
             set_aside.remove(tx, header, line)
             restore(session, restored, archives, whole=True)
 
-    if path := [line for line, _ in lines.Path(session, check_id(to, "message id")).segments if line is not None]:
+    if path := [line for line, _ in tree.Path(session, check_id(to, "message id")).segments if line is not None]:
         as_rewind(session, change)
 
 
 def end_at(session: SessionTx, id: str | None) -> None:
     """Make the transcript end in a message, or be empty, and set aside what that displaces."""
-    if id is not None and lines.locate(session, id).line is not None:
+    if id is not None and tree.locate(session, id).line is not None:
         switch(session, id)
-    position = 0 if id is None else lines.locate(session, id).through
+    position = 0 if id is None else tree.locate(session, id).through
     if (cut := messages.nth_position(session.tx, session.header, 1, after=position)) is not None:
         as_rewind(session, lambda: _set_aside(session, cut))
 
@@ -93,7 +93,7 @@ def as_rewind(session: SessionTx, change: Callable[[], None]) -> None:
 
 def _set_aside(session: SessionTx, cut: int) -> None:
     tx, header = session.tx, session.header
-    history.TABLE.require_sound(tx, header, (at_of(header.sid, cut - 1),))
+    message_rows.TABLE.require_sound(tx, header, (at_of(header.sid, cut - 1),))
     moved, events = messages.between(tx, header, cut - 1), rewinding.archives_ending_from(tx, header, cut)
     undone = [(session.field(ARCHIVES, str(n)), messages.archived_under(tx, header, n, cut)) for n in events]
     for turn_id in turns.having(tx, header, [(message.id, message.turn_id) for message in moved]):

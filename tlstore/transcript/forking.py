@@ -22,8 +22,8 @@ from tlstore.transaction.access import Access
 from tlstore.transaction.rewinding import STEP
 from tlstore.transaction.session import SessionTx
 from tlstore.transaction.staging import Restart, Staged
-from tlstore.transcript import branches, lines, snapshots
-from tlstore.transcript.lines import Segment
+from tlstore.transcript import branches, snapshots, tree
+from tlstore.transcript.tree import Segment
 
 # A fork with more messages than this returns a snapshot that reads them when they are first needed.
 _EAGER_MESSAGES = 10_000
@@ -87,7 +87,7 @@ def _copy(id: str, before: str | None, staged: Staged) -> Generator[None, None, 
 
 
 def _path_to(session: SessionTx, id: str) -> list[Segment]:
-    return [*lines.Path(session, id).segments[:-1], lines.locate(session, id)]
+    return [*tree.Path(session, id).segments[:-1], tree.locate(session, id)]
 
 
 def _copy_line(source: SessionTx, copy: SessionTx, line: set_aside.Line, through: int) -> None:

@@ -5,7 +5,7 @@ from functools import cache
 
 from tlstore._fastmerge import same
 from tlstore.errors import Conflict, InvalidInput
-from tlstore.model import dialects, staging
+from tlstore.model import archiving, dialects
 from tlstore.model.control import ARCHIVES, CONSUMED, ArchiveEvent
 from tlstore.model.frameworks import Action
 from tlstore.model.merge import changes
@@ -48,7 +48,7 @@ class _Rewrite:
 
     def require_successful_requests(self) -> None:
         if self.marks:
-            requests = staging.archive_requests(self.held.to_list())
+            requests = archiving.archive_requests(self.held.to_list())
             successful = {request.key for request in requests if not request.failed}
             self.require(self.marks.keys() <= successful, "consumes an archive request that did not succeed")
 
@@ -119,7 +119,7 @@ def retrieval_window(access: Access, base: Session, staged: Session) -> SaveResu
             for message in messages.between(tx, header, before=end, active=True)
             # What a trimmed snapshot has forgotten lies before the summary too.
             if message.id in rewrite.archived
-            or (message._born <= known.head and staging.is_archivable(message) and message.id not in held_ids())
+            or (message._born <= known.head and archiving.is_archivable(message) and message.id not in held_ids())
         ]
         if unstored := rewrite.archived - {message.id for message in covered}:
             # What the policy kept off the disk leaves the snapshot's context with its neighbours.
@@ -172,7 +172,7 @@ def manual_archive_rejection(access: Access, base: Session, staged: Session) -> 
     key = next(
         (
             request.key
-            for request in staging.archive_requests(rewrite.held.to_list())
+            for request in archiving.archive_requests(rewrite.held.to_list())
             if rewrite.held[request.place].id == was.id and request.call_id == call_id
         ),
         "",

@@ -28,7 +28,7 @@ def _check_head(header: Header, expected_head: int | None) -> None:
         )
 
 
-def finalize(
+def commit(
     access: Access,
     known: Header,
     turn_id: str,

@@ -16,7 +16,7 @@ from tlstore.results import Branch, TurnOutcome
 from tlstore.storage.tables import notes, set_aside, turns
 from tlstore.transaction.access import Access
 from tlstore.transaction.session import SessionTx
-from tlstore.transcript import lines
+from tlstore.transcript import tree
 
 # How far into a line its preview looks for something that a person or the assistant wrote.
 _PREVIEW_MESSAGES = 16
@@ -39,7 +39,7 @@ def transcript(
         raise InvalidInput("pass `around` for the first page and `cursor` for the next ones, not both")
 
     def body(session: SessionTx) -> list[Shown]:
-        path = lines.Path(session, around if line is None else line)
+        path = tree.Path(session, around if line is None else line)
         if around is not None:
             page = _centred(path, path.place(around), limit)
         else:
@@ -52,17 +52,17 @@ def transcript(
 
 
 def attachment(access: Access, known: Header, entry_id: str, index: int) -> bytes:
-    return attachments.content(access.read_session(known, lambda session: lines.message(session, entry_id)), index)
+    return attachments.content(access.read_session(known, lambda session: tree.message(session, entry_id)), index)
 
 
-def _centred(path: lines.Path, place: lines.Place, limit: int) -> list[Message]:
+def _centred(path: tree.Path, place: tree.Place, limit: int) -> list[Message]:
     """The side that has too few messages leaves its share to the other."""
     later = path.page((place[0], place[1] - 1), limit)
     earlier = path.page(place, max(limit // 2, limit - len(later)), reverse=True)
     return earlier[::-1] + later[: limit - len(earlier)]
 
 
-def shown(session: SessionTx, page: list[Message], path: lines.Path) -> list[Shown]:
+def shown(session: SessionTx, page: list[Message], path: tree.Path) -> list[Shown]:
     """What there is to show of consecutive messages of a path."""
     tx, header = session.tx, session.header
     noted = notes.get(tx, header, [message.id for message in page])
@@ -71,7 +71,7 @@ def shown(session: SessionTx, page: list[Message], path: lines.Path) -> list[Sho
     if header.branched and page:
         first = path.page(path.place(page[0].id), 1, reverse=True)
         predecessors = [first[0].id if first else None, *(message.id for message in page[:-1])]
-        alternatives = [lines.alternatives(session, id) for id in predecessors]
+        alternatives = [tree.alternatives(session, id) for id in predecessors]
     return [
         Shown(message, _OUTCOMES.get(outcomes.get(message.id, "")), noted.get(message.id, {}), others)
         for message, others in zip(page, alternatives, strict=True)
@@ -101,7 +101,7 @@ def annotate(access: Access, known: Header, entry_id: str, values: Mapping[str, 
 
     def body(session: SessionTx) -> dict[str, Any]:
         tx, header = session.tx, session.header
-        lines.locate(session, entry_id)
+        tree.locate(session, entry_id)
         stored = notes.get(tx, header, [entry_id]).get(entry_id, {})
         merged = {key: value for key, value in (stored | changes).items() if value is not None}
         if not same(merged, stored):

@@ -18,7 +18,7 @@ from tlstore.storage.tables import fields, messages, sessions, set_aside
 from tlstore.transaction import cached, rewinding
 from tlstore.transaction.records import SessionRecords
 from tlstore.transaction.session import Edit, SessionTx
-from tlstore.transcript import branches, lines, rewrites
+from tlstore.transcript import branches, rewrites, tree
 
 T = TypeVar("T")
 
@@ -162,7 +162,7 @@ class StoredSession(SessionTx):
 
     def line(self, id: str, limit: int | None = None) -> list[Message]:
         """The last `limit` messages up to and including one, on any line. Raises `NotFound`."""
-        return lines.ending_in(self, id, None if limit is None else check_count(limit, "limit"))
+        return tree.ending_in(self, id, None if limit is None else check_count(limit, "limit"))
 
     def line_ends(self) -> list[str]:
         """The id of the last message of each line that is set aside, oldest line first."""

@@ -7,7 +7,7 @@ import time
 import apsw
 
 from tlstore.errors import Conflict
-from tlstore.storage.engine import files, pages, restores, system
+from tlstore.storage.engine import files, residue, restores, system
 from tlstore.storage.engine._frames import Committer
 from tlstore.storage.engine._precheck import Precheck
 from tlstore.storage.engine.connection import FAILURES, Options, Tx
@@ -108,7 +108,7 @@ class Wal:
         """Keep writers out until the reads in progress have ended. While reads overlap, the WAL never starts over."""
         deadline = time.monotonic() + self._wait
         with contextlib.suppress(*FAILURES):  # The commit has landed, and the next step of growth tries again.
-            while not pages.empty_wal(self._tx) and time.monotonic() < deadline:
+            while not residue.empty_wal(self._tx) and time.monotonic() < deadline:
                 time.sleep(0.001)
 
     def close(self) -> None:

@@ -17,7 +17,7 @@ import apsw
 from tlstore._owned_lock import OwnedLock
 from tlstore.errors import Error, InvalidInput, StorageError, Unsupported
 from tlstore.log import WARNING, log
-from tlstore.storage.engine import pages
+from tlstore.storage.engine import residue
 from tlstore.storage.engine._cleanup import combined, complete
 from tlstore.storage.engine._precheck import Precheck
 from tlstore.storage.engine.connection import FAILURES, MEMORY, Options, Tx, failed_commit, timed_out, translate
@@ -76,7 +76,7 @@ class Writer:
             elif checkpoint and not self._options.readonly:
                 # While others have the store open, the WAL would keep the pages that held removed text.
                 with contextlib.suppress(*FAILURES):
-                    pages.empty_wal(tx)
+                    residue.empty_wal(tx)
         finally:
             try:
                 for handle in (self._wal, self._precheck):
@@ -91,7 +91,7 @@ class Writer:
         """Fold the WAL into the database that it has been parted from."""
         with contextlib.suppress(*FAILURES):
             if tx.roll_back() and not identity.has_successor():
-                pages.empty_wal(tx)
+                residue.empty_wal(tx)
 
     def exclude_threads(self, timeout: float) -> bool:
         """Take the mutex in turn, and return whether that was in time."""

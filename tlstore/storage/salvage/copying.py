@@ -17,7 +17,7 @@ from tlstore.storage.engine.connection import TEMPORARY, Options, Tx, translate
 from tlstore.storage.salvage import headers, layout
 from tlstore.storage.salvage.pages import Pages
 from tlstore.storage.salvage.trees import Record, Trees
-from tlstore.storage.tables import blobs, history
+from tlstore.storage.tables import blobs, message_rows
 from tlstore.storage.tables.keys import MAX_SID, at_of, position_at, sid_of, sql_sid
 
 _ID_INDEX = "sqlite_autoindex_sessions_1"
@@ -99,7 +99,7 @@ def _return_strays(tx: Tx) -> None:
     sids = {sid for (sid,) in tx.rows("SELECT sid FROM sessions")}
     unowned = f"{sql_sid()} NOT IN (SELECT sid FROM sessions UNION SELECT sid FROM detached)"
     columns = f"checksum, id, created_at, turn_id, archived, summary, {blobs.BODY}"
-    for table in history.TABLE.parts:
+    for table in message_rows.TABLE.parts:
         for (at,) in tx.rows(f"SELECT at FROM {table} WHERE {unowned}"):
             ((checksum, *values),) = tx.rows(f"SELECT {columns} FROM {table} m WHERE at = ?", at)
             for sid in sids.intersection(sid_of(at) ^ 1 << bit for bit in range(MAX_SID.bit_length())):

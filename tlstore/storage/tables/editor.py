@@ -9,10 +9,10 @@ from tlstore.model.transcript import STRIDE, position_in, positional_ids
 from tlstore.storage._checksum import MODULUS, of_message, shift
 from tlstore.storage.checksums import sql_moved
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.tables import blobs, history, messages, notes, sessions, set_aside, turns
+from tlstore.storage.tables import blobs, message_rows, messages, notes, sessions, set_aside, turns
 from tlstore.storage.tables.keys import MAX_POSITION, at_of, span
 
-_INSERT_ACTIVE = history.INSERT.format("messages")
+_INSERT_ACTIVE = message_rows.INSERT.format("messages")
 _MOVE = "INSERT INTO {} SELECT at, id, created_at, turn_id, born, {}, summary, blob, body, {} FROM {} WHERE"
 _SET_ID = "INSERT OR REPLACE INTO message_ids VALUES (?, ?, ?, ?)"
 _LOG_EDIT = "INSERT OR REPLACE INTO edits VALUES (?, ?, ?)"
@@ -234,7 +234,7 @@ class Editor:
 
     def _place(self, message: Message, row: _Stored) -> None:
         self.tx.run(
-            history.INSERT.format(_table(message._archived)),
+            message_rows.INSERT.format(_table(message._archived)),
             self._base + message.position,
             message.id,
             message.created_at,

@@ -8,7 +8,7 @@ from tlstore.model import control
 from tlstore.model.codec import encode
 from tlstore.model.control import GUARDED, METADATA, QUESTIONS, SNAPSHOT_SPACES, Fields
 from tlstore.model.header import Header
-from tlstore.storage import terms
+from tlstore.storage import metadata_terms
 from tlstore.storage.engine.connection import DamageError, Tx, decoded
 from tlstore.storage.tables import metadata_index, sessions
 from tlstore.storage.tables.registry import Contents, Fork, RowKey, Table, Values, copy_rows, register
@@ -75,7 +75,7 @@ class _Fields(Table):
             metadata_index.put(tx, header.sid, values["key"], values["value"])
 
     def rewrite(self, tx: Tx, header: Header | None, key: RowKey, changes: Values) -> None:
-        sql = f"SELECT sid, key, {terms.SQL_VALUE} FROM fields WHERE rowid = ? AND space = '{METADATA}'"
+        sql = f"SELECT sid, key, {metadata_terms.SQL_VALUE} FROM fields WHERE rowid = ? AND space = '{METADATA}'"
         for sid, name, _ in tx.rows(sql, *key):
             metadata_index.remove(tx, sid, name)
         super().rewrite(tx, header, key, changes)
@@ -84,7 +84,9 @@ class _Fields(Table):
 
     def problems(self, tx: Tx, header: Header, values: Values) -> Iterator[tuple[str, str]]:
         key, raw = values["key"], values["value"]
-        if values["space"] == METADATA and metadata_index.stored(tx, header.sid, key) != terms.of_stored(key, raw):
+        if values["space"] == METADATA and metadata_index.stored(tx, header.sid, key) != metadata_terms.of_stored(
+            key, raw
+        ):
             yield "listing", f"the index of {self.describe(values)} does not match its value"
 
 

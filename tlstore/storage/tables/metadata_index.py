@@ -3,7 +3,7 @@
 A query still tests each candidate's stored value, so a hash collision or a stray row never gives a wrong match.
 """
 
-from tlstore.storage import terms
+from tlstore.storage import metadata_terms
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables.registry import Fork, Table, register
 
@@ -23,11 +23,11 @@ def stored(tx: Tx, sid: int, key: str) -> set[int]:
 
 def put(tx: Tx, sid: int, key: str, raw: bytes) -> None:
     """Index a key's new value. Only the terms that change are written."""
-    old, new = stored(tx, sid, key), terms.of_stored(key, raw)
+    old, new = stored(tx, sid, key), metadata_terms.of_stored(key, raw)
     if old != new:
         delete = "DELETE FROM metadata_index WHERE sid = ? AND key = ? AND term = ?"
         tx.run_many(delete, [(sid, key, term) for term in old - new])
-        tx.run_many(terms.INSERT, [(sid, key, term) for term in new - old])
+        tx.run_many(metadata_terms.INSERT, [(sid, key, term) for term in new - old])
 
 
 def remove(tx: Tx, sid: int, key: str) -> None:

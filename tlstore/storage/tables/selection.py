@@ -8,7 +8,7 @@ from tlstore.model.codec import encode
 from tlstore.model.control import METADATA
 from tlstore.model.header import COLUMNS, Header
 from tlstore.model.where import Where, matches
-from tlstore.storage import terms
+from tlstore.storage import metadata_terms
 from tlstore.storage.engine.connection import Tx, decoded
 
 # The columns that each order of a listing sorts by. Together they are unique, and a summary has them.
@@ -80,7 +80,9 @@ def _filters(tx: Tx, chosen: Selection) -> Iterator[tuple[Sql, Sql | None]]:
             "coalesce((SELECT iif(value = ?, TRUE, value_matches(s.id, key, value, ?)) FROM fields "
             f"WHERE sid = s.sid AND space = '{METADATA}' AND key = ?), {int(if_absent)})"
         )
-        candidates = Sql("SELECT sid FROM metadata_index WHERE term IN (?, ?)", terms.of_condition(key, wanted))
+        candidates = Sql(
+            "SELECT sid FROM metadata_index WHERE term IN (?, ?)", metadata_terms.of_condition(key, wanted)
+        )
         yield Sql(test, (raw, raw, key)), None if if_absent else candidates
 
 

@@ -15,7 +15,7 @@ from tlstore.model.limits import LARGEST_INTEGER
 from tlstore.model.message import Message, shared_body
 from tlstore.storage._checksum import of_message
 from tlstore.storage.engine.connection import Tx, decoded
-from tlstore.storage.tables import history, messages
+from tlstore.storage.tables import message_rows, messages
 from tlstore.storage.tables.keys import MAX_POSITION, at_of, span, sql_position
 from tlstore.storage.tables.registry import Table, Values, register
 from tlstore.storage.tables.shapes import (
@@ -87,7 +87,7 @@ TABLE = register(
         fork=None,
         row=SetAsideRow,
         sequence="number",
-        checksum=lambda sid, values: history.checksum_of(sid, values, "number"),
+        checksum=lambda sid, values: message_rows.checksum_of(sid, values, "number"),
         label="set-aside message {id!r}",
         rank=9,
     )

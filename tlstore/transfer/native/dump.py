@@ -14,7 +14,7 @@ from tlstore.storage.engine.connection import DamageError, Tx
 from tlstore.storage.tables import registry, sessions, set_aside, state
 from tlstore.storage.tables.registry import Table, Values
 from tlstore.transaction.session import finished
-from tlstore.transfer.native import lines
+from tlstore.transfer.native import reattaching
 
 # The kind of a row, and its exported columns.
 Row = tuple[str, Values]
@@ -136,7 +136,7 @@ class SessionDump:
     @cached_property
     def _reattached(self) -> dict[int, Values]:
         sound = _sound_rows(self._tx, set_aside.TABLE, self._header.sid, lambda kind, text: None)
-        return lines.reattached(sound, self._message_ids)
+        return reattaching.reattached(sound, self._message_ids)
 
     def _count(self, kind: str, named: int) -> None:
         """Name the rows that the header counts, and that are not there at all."""

@@ -12,7 +12,7 @@ from tlstore.model.control import QUESTIONS, wait_in
 from tlstore.model.header import Header
 from tlstore.scheduling import queue
 from tlstore.storage.engine.connection import Tx, decoded
-from tlstore.storage.tables import fields, history, registry, sessions, set_aside, state
+from tlstore.storage.tables import fields, message_rows, registry, sessions, set_aside, state
 from tlstore.storage.tables.keys import MAX_POSITION
 from tlstore.transaction import staging
 from tlstore.transaction.access import Access
@@ -108,7 +108,7 @@ def _require_earlier_copy(tx: Tx, stored: Header, columns: dict[str, Any], rows:
     untouched = stored.revision == stored.head == stored.control and stored.run_id is None
     later = stored.updated_at < columns["updated_at"] and stored.last_position <= columns["last_position"]
     kept = takewhile(lambda row: row[0] == "message" and row[1]["position"] <= stored.last_position, rows)
-    if not (untouched and later and _equal(history.TABLE.export(tx, stored.sid), kept)):
+    if not (untouched and later and _equal(message_rows.TABLE.export(tx, stored.sid), kept)):
         raise Conflict("the store's copy of it differs, and was kept; delete that copy to import this one")
 
 

@@ -8,7 +8,7 @@ from tlstore.model import codec
 from tlstore.model.limits import LARGEST_INTEGER, MESSAGE_BYTES, METADATA_BYTES
 from tlstore.model.message import encode_message
 from tlstore.scheduling.leases import RUN_ENDED
-from tlstore.storage.tables import history, inbox, registry, set_aside, turns
+from tlstore.storage.tables import inbox, message_rows, registry, set_aside, turns
 from tlstore.storage.tables.registry import Table, Values
 from tlstore.storage.tables.shapes import Content, is_json
 from tlstore.transaction.access import Access
@@ -43,7 +43,7 @@ def storable_row(access: Access, table: Table, values: Values) -> tuple[str, Val
     """A checked row as the store's policy lets it reach the disk, with its JSON encoded; None if it drops the row."""
     if table is inbox.TABLE and (values["kind"], values["state"]) == (inbox.LOOP, "pending"):
         values |= {"state": "rejected", "body": RUN_ENDED}  # A command is bound to one run, which has not come along.
-    if access.policy is None and table in (history.TABLE, turns.TABLE):  # Nearly every row is one of these.
+    if access.policy is None and table in (message_rows.TABLE, turns.TABLE):  # Nearly every row is one of these.
         return table.kind, table.encode(values, MESSAGE_BYTES)
     contents, bodies = table.contents_of(values), {}
     limit = METADATA_BYTES if Content.KEY in contents.values() else MESSAGE_BYTES
@@ -64,8 +64,8 @@ def storable_row(access: Access, table: Table, values: Values) -> tuple[str, Val
 
 def _without_body(table: Table, values: Values) -> tuple[str, Values] | None:
     """What stands in for a row whose message the policy drops."""
-    if table is history.TABLE:
-        return history.IDS.kind, {"id": values["id"]}
+    if table is message_rows.TABLE:
+        return message_rows.IDS.kind, {"id": values["id"]}
     if table is set_aside.TABLE:
         return table.kind, table.encode(values | {"body": set_aside.EMPTY_BODY})
     return (table.kind, values | {"state": "cancelled", "body": None}) if table is inbox.TABLE else None
