@@ -5,7 +5,8 @@ import asyncio
 import pytest
 
 import tlstore
-from tests.model.histories import Anthropic, Bedrock, Chat, Responses, real_histories
+from tests.messages import call, result
+from tests.model.histories import Anthropic, Bedrock, Chat, Responses, each_dialect, real_histories
 from tests.model.test_repair import ASK, FOUND, RESULT, SAY, SEARCH, USE, VALID, assistant, user
 from tlstore import aio
 from tlstore.model.context import estimate_tokens
@@ -173,12 +174,55 @@ def test_missing_call_ids_are_distinct_and_the_same_on_each_read(stored):
     first = chat.read_messages(dialect="chat")
     chat.append([call, answers])
     read = chat.read_messages(dialect="chat")
-    ids = [call["id"] for body in read for call in body.get("tool_calls", ())]
+    ids = chat_call_ids(read)
     assert read[:3] == first
     assert len(set(ids)) == 4
-    assert [(b["tool_call_id"], b["content"]) for b in read if b["role"] == "tool"] == list(
-        zip(ids, "1212", strict=True)
-    )
+    assert chat_results(read) == list(zip(ids, "1212", strict=True))
+
+
+def chat_call_ids(history):
+    return [call["id"] for body in history for call in body.get("tool_calls", ())]
+
+
+def chat_results(history):
+    return [(body["tool_call_id"], body["content"]) for body in history if body["role"] == "tool"]
+
+
+@each_dialect
+@pytest.mark.parametrize("options", [{}, {"repair": False}, {"max_tokens": 9999}], ids=["whole", "raw", "budget"])
+def test_conversion_replaces_reused_and_long_call_ids_and_an_append_changes_none(stored, d, options):
+    ids, chat, before = ["a", "x" * 40, "x" * 41, "x" * 42], stored([d.user("hi")]), []
+    for turn in "123":
+        chat.append([*d.calls(*ids), *d.results(*ids, text=turn)])
+        read = chat.read_messages(dialect="chat", **options)
+        assert read[: len(before)] == before
+        before = read
+    sent = chat_call_ids(read)
+    assert (sent[:2], len(set(sent)), max(map(len, sent))) == (ids[:2], 12, 40)
+    assert chat_results(read) == list(zip(sent, "111122223333", strict=True))
+
+
+def test_conversion_separates_two_calls_with_one_id_in_a_response(stored):
+    (first,), (second,) = (call("a", arguments=text)["tool_calls"] for text in ('{"n": 1}', '{"n": 2}'))
+    history = [{"role": "assistant", "tool_calls": [first, second]}, result("a", "one"), result("a", "two")]
+    chat = stored(history)
+    read = chat.read_messages(dialect="chat")
+    one, two = chat_call_ids(read)
+    assert one != two and chat_results(read) == [(one, "one"), (two, "two")]
+    assert chat.read_messages() == history
+
+
+def test_unrepaired_conversion_gives_a_result_the_id_of_the_nearest_call(stored):
+    history = [call("a"), ASK, call("a"), result("a", "2"), call("a"), result("a", "3")]
+    read = stored(history).read_messages(dialect="chat", repair=False)
+    _, second, third = sent = chat_call_ids(read)
+    assert len(set(sent)) == 3 and chat_results(read) == [(second, "2"), (third, "3")]
+
+
+def test_a_held_call_keeps_the_id_by_which_it_will_be_answered(repo, stored):
+    chat = stored([ASK, call("a"), result("a"), call("a")])
+    repo.questions.ask(chat.id, "q", "Go on?", call_id="a")
+    assert chat.read_messages(dialect="chat") == [ASK, call("a"), result("a"), call("a")]
 
 
 def test_late_and_further_results_survive_conversion(stored):

@@ -16,6 +16,7 @@ from tlstore.model.dialects.parsing import parse
 from tlstore.model.limits import check_count
 from tlstore.model.message import Body, Message, Target, TokenCounter
 from tlstore.model.repair import repair
+from tlstore.model.repair.whole_request import with_unique_ids
 
 # How far past the user's messages at the start to look for the provider's compaction.
 _LONGEST_HEAD = 256
@@ -62,14 +63,18 @@ def repaired(messages: list[Message], held: Collection[str]) -> list[Body]:
 def converted(history: list[Body], request: Request, held: Collection[str], session_id: str) -> list[Body]:
     if request.dialect is None:
         return history
-    from tlstore.model.dialects.conversion import Conversion
+    from tlstore.model.dialects.conversion import LONGEST_CALL_ID, Conversion
 
     try:
         conversion = Conversion(history, held)
     except Unsupported as error:
         raise Unsupported(f"session {session_id!r}: {error}") from None
     # Chat has no call that may stay open, or be answered late.
-    return repair(conversion.messages, conversion.held) if request.repair else conversion.messages
+    history = repair(conversion.messages, conversion.held) if request.repair else conversion.messages
+    ids = conversion.call_ids
+    if len(set(ids)) < len(ids) or max(map(len, ids), default=0) > LONGEST_CALL_ID:
+        return with_unique_ids(history, LONGEST_CALL_ID)
+    return history
 
 
 def _head(oldest_first: Iterable[Message]) -> list[Message]:

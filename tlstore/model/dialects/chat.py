@@ -129,6 +129,9 @@ class Chat(Dialect):
             return {**node, "function": {**node["function"], "arguments": "{}"}}
         return node | {key: "{}" for key in ("arguments", "args") if key in node}
 
+    def with_call_id(self, node: Node, call_id: str) -> Node:
+        return {**node, "tool_call_id" if "tool_call_id" in node else "id": call_id}
+
     def without_hosted_output(self, node: Node, placeholder: str) -> Node:
         return _ANTHROPIC.without_hosted_output(node, placeholder)
 

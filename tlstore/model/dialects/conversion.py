@@ -10,7 +10,7 @@ from tlstore.model.dialects.base import ERROR_PREFIX, Block, Media, Node, is_jso
 from tlstore.model.dialects.parsing import CHAT, Parsed, parse
 from tlstore.model.dialects.views import readable
 
-_LONGEST_CALL_ID = 40
+LONGEST_CALL_ID = 40  # that OpenAI takes
 
 
 def _note(label: str, text: str | None = None) -> str:
@@ -44,6 +44,7 @@ class Conversion:
     def __init__(self, bodies: list[Node], held: Collection[str]) -> None:
         self.messages: list[Node] = []
         self.held = set(held)
+        self.call_ids: list[str] = []
         self._waiting: list[tuple[Block, str]] = []  # calls without a result yet, and their ids in chat
         self._made: Counter[bytes] = Counter()
         self._after_results: list[Node] = []  # parts that only a user's message can carry
@@ -73,7 +74,9 @@ class Conversion:
         if self._response is None:
             self._flush()
         if CHAT.is_standard(parsed.body):
-            self._waiting += [(block, block.id or "") for block in parsed.of("call")]
+            for block in parsed.of("call"):
+                self._waiting.append((block, id := block.id or ""))
+                self.call_ids.append(id)
             self.messages.append(parsed.body)
             self._response = None
         elif parsed.role == "assistant":
@@ -135,7 +138,7 @@ class Conversion:
 
     def _call(self, block: Block) -> Node:
         arguments, id = _arguments(block.value), block.id
-        if not id or block.by_name or len(id) > _LONGEST_CALL_ID:
+        if not id or block.by_name:
             # From the call and how often it has come before, so that appending changes no earlier id.
             key = digest([id, block.name, arguments])
             self._made[key] += 1
@@ -143,6 +146,7 @@ class Conversion:
             if block.id in self.held:
                 self.held.add(id)
         self._waiting.append((block, id))
+        self.call_ids.append(id)
         return {"id": id, "type": "function", "function": {"name": block.name, "arguments": arguments}}
 
     def _take_call(self, result: Block, exact: bool = False) -> str | None:
