@@ -193,10 +193,24 @@ def signed_histories(thought):
     used = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}
     output = {"type": "function_call_output", "call_id": "c", "output": "ok"}
     yield [item, {**used, "id": "fc_1"}, output], [used, output]
+    yield [{"role": "model", "parts": [part]}], [{"role": "model", "parts": [{"text": MASK}]}]
+    block = {"reasoningContent": {"reasoningText": {"text": thought, "signature": "EqQB"}}}
+    yield [assistant([block])], [assistant([{"text": MASK}])]
+    custom = {"type": "custom_tool_call", "call_id": "c", "name": "f", "input": "x"}
+    tied = [item, {**said, "id": "msg_1"}, {**custom, "id": "ctc_1"}]
+    before, after = ({"type": "ai", "content": content} for content in (tied, [said, custom]))
+    yield [before], [after]
+    yield [{"type": "ai", "data": before}], [{"type": "ai", "data": after}]
+
+
+SIGNED = [
+    "anthropic", "alone", "gateway", "claude", "gemini", "responses", "gemini alone", "bedrock alone", "langchain",
+    "langchain dict",
+]  # fmt: skip
 
 
 @SECRETS
-@pytest.mark.parametrize("case", range(6), ids=["anthropic", "alone", "gateway", "claude", "gemini", "responses"])
+@pytest.mark.parametrize("case", range(len(SIGNED)), ids=SIGNED)
 def test_signed_reasoning_that_holds_the_text_is_dropped(repo, path, secret, text, case):
     history, expected = list(signed_histories(f"it is {secret}"))[case]
     innocent, _ = list(signed_histories("nothing"))[case]

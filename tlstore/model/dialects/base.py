@@ -249,6 +249,10 @@ class Dialect:
         """A message without the ids that tie it to its reasoning; the same object if it has none."""
         return message
 
+    def filler(self, text: str) -> Node | None:
+        """A text block for a response that has lost all its content; None if the response may stay empty."""
+        return {"type": "text", "text": text}
+
     def user_message(self, text: str) -> Node | None:
         """A person's message, unless this format takes the one that chat does."""
         return None

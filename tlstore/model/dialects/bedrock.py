@@ -94,6 +94,9 @@ class Bedrock(Dialect):
         key = "toolUse" if _key(node) == "toolUse" else "toolResult"
         return {**node, key: {**node[key], "toolUseId": call_id}}
 
+    def filler(self, text: str) -> Node | None:
+        return {"text": text}
+
     def user_message(self, text: str) -> Node | None:
         return {"role": "user", "content": [{"text": text}]}
 

@@ -120,6 +120,9 @@ class Gemini(Dialect):
             return {**node, key: {**node[key], "response": {"output": placeholder}}}
         return {**node, key: {**node[key], "output": placeholder}}
 
+    def filler(self, text: str) -> Node | None:
+        return {"text": text}
+
     def user_message(self, text: str) -> Node | None:
         return {"role": "user", "parts": [{"text": text}]}
 

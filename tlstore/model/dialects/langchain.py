@@ -26,6 +26,8 @@ _MEDIA = {
 _REPEATED_CALLS = ("tool_call", "tool_call_chunk", "invalid_tool_call", "function_call", "custom_tool_call")
 _HOSTED_OUTPUTS = {"server_tool_result": "output", "code_execution_result": "code_execution_result"}
 _NO_OTHER_CALLS = {"invalid_tool_calls": None, "additional_kwargs": (None, {"function_call": None})}
+# How the ids start by which OpenAI ties a message or a call to its reasoning.
+_TIED_IDS = ("msg_", "fc_", "ctc_")
 _RESPONSES = Responses()
 
 
@@ -94,9 +96,7 @@ class LangChain(Chat):
 
     def without_reasoning_ids(self, message: Node) -> Node:
         content = sequence(message, "content")
-        untied = [
-            omit(node, "id") if (string(node, "id") or "").startswith(("msg_", "fc_")) else node for node in content
-        ]
+        untied = [omit(node, "id") if (string(node, "id") or "").startswith(_TIED_IDS) else node for node in content]
         return message if untied == content else {**message, "content": untied}
 
     def user_message(self, text: str) -> Node | None:

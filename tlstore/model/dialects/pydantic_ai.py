@@ -139,6 +139,9 @@ class PydanticAI(Dialect):
         tied = [part for part in parts if field(part, "part_kind") in ("text", "tool-call") and part.get("id")]
         return replaced(message, {id(part): {**part, "id": None} for part in tied}) if tied else message
 
+    def filler(self, text: str) -> Node | None:
+        return None  # The framework leaves an empty response out of its requests.
+
     def user_message(self, text: str) -> Node | None:
         return {"kind": "request", "parts": [{"part_kind": "user-prompt", "content": text}]}
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from tlstore.model import dialects
 from tlstore.model.codec import encode
+from tlstore.model.dialects.edits import drop_reasoning
+from tlstore.model.dialects.parsing import parse
 from tlstore.model.limits import LARGEST_INTEGER
 from tlstore.model.redaction import mask_bytes, structure
 from tlstore.model.redaction.exact import ExactText, is_json
@@ -270,31 +272,21 @@ def _has_opaque(value: Any) -> bool:
 
 def _without_reasoning(body: Node) -> Node | None:
     """Providers take a message with all of its reasoning or none, and no message that is empty."""
-    kept = dialects.without_reasoning(body)
+    parsed = parse(body)
+    kept, key = drop_reasoning(parsed), parsed.dialect.results_field or "content"
     if kept is body or (kept is None and "role" not in body):
         return kept
-    if kept is None:
-        kept = {"role": body["role"], "parts" if "parts" in body else "content": []}
-    if "kind" in kept and "parts" in kept:  # Pydantic AI leaves an empty response out of its requests.
-        return dialects.without_reasoning_ids(kept)
-    inner = next((key for key in ("message", "content") if isinstance(kept.get(key), dict)), None)
-    if inner is not None:
-        return {**kept, inner: _filled(kept[inner])}
-    if isinstance(content := kept.get("content"), list):
-        kept = {**kept, "content": [without_item_id(item) if isinstance(item, dict) else item for item in content]}
-    return _filled(kept)
-
-
-def _filled(message: Node) -> Node:
-    if message.get("parts") == []:
-        return {**message, "parts": [{"text": MASK}]}
-    if message.get("content") == [] and not message.get("tool_calls"):
-        return {**message, "content": [{"type": "text", "text": MASK}]}
-    return message
+    rest = parse(dialects.without_reasoning_ids(kept or {"role": body["role"], key: []}))
+    if rest.message.get(key) == [] and not rest.message.get("tool_calls") and (filler := parsed.dialect.filler(MASK)):
+        return rest.with_message({**rest.message, key: [filler]})
+    return rest.body
 
 
 def without_item_id(item: Node) -> Node:
-    """OpenAI refuses an item whose id it knows to have followed reasoning that is now missing."""
+    """OpenAI refuses an item whose id it knows to have followed reasoning that is now missing.
+
+    A scrub cannot be undone, so it takes the id of fewer kinds of item than a policy does: never a hosted call's.
+    """
     if "id" in item and structure.label_of(item) in ("message", "text", "function_call", "custom_tool_call"):
         return {key: value for key, value in item.items() if key != "id"}
     return item
