@@ -55,6 +55,7 @@ def test_filters_find_children_too(client, store):
         "where=team=x": ["a"],
         "where=user:=7": ["a"],
         "where=user=7": [],
+        "where=user:=tr&prefix=a": ["a"],  # JSON that is still being typed
         "pinned=1": ["b"],
         "title=cafe": ["Café"],
         "prefix=a": ["a"],

@@ -35,6 +35,7 @@ def _where(text: str | None) -> dict[str, Any] | None:
     if value and key.endswith(":"):
         with suppress(ValueError, RecursionError):
             return {key[:-1]: json.loads(value)}
+        return None
     return {key: value} if value else None
 
 
