@@ -208,10 +208,11 @@ def test_prune_deletes_only_what_it_named(run, repo, db, monkeypatch):
     assert len(ids(repo)) == 4
 
 
-def test_scrub_removes_credentials_or_text_from_standard_input(run, repo, db):
+@pytest.mark.parametrize("line", ["milk\n", "\ufeffmilk\r\n"], ids=["plain", "BOM and CRLF"])
+def test_scrub_removes_credentials_or_text_from_standard_input(run, repo, db, line):
     repo.durable("notes").append([user(SECRET)])
     assert run("scrub", db, "--yes", "--json").json["ids"] == ["notes"]
-    assert run("scrub", db, "--text", "-", "--yes", input="milk\n").code == 0
+    assert run("scrub", db, "--text", "-", "--yes", input=line).code == 0
     assert repo.durable("notes").read_messages() == [user("Buy [REDACTED]"), user("[REDACTED]")]
 
 

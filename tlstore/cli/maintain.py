@@ -193,7 +193,7 @@ def scrub(db: str, text: str | None, session: str | None, yes: bool, dry_run: bo
     """Remove credentials, or a given string, from what is stored."""
     if text == "-":
         text = click.prompt("Text", hide_input=True, err=True) if sys.stdin.isatty() else sys.stdin.readline()
-        text = str(text).rstrip("\r\n")
+        text = str(text).removeprefix("\ufeff").rstrip("\r\n")
     with open_store(db, write=not dry_run) as repo:
         with progress_bar("Looking") as progress:
             done = repo.scrub(text, id=session, dry_run=True, progress=progress)
