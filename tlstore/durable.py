@@ -21,6 +21,8 @@ from tlstore.transcript.streams import Stream
 if TYPE_CHECKING:
     from pathlib import Path
 
+_SUCCESS = TurnOutcome.SUCCESS  # Looking up an enum's member is slow, and every turn needs this one.
+
 
 class DurableSession(Handle):
     """A handle on one lifetime of a session. It holds no state, so it is never stale.
@@ -231,6 +233,3 @@ class DurableSession(Handle):
 
     def __repr__(self) -> str:
         return f"<DurableSession {self.id!r}>"
-
-
-_SUCCESS = TurnOutcome.SUCCESS

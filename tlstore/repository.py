@@ -68,8 +68,7 @@ class SessionRepository(Operations):
         """
         from tlstore.scheduling import polling
 
-        database, terms = self._access.database, leases.check_terms(run_id, ttl)
-        terms = terms._replace(queues=leases.check_queues(queues))
+        database, terms = self._access.database, leases.check_queue_terms(run_id, ttl, queues)
         attempt = partial(leases.try_acquire_next, database, terms)
         lease = polling.wait_for(database, leases.Ready(terms.queues), attempt, check_seconds(wait, "wait"))
         return None if lease is None else Execution(self._access, lease)

@@ -56,9 +56,8 @@ class Worker:
             raise InvalidInput(f"store must be a path or an open repository, not {shown(store)}")
         _check_handler(handler)
         self._store, self._handler = blocking, handler
-        self._terms = leases.check_terms("worker", ttl)._replace(
-            queues=leases.check_queues(queues), max_attempts=check_count(max_attempts, "max_attempts", 1)
-        )
+        terms = leases.check_queue_terms("worker", ttl, queues)
+        self._terms = terms._replace(max_attempts=check_count(max_attempts, "max_attempts", 1))
         self._concurrency, self._grace = check_count(concurrency, "concurrency", 1), check_seconds(grace, "grace")
         self._service: Service | None = None
         self._stopped = False

@@ -7,7 +7,7 @@ import tlstore
 from tests.maintenance.files import found, stored_bytes
 from tests.messages import user
 from tests.systems import is_private
-from tlstore.storage import inventory
+from tlstore.storage import backups
 from tlstore.storage.tables import detached
 from tlstore.transaction import staging
 
@@ -85,7 +85,7 @@ def test_a_backup_never_overwrites(repo, path, folder, monkeypatch):
     for target in (folder / "taken", folder / "stale", path):
         with pytest.raises(tlstore.Conflict):
             repo.backup(target)
-    monkeypatch.setattr(inventory, "finish_backup", lambda *_: (folder / "raced").write_text("mine"))
+    monkeypatch.setattr(backups, "finish", lambda *_: (folder / "raced").write_text("mine"))
     with pytest.raises(tlstore.Conflict):
         repo.backup(folder / "raced")
     assert {file.name: file.read_text() for file in folder.iterdir()} == {
@@ -109,11 +109,11 @@ def test_backup_refuses_bad_targets(repo, path, folder):
     ("fault", "raised"), [(apsw.FullError, tlstore.StorageError), (KeyboardInterrupt, KeyboardInterrupt)]
 )
 def test_a_failed_backup_leaves_no_file(repo, folder, monkeypatch, fault, raised):
-    def fail(tx, target, copy=inventory.copy_to):
+    def fail(tx, target, copy=backups.copy_to):
         copy(tx, target)
         raise fault
 
-    monkeypatch.setattr(inventory, "copy_to", fail)
+    monkeypatch.setattr(backups, "copy_to", fail)
     with pytest.raises(raised):
         repo.backup(folder / "copy.db")
     assert os.listdir(folder) == []

@@ -2,16 +2,14 @@
 
 import asyncio
 import contextlib
-import os
 import queue
 import threading
-import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from tlstore._owned_lock import OwnedLock
 from tlstore.errors import Error
-from tlstore.storage.engine.database import Database
+from tlstore.storage.engine.database import Database, PerDatabase
 from tlstore.storage.engine.groups import IDLE_SECONDS, Job
 
 T = TypeVar("T")
@@ -171,14 +169,4 @@ class Dispatcher:
         return job.future
 
 
-_dispatchers: "weakref.WeakKeyDictionary[Database, Dispatcher]" = weakref.WeakKeyDictionary()
-
-
-def dispatcher_for(database: Database) -> Dispatcher:
-    """The one dispatcher of a database."""
-    return _dispatchers.get(database) or _dispatchers.setdefault(database, Dispatcher(database))
-
-
-if hasattr(os, "register_at_fork"):
-    # A child has none of the parent's threads.
-    os.register_at_fork(after_in_child=_dispatchers.clear)
+dispatcher_for = PerDatabase(Dispatcher).of

@@ -131,9 +131,9 @@ class SessionRepository(Operations[_Repository]):
         """
 
         async def take() -> Execution | None:
-            access, terms = self._sync._access, leases.check_terms(run_id, ttl)
-            terms = terms._replace(queues=leases.check_queues(queues))
-            lease = await waiting.acquire_next(access.database, terms, check_seconds(wait, "wait"))
+            access, terms = self._sync._access, leases.check_queue_terms(run_id, ttl, queues)
+            take_next = partial(leases.take_next, access.database, terms)
+            lease = await waiting.take_when_ready(access.database, terms.queues, take_next, check_seconds(wait, "wait"))
             return None if lease is None else Execution(_Run(access, lease))
 
         return _Entered(take())

@@ -197,12 +197,12 @@ class Service:
                     log(WARNING, "%s could not take work (%s), and will try again", self._terms.run_id, error)
                     await asyncio.sleep(_ERROR_PAUSE)
                 else:
-                    slot = asyncio.create_task(self._run_slot(self._screened(lease)))
+                    slot = asyncio.create_task(self._run_slot(self._isolate_if_suspect(lease)))
                     self._slots.add(slot)
                     slot.add_done_callback(self._slots.discard)
         await self._stopping
 
-    def _screened(self, lease: Lease | None) -> Lease | None:
+    def _isolate_if_suspect(self, lease: Lease | None) -> Lease | None:
         """Close the gate for a session that has to run alone."""
         if lease is None or lease.work.terms.alone or not queue.last_run_died(lease.work.found):
             return lease
@@ -220,7 +220,7 @@ class Service:
                 raise
             finally:
                 _gate.leave(lease)
-            lease = self._screened(await self._finish(lease, ending))
+            lease = self._isolate_if_suspect(await self._finish(lease, ending))
 
     async def _pass_gate(self, lease: Lease) -> bool:
         """Wait until the handler may start. False if the worker is stopping, or the lease is lost."""

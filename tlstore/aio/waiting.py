@@ -62,10 +62,6 @@ async def acquire(database: Database, id: str, terms: Terms, force: bool, wait: 
     return lease
 
 
-async def acquire_next(database: Database, terms: Terms, wait: float) -> Lease | None:
-    return await take_when_ready(database, terms.queues, partial(leases.take_next, database, terms), wait)
-
-
 async def take_when_ready(
     database: Database, queues: tuple[str, ...], take_next: Callable[[Tx], Lease | None], wait: float
 ) -> Lease | None:

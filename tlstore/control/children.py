@@ -8,15 +8,13 @@ from tlstore.control.inbox import encode_input
 from tlstore.errors import Conflict, InvalidInput
 from tlstore.model.control import GUARDED, WAIT_CURSOR, ChildStatus, ChildWait, WaitPolicy, wait_in
 from tlstore.model.header import Header
-from tlstore.model.limits import check_id, check_list, check_moment, shown
+from tlstore.model.limits import check_choice, check_id, check_list, check_moment
 from tlstore.model.message import MessageLike
 from tlstore.scheduling import holds, queue
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import fields, inbox, sessions
 from tlstore.transaction.access import Handle
 from tlstore.transaction.session import SessionTx
-
-# Where in a wait the last search for an unfinished child stopped. It is only a hint, and no snapshot holds it.
 
 
 def _outcome(tx: Tx, parent_id: str, id: str) -> ChildStatus | None:
@@ -91,8 +89,7 @@ class Children(Handle):
         satisfied or overdue, and until then the tool call `call_id` stays open. Raises `NotFound`, or
         `SessionBusy` while another run holds the parent.
         """
-        if policy not in get_args(WaitPolicy):
-            raise InvalidInput(f"policy must be one of {', '.join(get_args(WaitPolicy))}, not {shown(policy)}")
+        check_choice(policy, get_args(WaitPolicy), "policy")
         ids = list(dict.fromkeys(check_id(id, "child id") for id in check_list(child_ids, "child_ids")))
         if not ids:
             raise InvalidInput("child_ids must be a list of at least one session id")
@@ -122,8 +119,7 @@ class Children(Handle):
         The first outcome stands until the child gets new waking input: a repeat returns False and delivers
         nothing, and another status raises `Conflict`. Raises `SessionBusy` while another run holds the child.
         """
-        if status not in get_args(ChildStatus):
-            raise InvalidInput(f"status must be one of {', '.join(get_args(ChildStatus))}, not {shown(status)}")
+        check_choice(status, get_args(ChildStatus), "status")
         report = None if message is None else encode_input(self._access, message)
 
         def body(session: SessionTx) -> bool:
@@ -141,15 +137,8 @@ class Children(Handle):
             if wait is not None and child_id not in wait.child_ids:
                 wait = None
             if report is not None:
-                item = inbox.add(
-                    tx,
-                    parent,
-                    inbox.INPUT,
-                    f"{child.uuid}:{child.revision}",
-                    wait is None,
-                    digest=report[0],
-                    raw=report[1],
-                )
+                report_id = f"{child.uuid}:{child.revision}"
+                item = inbox.add(tx, parent, inbox.INPUT, report_id, wait is None, digest=report[0], raw=report[1])
             if wait is not None and _is_satisfied_by(tx, parent, wait, status):
                 _end_wait(tx, parent, wait, item)
             elif wait is None and item is not None:

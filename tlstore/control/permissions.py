@@ -26,14 +26,18 @@ def _stored(session: SessionTx) -> Posture | None:
     return None if stored is None else Posture(**stored)
 
 
-def _completed(values: list[Any]) -> list[Any]:
-    requested, effective, *rest = values
-    return [requested, effective or requested, *rest]
+def _with_effective_mode(seed: PermissionSeed) -> PermissionSeed:
+    return seed._replace(effective_mode=seed.effective_mode or seed.requested_mode)
 
 
-def _record(session: SessionTx, values: list[Any]) -> Posture:
+def _seed_of(posture: Posture) -> PermissionSeed:
+    return PermissionSeed._make(posture[: len(PermissionSeed._fields)])
+
+
+def _record(session: SessionTx, seed: PermissionSeed) -> Posture:
     earlier = _stored(session)
-    posture = Posture._make([*_completed(values), 1 if earlier is None else earlier.revision + 1, session.tx.now])
+    revision = 1 if earlier is None else earlier.revision + 1
+    posture = Posture._make([*_with_effective_mode(seed), revision, session.tx.now])
     session.set_field(GUARDED, "permission", posture._asdict())
     return posture
 
@@ -44,39 +48,39 @@ def _set_source(session: SessionTx, source: int) -> None:
         fields.put(session.tx, session.header, POSTURE_SOURCE, "", source)
 
 
-def _seed(session: SessionTx, values: list[Any]) -> Posture:
+def _seed(session: SessionTx, seed: PermissionSeed) -> Posture:
     _set_source(session, 0 if session.lease is None else session.header.epoch)
-    return _record(session, values)
+    return _record(session, seed)
 
 
-def _record_mapping(session: SessionTx, stored: Posture, values: list[Any], mapping: Any) -> Posture:
+def _record_mapping(session: SessionTx, stored: Posture, seed: PermissionSeed) -> Posture:
     """Change the executor mapping alone. Whatever else the seed gives must be what is stored."""
-    for name, old, new in zip(PermissionSeed._fields, stored, values, strict=False):
+    for name, old, new in zip(PermissionSeed._fields, stored, seed, strict=False):
         if name != "executor_mapping" and new is not None and new not in (old, session.access.filtered(old)):
             raise Conflict(
                 f"session {session.header.id!r} has {name} {old!r}, not {new!r}, and a worker declares only its "
                 "executor mapping; load the posture again, or have the host call repo.permissions.set_mode"
             )
-    return _record(session, list(stored._replace(executor_mapping=mapping)[:4]))
+    return _record(session, _seed_of(stored)._replace(executor_mapping=seed.executor_mapping))
 
 
 class Permissions(Handle):
     """Each session's permission posture. No ordinary save changes it."""
 
-    def _checked(self, seed: Seed) -> list[Any]:
-        """A seed's four values. A revision or time in it is ignored: only the store allocates those."""
+    def _checked(self, seed: Seed) -> PermissionSeed:
+        """A revision or time in the seed is ignored: only the store allocates those."""
         given = seed._asdict() if isinstance(seed, PermissionSeed | Posture) else seed
         if not isinstance(given, Mapping) or given.keys() - set(Posture._fields):
             raise InvalidInput(f"a seed is a PermissionSeed, or a dict of {', '.join(PermissionSeed._fields)}")
         requested, effective, mapping, revision = (given.get(name) for name in PermissionSeed._fields)
         if revision is not None and type(revision) not in (int, str):
             raise InvalidInput(f"policy_revision must be an integer or a string, not {type(revision).__name__}")
-        return [
+        return PermissionSeed(
             check_id(requested, "permission mode"),
             None if effective is None else check_id(effective, "effective mode"),
             self._access.storable(mapping, "executor_mapping"),
             self._access.storable(revision, "policy_revision"),
-        ]
+        )
 
     def set_mode(
         self,
@@ -90,14 +94,16 @@ class Permissions(Handle):
 
         Raises `Conflict` through the session's own run.
         """
-        values = _completed(self._checked(PermissionSeed(mode, effective_mode, None, policy_revision)))
+        checked = _with_effective_mode(self._checked(PermissionSeed(mode, effective_mode, None, policy_revision)))
 
         def body(session: SessionTx) -> Posture:
             if session.lease is not None:
                 raise Conflict(f"a run cannot set the mode of its own session {id!r}; use repo.permissions.set_mode")
             stored = _stored(session)
             _set_source(session, _HOST)
-            return stored if stored is not None and same(list(stored[:4]), values) else _record(session, values)
+            if stored is not None and same(list(_seed_of(stored)), list(checked)):
+                return stored
+            return _record(session, checked)
 
         return self._access.write_session(id, body)
 
@@ -107,7 +113,7 @@ class Permissions(Handle):
         Through the session's run it changes only the executor mapping of a posture that the host set, or that this
         run has seeded, and raises `Conflict` for other modes. Raises `SessionBusy` where a transcript write would.
         """
-        values, save = self._checked(seed), Save(self._access, session)
+        checked, save = self._checked(seed), Save(self._access, session)
 
         def body(tx: Tx) -> SaveResult:
             stored = save.begin(tx)
@@ -115,9 +121,9 @@ class Permissions(Handle):
             save.apply()
             posture = None if stored.lease is None else _stored(stored)
             if posture is not None and stored.field(POSTURE_SOURCE, "") in (_HOST, stored.header.epoch):
-                _record_mapping(stored, posture, values, values[2])
+                _record_mapping(stored, posture, checked)
             else:
-                _seed(stored, values)
+                _seed(stored, checked)
             return save.publish()
 
         return self._access.write(body)
@@ -129,7 +135,7 @@ class Permissions(Handle):
         Raises `Conflict` if the posture has moved, or the seed gives another mode or policy revision, and
         `SessionBusy` where a transcript write would.
         """
-        values = self._checked(seed)
+        checked = self._checked(seed)
         expected = 0 if expected_revision is None else check_count(expected_revision, "expected_revision")
 
         def body(session: SessionTx) -> Posture:
@@ -138,7 +144,8 @@ class Permissions(Handle):
             if expected != (0 if stored is None else stored.revision):
                 raise Conflict(f"the posture of session {id!r} has moved from revision {expected}; load it again")
             if stored is None:
-                return _seed(session, values)
-            return _record_mapping(session, stored, values, stored.executor_mapping if values[2] is None else values[2])
+                return _seed(session, checked)
+            mapping = stored.executor_mapping if checked.executor_mapping is None else checked.executor_mapping
+            return _record_mapping(session, stored, checked._replace(executor_mapping=mapping))
 
         return self._access.write_session(id, body)

@@ -4,7 +4,7 @@ import time
 from datetime import datetime
 
 from tlstore.errors import InvalidInput
-from tlstore.model.limits import PRIORITY, check_count, check_id, check_text, shown
+from tlstore.model.limits import PRIORITY, check_choice, check_count, check_id, check_text, shown
 from tlstore.results import QueueEntry, QueueState
 from tlstore.scheduling import queue
 from tlstore.storage.tables import sessions
@@ -28,8 +28,7 @@ class Queue(Handle):
             header = session.header
             changes = {name: value for name, value in wanted.items() if value not in (None, getattr(header, name))}
             if changes:
-                with sessions.keeping_age(session.tx, header):
-                    session.touch(**changes)
+                sessions.announce(session.tx, header, **changes)
 
         return self._access.write_session(id, body)
 
@@ -71,8 +70,8 @@ class Queue(Handle):
 
         if queue is not None:
             check_id(queue, "queue name")
-        if state is not None and state not in entries.STATES:
-            raise InvalidInput(f"state must be one of {', '.join(entries.STATES)}, not {shown(state)}")
+        if state is not None:
+            check_choice(state, entries.STATES, "state")
         if cursor is not None and not (isinstance(cursor, QueueEntry) and cursor.state in entries.STATES):
             raise InvalidInput(f"cursor must be the last entry of the page before, not {shown(cursor)}")
         check_count(limit, "limit")

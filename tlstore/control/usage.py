@@ -21,7 +21,7 @@ _PAGE = 500
 _GROUPS = {"session": "session_id", "model": "model", "day": "day"}
 
 
-def parse_record(record: object) -> dict[str, Any]:
+def _parse_record(record: object) -> dict[str, Any]:
     if isinstance(record, str):
         line = check_text(record, "a usage record", METADATA_BYTES).removeprefix("\ufeff")
         try:
@@ -58,7 +58,7 @@ class Usage(Handle):
 
         The record counts toward its own `"model"`, or else the session's.
         """
-        parsed = self._access.filtered(parse_record(record))
+        parsed = self._access.filtered(_parse_record(record))
         raw, model = codec.encode(parsed, "record"), parsed.get("model")
         if key is not None:
             check_id(key, "usage key")

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from tlstore.errors import Conflict, InvalidInput, NotFound, StorageError
 from tlstore.maintenance import leftovers
 from tlstore.maintenance.check import check
-from tlstore.storage import inventory
+from tlstore.storage import backups
 from tlstore.storage.engine import files, system
 from tlstore.storage.engine.connection import damaged
 from tlstore.storage.engine.opening import file_name
@@ -57,8 +57,8 @@ def backup(access: Access, path: str | os.PathLike[str]) -> None:
 
 def copy_into(access: Access, path: str) -> None:
     """Fill an empty file with a backup. Text that has been removed is left out, and so is the search index."""
-    access.read(lambda tx: inventory.copy_to(tx, path))
-    inventory.finish_backup(path, leftovers.remove_from_copy)
+    access.read(lambda tx: backups.copy_to(tx, path))
+    backups.finish(path, leftovers.remove_from_copy)
 
 
 def _publish(partial: str, name: str) -> None:

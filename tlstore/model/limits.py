@@ -58,6 +58,11 @@ def check_flag(value: object, what: str) -> bool:
     return bool(value)
 
 
+def check_choice(value: object, choices: tuple[str, ...], what: str) -> None:
+    if value not in choices:
+        raise InvalidInput(f"{what} must be one of {', '.join(map(repr, choices))}, not {shown(value)}")
+
+
 def check_seconds(value: object, what: str) -> float:
     """Return a duration, which may be infinite."""
     if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:

@@ -35,18 +35,18 @@ def _is_recent(stamp: Stamp | None, ttl: float) -> bool:
     return 0 <= age < ttl
 
 
-def is_alive(tx: Tx, holder: Holder) -> bool:
+def _is_alive(tx: Tx, holder: Holder) -> bool:
     return _is_recent(holder.renewed, holder.ttl) or _is_recent(_read_heartbeat(tx.path, holder.id), holder.ttl)
 
 
 def is_leased(tx: Tx, header: Header) -> bool:
     """Whether a run holds the session, and its lease has not expired."""
     holder = None if header.run_id is None else holders.find(tx, header.holder)
-    return holder is not None and is_alive(tx, holder)
+    return holder is not None and _is_alive(tx, holder)
 
 
 def expired_holders(tx: Tx) -> list[Holder]:
-    return [holder for holder in holders.every(tx) if not is_alive(tx, holder)]
+    return [holder for holder in holders.every(tx) if not _is_alive(tx, holder)]
 
 
 def _heartbeat_path(path: str, holder_id: int) -> str:

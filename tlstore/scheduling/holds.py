@@ -54,7 +54,7 @@ def clear_answered_calls(tx: Tx, header: Header, stored: list[Body]) -> None:
         called |= calls
         answered |= results
         answered -= calls
-    clear_calls(tx, header, answered | earlier)
+    _clear_calls(tx, header, answered | earlier)
 
 
 def open_calls(tx: Tx, header: Header, after: int = 0) -> list[ToolCall]:
@@ -73,10 +73,10 @@ def clear_removed_calls(tx: Tx, header: Header, open_before: list[ToolCall], rem
         call for message in removed for call in dialects.tool_calls(shared_body(message)) if call in open_before
     ]:
         still_open = open_calls(tx, header)
-        clear_calls(tx, header, {call.id for call in gone if call not in still_open})
+        _clear_calls(tx, header, {call.id for call in gone if call not in still_open})
 
 
-def clear_calls(tx: Tx, header: Header, call_ids: Collection[str | None]) -> None:
+def _clear_calls(tx: Tx, header: Header, call_ids: Collection[str | None]) -> None:
     """Clear the questions and the wait that hold some calls open."""
     if call_ids:
         holds = fields.holds(tx, header)

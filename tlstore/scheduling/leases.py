@@ -3,7 +3,6 @@
 import math
 import os
 import time
-import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
@@ -17,7 +16,7 @@ from tlstore.scheduling import expiry, holds, queue
 from tlstore.scheduling.queue import Ending, Outcome, Terms
 from tlstore.scheduling.renewal import Renewer
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.engine.database import Database
+from tlstore.storage.engine.database import Database, PerDatabase
 from tlstore.storage.tables import holders, inbox, sessions
 
 DONE, INTERRUPTED = Ending(Outcome.DONE), Ending(Outcome.INTERRUPTED)
@@ -64,7 +63,7 @@ class Lease:
     """A session taken for a run, in the caller's transaction. It is renewed until it is released or dropped."""
 
     def __init__(self, database: Database, tx: Tx, header: Header, terms: Terms) -> None:
-        self._database, self._renewer = database, _renewer_for(database)
+        self._database, self._renewer = database, _renewers.of(database)
         if header.run_id is not None and not expiry.is_leased(tx, header):
             queue.note_expiry(tx, header)
         self.work = queue.RunWork(tx, header, terms)
@@ -123,15 +122,7 @@ def failure(error: BaseException) -> Ending:
     return Ending(Outcome.FAILED, f"{type(error).__name__}: {text[:_ERROR_CHARACTERS]}".removesuffix(": "))
 
 
-_renewers: "weakref.WeakKeyDictionary[Database, Renewer[Lease]]" = weakref.WeakKeyDictionary()
-
-if hasattr(os, "register_at_fork"):
-    # A child has neither the parent's thread nor its leases.
-    os.register_at_fork(after_in_child=_renewers.clear)
-
-
-def _renewer_for(database: Database) -> Renewer[Lease]:
-    return _renewers.get(database) or _renewers.setdefault(database, Renewer(database))
+_renewers = PerDatabase[Renewer[Lease]](Renewer)
 
 
 def hand_back_all(database: Database) -> None:
@@ -184,11 +175,13 @@ def check_terms(run_id: str, ttl: float) -> Terms:
     return Terms(check_id(run_id, "run id"), seconds)
 
 
-def check_queues(queues: Iterable[str]) -> tuple[str, ...]:
+def check_queue_terms(run_id: str, ttl: float, queues: Iterable[str]) -> Terms:
+    """`check_terms` for a run that takes its session from some queues."""
+    terms = check_terms(run_id, ttl)
     listed = isinstance(queues, Iterable) and not isinstance(queues, str)
     if not (names := tuple(dict.fromkeys(check_id(name, "queue name") for name in queues)) if listed else ()):
         raise InvalidInput(f"queues must be a list of at least one name, such as ['default'], not {shown(queues)}")
-    return names
+    return terms._replace(queues=names)
 
 
 class Free(NamedTuple):
@@ -247,8 +240,7 @@ def try_acquire_next(database: Database, terms: Terms) -> Lease | None:
 def interrupt(tx: Tx, header: Header) -> bool:
     """Flag the session's run, and return whether it has one."""
     if header.run_id is not None and not header.interrupted:
-        with sessions.keeping_age(tx, header):
-            sessions.touch(tx, header, interrupted=1)
+        sessions.announce(tx, header, interrupted=1)
     return header.run_id is not None
 
 

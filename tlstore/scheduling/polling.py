@@ -1,7 +1,6 @@
 """The one thread that polls a store for all of a repository's watchers and waiting workers."""
 
 import math
-import os
 import sys
 import threading
 import time
@@ -14,7 +13,7 @@ from tlstore._owned_lock import OwnedLock
 from tlstore.errors import Error
 from tlstore.scheduling.file_events import FileEvents
 from tlstore.storage.engine.connection import MEMORY, Tx
-from tlstore.storage.engine.database import Database
+from tlstore.storage.engine.database import Database, PerDatabase
 from tlstore.storage.tables import sessions
 
 T = TypeVar("T")
@@ -135,16 +134,12 @@ class _Poller:
         return topics
 
 
-_pollers: "weakref.WeakKeyDictionary[Database, _Poller]" = weakref.WeakKeyDictionary()
-
-if hasattr(os, "register_at_fork"):
-    # A child has none of the parent's threads.
-    os.register_at_fork(after_in_child=_pollers.clear)
+_pollers = PerDatabase(_Poller)
 
 
 def subscription(database: Database, topic: Topic, wake: Wake) -> AbstractContextManager[None]:
     """Have the poller's thread call `wake` when the topic may have happened. Look for yourself once, after entering."""
-    return (_pollers.get(database) or _pollers.setdefault(database, _Poller(database))).subscribe(topic, wake)
+    return _pollers.of(database).subscribe(topic, wake)
 
 
 def wait_for(database: Database, topic: Topic, attempt: Callable[[], T | None], seconds: float) -> T | None:
@@ -152,15 +147,15 @@ def wait_for(database: Database, topic: Topic, attempt: Callable[[], T | None], 
     deadline = time.monotonic() + seconds
     if (result := attempt()) is not None or not seconds:
         return result
-    bell = threading.Lock()  # Not an Event: Ctrl-C can leave the lock inside one held, which would stop the poller.
-    bell.acquire()
+    woken = threading.Lock()  # Not an Event: Ctrl-C can leave the lock inside one held, which would stop the poller.
+    woken.acquire()
 
-    def ring() -> None:
-        with suppress(RuntimeError):  # It has been rung already.
-            bell.release()
+    def wake() -> None:
+        with suppress(RuntimeError):  # An earlier wake-up is still pending.
+            woken.release()
 
     longest = _MAIN_THREAD_WAIT if threading.current_thread() is threading.main_thread() else threading.TIMEOUT_MAX
-    with subscription(database, topic, ring):
+    with subscription(database, topic, wake):
         while (result := attempt()) is None and (left := deadline - time.monotonic()) > 0:
-            bell.acquire(timeout=min(left, longest))
+            woken.acquire(timeout=min(left, longest))
     return result

@@ -176,7 +176,7 @@ def set_timer(tx: Tx, header: Header, at: float) -> None:
 def park(tx: Tx, header: Header, reason: str | None) -> None:
     _log(tx, INFO, "parking session %r", header.id)
     queued_at = header.queued_at if header.parked or header.run_id is not None else None
-    _announce(tx, header, parked=1, error=reason, queued_at=queued_at)
+    sessions.announce(tx, header, parked=1, error=reason, queued_at=queued_at)
     reschedule(tx, header)
 
 
@@ -185,7 +185,7 @@ def give_up(tx: Tx, header: Header, error: str | None) -> None:
     park(tx, header, error)
 
 
-def restore(tx: Tx, header: Header) -> None:
+def queue_imported(tx: Tx, header: Header) -> None:
     """Queue a session that has just been imported, with the `ready_at` that it had."""
     reschedule(tx, header, _still_deferred(tx, header, header.updated_at))
 
@@ -249,7 +249,7 @@ def last_run_died(header: Header) -> bool:
 
 
 def is_used_up(header: Header, terms: Terms) -> bool:
-    """Whether to park a ready session instead of running it. A death in company may have been a neighbour's doing."""
+    """Whether to park a ready session, not run it. A process with several runs may have died of another."""
     if terms.max_attempts is None or header.attempt < terms.max_attempts:
         return False
     return bool(header.alone) if last_run_died(header) else header.error is not None
@@ -261,7 +261,7 @@ def is_used_up(header: Header, terms: Terms) -> bool:
 def note_expiry(tx: Tx, header: Header) -> None:
     """Count a run whose lease has expired as an attempt that has already waited."""
     _log(tx, WARNING, "the lease of run %r on session %r expired", header.run_id, header.id)
-    _announce(tx, header, retry_at=None, error=header.error if header.parked else LEASE_EXPIRED)
+    sessions.announce(tx, header, retry_at=None, error=header.error if header.parked else LEASE_EXPIRED)
 
 
 def start_run(tx: Tx, header: Header, work: RunWork) -> None:
@@ -279,7 +279,7 @@ def start_run(tx: Tx, header: Header, work: RunWork) -> None:
         alone=int(work.terms.alone),
     )
     if work.serving:
-        _announce(tx, header)
+        sessions.announce(tx, header)
     _log(tx, DEBUG, "run %r has session %r, attempt %d", work.terms.run_id, header.id, header.attempt)
 
 
@@ -300,7 +300,7 @@ def end_run(tx: Tx, header: Header, work: RunWork, ending: Ending) -> None:
     sessions.update(tx, header, ready_at=None, retry_at=None, queued_at=None, alone=0)
     had_work = work.was_ready or work.took_work or outcome is Outcome.HANDED_BACK
     if had_work or header.error is not None:
-        _announce(tx, header)
+        sessions.announce(tx, header)
     if outcome is Outcome.DONE:
         # A run that gave up on an abandoned call counts as an attempt, so the next one admits input past it.
         attempt = header.attempt if work.stalled_at == header.head else 0
@@ -346,11 +346,6 @@ def backoff(attempt: int) -> float:
 
 def _after(tx: Tx, delay: float) -> float | None:
     return tx.now + delay if delay else None
-
-
-def _announce(tx: Tx, header: Header, **columns: object) -> None:
-    """Change columns under a revision, for `watch`. It is the queue's doing, so `updated_at` stays."""
-    sessions.update(tx, header, revision=tx.next_revision(), **columns)
 
 
 def _log(tx: Tx, level: int, message: str, *values: object) -> None:

@@ -3,8 +3,7 @@
 from datetime import datetime
 from typing import NamedTuple
 
-from tlstore.errors import InvalidInput
-from tlstore.model.limits import check_id, check_moment, shown
+from tlstore.model.limits import check_choice, check_id, check_moment
 from tlstore.model.where import Where
 from tlstore.search.text import ROLES
 from tlstore.storage.engine.connection import Tx
@@ -54,8 +53,8 @@ def check_filters(
     since: float | datetime | None,
     until: float | datetime | None,
 ) -> Filters:
-    if role is not None and role not in ROLES:
-        raise InvalidInput(f"role must be one of {', '.join(map(repr, ROLES))}, not {shown(role)}")
+    if role is not None:
+        check_choice(role, ROLES, "role")
     return Filters(
         None if id is None else check_id(id),
         _EVERY_SESSION if prefix is None and where is None else selection_of(access, prefix=prefix, where=where),

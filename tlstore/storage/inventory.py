@@ -1,15 +1,10 @@
-"""Going through the whole store: its sessions, its size, and a copy of it."""
+"""Going through the whole store: its sessions, its names and its size."""
 
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import apsw
-
-from tlstore.errors import StorageError
-from tlstore.storage.engine import restores
-from tlstore.storage.engine.connection import LATEST_REVISION, MEMORY, Tx, private
+from tlstore.storage.engine.connection import LATEST_REVISION, MEMORY, Tx
 
 
 def root_ids(tx: Tx, prefix: str, after: str) -> list[str]:
@@ -55,24 +50,3 @@ def counts(tx: Tx, leased: int, ready: int) -> tuple[Any, ...]:
         with suppress(FileNotFoundError):
             wal = os.path.getsize(tx.path + "-wal")
     return *row, tx.value("PRAGMA page_count") * size, tx.value("PRAGMA freelist_count") * size, wal
-
-
-def copy_to(tx: Tx, path: str) -> None:
-    """End the read, and fill an empty file with the store's rows at one moment. Unused bytes are not copied."""
-    source = tx.original()
-    source.roll_back()
-    # The copy inherits this. Without it, a page that splits keeps a copy of the rows that left it.
-    source.connection.pragma("secure_delete", True)
-    source.connection.execute("VACUUM INTO ?", (path,))
-    source.check_read()
-
-
-def finish_backup(path: str, trim: Callable[[Tx], object]) -> None:
-    """Let `trim` drop what the copy should not hold, and mark it as a backup, which has no WAL."""
-    try:
-        with private(path) as tx:
-            tx.rows("PRAGMA journal_mode = OFF; BEGIN")
-            trim(tx)
-            tx.rows(f"PRAGMA incremental_vacuum; PRAGMA schema_version = {restores.BACKUP}; COMMIT")
-    except apsw.Error as error:
-        raise StorageError(str(error)) from error

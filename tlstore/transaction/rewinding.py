@@ -99,12 +99,12 @@ def _unfinished(known: Header, tx: Tx) -> Header | None:
     header = sessions.find(tx, known.id)
     if header is None or header.born != known.born or not header.rewinding:
         return None
-    if not _is_real(tx, header):
+    if not _cut_exists(tx, header):
         raise damaged(tx.path, f"session {header.id!r} is marked as being rewound to where no message is")
     return header
 
 
-def _is_real(tx: Tx, header: Header) -> bool:
+def _cut_exists(tx: Tx, header: Header) -> bool:
     """The message at the cut goes last. Without it the mark is damage, which must not empty the session."""
     return isinstance(header.rewinding, int) and messages.at(tx, header, header.rewinding) is not None
 

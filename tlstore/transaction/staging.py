@@ -82,7 +82,7 @@ def build(access: Access, id: str, steps: Callable[[Staged], Generator[None, Non
     return result[0]
 
 
-def until_settled(access: Access, attempt: Callable[[], T]) -> T:
+def with_restarts(access: Access, attempt: Callable[[], T]) -> T:
     """Repeat a `build` that raises `Restart`. The last attempt holds the lock throughout, so that it cannot starve."""
     for _ in range(_ATTEMPTS):
         with contextlib.suppress(Restart):

@@ -63,7 +63,7 @@ def switch(session: SessionTx, to: str) -> None:
             set_aside.require_sound(tx, header, line)
             restored, archives = set_aside.between(tx, header, line), set_aside.archives(tx, header, line)
             set_aside.remove(tx, header, line)
-            restore(session, restored, archives, whole=True)
+            append_line(session, restored, archives, whole=True)
 
     if path := [line for line, _ in tree.Path(session, check_id(to, "message id")).segments if line is not None]:
         as_rewind(session, change)
@@ -86,8 +86,7 @@ def as_rewind(session: SessionTx, change: Callable[[], None]) -> None:
     session.update(context_epoch=header.context_epoch + 1, branched=1)
     change()
     for turn_id in turns.drafts(tx, header) if header.drafting else ():
-        turns.put(tx, header, turn_id, turns.ABORTED, header.head, [])
-        drafts.end(session, turn_id, turns.ABORTED)
+        drafts.abort(session, turn_id)
     session.update(rewound=header.head)
 
 
@@ -96,7 +95,7 @@ def _set_aside(session: SessionTx, cut: int) -> None:
     message_rows.TABLE.require_sound(tx, header, (at_of(header.sid, cut - 1),))
     moved, events = messages.between(tx, header, cut - 1), rewinding.archives_ending_from(tx, header, cut)
     undone = [(session.field(ARCHIVES, str(n)), messages.archived_under(tx, header, n, cut)) for n in events]
-    for turn_id in turns.having(tx, header, [(message.id, message.turn_id) for message in moved]):
+    for turn_id in turns.containing(tx, header, [(message.id, message.turn_id) for message in moved]):
         turns.seal(tx, header, turn_id)
     set_aside.add(tx, header, messages.id_before(tx, header, cut), moved, undone)
     with session.edit() as edit:
@@ -106,7 +105,7 @@ def _set_aside(session: SessionTx, cut: int) -> None:
     rewinding.clear_holds(tx, header, cut, rewinding.calls_in(header, moved))
 
 
-def restore(session: SessionTx, restored: list[Message], archives: Archives, *, whole: bool) -> None:
+def append_line(session: SessionTx, restored: list[Message], archives: Archives, *, whole: bool) -> None:
     """Append a line's messages with their turns and marks, and redo its archives.
 
     Without `whole` they are only the start of a line, for a fork, which applies the policy.

@@ -84,6 +84,12 @@ def texts(access: Access, known: Header) -> dict[str, str]:
     return {id: text + redact_text(*tails.get((known.born, id), _NOTHING_HELD)) for id, text in stored.items()}
 
 
+def abort(session: SessionTx, turn_id: str) -> None:
+    """Make any later commit of an open turn conflict, and drop its draft."""
+    turns.put(session.tx, session.header, turn_id, ABORTED, session.header.head, [])
+    end(session, turn_id, ABORTED)
+
+
 def end(session: SessionTx, turn_id: str, outcome: str) -> None:
     """Drop the draft of a turn that has just ended, and tell its stream if this process has one."""
     tx, header, database = session.tx, session.header, session.access.database

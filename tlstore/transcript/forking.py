@@ -2,14 +2,12 @@
 
 from collections.abc import Generator
 from functools import partial
-from typing import Any
 
 from tlstore.errors import Conflict
 from tlstore.model.codec import encode
 from tlstore.model.frameworks import Action
 from tlstore.model.header import Header
 from tlstore.model.limits import check_id
-from tlstore.model.merge import State
 from tlstore.model.message import encode_message, shared_body
 from tlstore.model.policy import filter_message
 from tlstore.model.session import Session
@@ -17,12 +15,13 @@ from tlstore.storage.tables import messages, notes, registry, sessions, set_asid
 from tlstore.storage.tables.editor import Editor
 from tlstore.storage.tables.registry import UNFILTERED, Fork, Table
 from tlstore.storage.tables.shapes import Content
-from tlstore.transaction import cached, rewinding, staging
+from tlstore.transaction import rewinding, staging
 from tlstore.transaction.access import Access
 from tlstore.transaction.rewinding import STEP
 from tlstore.transaction.session import SessionTx
 from tlstore.transaction.staging import Restart, Staged
 from tlstore.transcript import branches, snapshots, tree
+from tlstore.transcript.lazy_snapshot import LazySession
 from tlstore.transcript.tree import Segment
 
 # A fork with more messages than this returns a snapshot that reads them when they are first needed.
@@ -33,10 +32,10 @@ def fork(access: Access, id: str, new_id: str, before: str | None) -> Session:
     def snapshot(session: SessionTx) -> Session:
         if session.header.message_count <= _EAGER_MESSAGES:
             return snapshots.snapshot(session)
-        return _LazySession.of(access, snapshots.snapshot(session, messages=False))
+        return LazySession.of(access, snapshots.snapshot(session, messages=False))
 
     attempt = partial(staging.build, access, check_id(new_id), partial(_copy, check_id(id), before))
-    return access.read_session(staging.until_settled(access, attempt), snapshot)
+    return access.read_session(staging.with_restarts(access, attempt), snapshot)
 
 
 def _require_free(staged: Staged) -> None:
@@ -58,11 +57,8 @@ def _copy(id: str, before: str | None, staged: Staged) -> Generator[None, None, 
     )
     segments = [*upper, Segment(last_line, last - 1)]
     cut = segments[0].through + 1
-    events, after, target.last_position = (
-        rewinding.archives_ending_from(staged.tx, source, cut),
-        0,
-        source.last_position,
-    )
+    events = rewinding.archives_ending_from(staged.tx, source, cut)
+    target.last_position, after = source.last_position, 0
     while True:
         through = min(messages.nth_position(staged.tx, source, STEP, after=after) or cut, cut - 1)
         for table in registry.of_sessions():
@@ -73,7 +69,7 @@ def _copy(id: str, before: str | None, staged: Staged) -> Generator[None, None, 
         yield
         _require_unchanged(staged, source)
     if events or access.policy is not None:
-        yield from _adjust(staged, events)
+        yield from _unarchive_and_filter(staged, events)
     _require_free(staged)
     if upper and _path_to(SessionTx.get(access, staged.tx, id), before or "") != [*upper, (last_line, last)]:
         raise Restart
@@ -94,13 +90,13 @@ def _copy_line(source: SessionTx, copy: SessionTx, line: set_aside.Line, through
     """Give a fork the start of a line that is set aside, with its notes and the turns that end there."""
     tx, part = source.tx, set_aside.between(source.tx, source.header, line, before=through + 1)
     set_aside.require_sound(tx, source.header, line)
-    branches.restore(copy, part, set_aside.archives(tx, source.header, line, through + 1), whole=False)
+    branches.append_line(copy, part, set_aside.archives(tx, source.header, line, through + 1), whole=False)
     for id, values in notes.get(tx, source.header, [message.id for message in part]).items():
-        if messages.position_of(tx, copy.header, id)[0] is not None:
+        if messages.has(tx, copy.header, id):
             notes.put(tx, copy.header, id, encode(copy.access.filtered(values)))
-    for turn_id in turns.having(tx, source.header, [(message.id, message.turn_id) for message in part]):
+    for turn_id in turns.containing(tx, source.header, [(message.id, message.turn_id) for message in part]):
         turn = turns.find(tx, source.header, turn_id)
-        if turn is not None and turn.entry_ids and messages.position_of(tx, copy.header, turn.entry_ids[-1])[0]:
+        if turn is not None and turn.entry_ids and messages.has(tx, copy.header, turn.entry_ids[-1]):
             turns.put(tx, copy.header, turn_id, turn.outcome, copy.header.head, turn.entry_ids, turn.digest)
 
 
@@ -112,7 +108,7 @@ def _require_unchanged(staged: Staged, source: Header) -> None:
         raise Restart
 
 
-def _adjust(staged: Staged, events: list[int]) -> Generator[None, None, None]:
+def _unarchive_and_filter(staged: Staged, events: list[int]) -> Generator[None, None, None]:
     """Undo the archives whose summaries were left behind, and filter what a looser policy may have stored."""
     policy, target = staged.access.policy, staged.header
     while not rewinding.unarchive_some(Editor(staged.tx, target), events):
@@ -140,39 +136,3 @@ def _filter_rows(staged: Staged, table: Table) -> None:
         new = table.filtered(old, staged.access.filtered)
         if changes := {name: value for name, value in new.items() if value is not old[name]}:
             table.rewrite(staged.tx, staged.header, key, table.encode(changes))
-
-
-class _LazySession(Session):
-    """A snapshot that reads its messages, as they are by then, when anything but its name is first needed."""
-
-    __slots__ = ("_access", "_unloaded")
-    _access: Access
-    _unloaded: State
-
-    id: Any = property(lambda self: self._unloaded.header.id)
-    uuid: Any = property(lambda self: self._unloaded.header.uuid)
-
-    @classmethod
-    def of(cls, access: Access, unloaded: Session) -> Session:
-        session = cls.__new__(cls)
-        session._reset(unloaded._base)
-        session._access, session._unloaded = access, session._base
-        del session._base
-        return session
-
-    def __getattr__(self, name: str) -> Any:
-        if name != "_base":
-            raise AttributeError(f"'Session' object has no attribute {name!r}")
-        cache = self._access.database.cache
-        transcript = self._access.read_session(
-            self._unloaded.header, lambda session: cached.whole_transcript(cache, session.tx, session.header)
-        )
-        with self._lock:
-            try:  # Another thread may have loaded it meanwhile.
-                return object.__getattribute__(self, name)
-            except AttributeError:
-                self._base = self._unloaded._replace(transcript=transcript)
-                return self._base
-
-    def __reduce__(self) -> Any:
-        return object.__new__, (Session,), self.__getstate__()

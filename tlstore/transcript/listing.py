@@ -1,4 +1,4 @@
-"""Listings."""
+"""Listing and counting sessions."""
 
 from collections.abc import Iterable
 from operator import attrgetter
@@ -10,6 +10,7 @@ from tlstore.model.control import METADATA
 from tlstore.model.header import STATUSES, Header, Status
 from tlstore.model.limits import (
     KEY_CHARACTERS,
+    check_choice,
     check_count,
     check_id,
     check_list,
@@ -45,8 +46,8 @@ def selection_of(
     """A caller's filters, checked."""
     if pinned not in (None, True, False):
         raise InvalidInput(f"pinned must be True, False or None, not {shown(pinned)}")
-    if status is not None and status not in STATUSES:
-        raise InvalidInput(f"status must be one of {', '.join(map(repr, STATUSES))}, not {shown(status)}")
+    if status is not None:
+        check_choice(status, STATUSES, "status")
     return Selection(
         prefix=None if prefix is None else check_text(prefix, "prefix", KEY_CHARACTERS),
         parent_id=parent_id if parent_id is None or parent_id is ... else check_id(parent_id, "parent id"),
@@ -59,8 +60,7 @@ def selection_of(
 
 
 def _sort_key(order: str, cursor: int | SessionSummary | None) -> tuple[object, ...]:
-    if not isinstance(order, str) or order not in ORDERS:
-        raise InvalidInput(f"order must be one of {', '.join(map(repr, ORDERS))}, not {shown(order)}")
+    check_choice(order, tuple(ORDERS), "order")
     if cursor is None:
         return ()
     if order == "change":

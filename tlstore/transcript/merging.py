@@ -109,11 +109,8 @@ class TranscriptMerge:
             else:
                 self.editor.remove(stored)
         last = self._place_insertions() if self._inserted else []
-        if (
-            ahead := sum(message is not None and message.id in first for message, _, _ in self._appended)
-            if first
-            else 0
-        ):
+        ahead = sum(message is not None and message.id in first for message, _, _ in self._appended) if first else 0
+        if ahead:
             if run := self._place_before_stored(last + self._appended[:ahead]):
                 self.editor.insert(self._end_of_base(first) + 1, run)
             last = []
@@ -123,7 +120,7 @@ class TranscriptMerge:
     def _drop_rewound_unstored(self) -> None:
         """A rewind also ends the messages after its cut that only this snapshot holds."""
         for old in reversed(self.base.log):
-            if messages.position_of(self._tx, self._header, old.id)[0] is not None:
+            if messages.has(self._tx, self._header, old.id):
                 return
             self.theirs.setdefault(old.position, None)
 

@@ -138,7 +138,7 @@ def record_archive(editor: Editor, covered: list[Message], end: int, summary: En
     editor.archive(covered, number)
     if summary is not None and summary.message is not None:
         summary_id = summary.message.id
-        if messages.position_of(tx, header, summary_id)[0] is not None:
+        if messages.has(tx, header, summary_id):
             raise InvalidInput(f"session {header.id!r} already has a message with the summary's id {summary_id!r}")
         editor.insert(end, [summary._replace(message=summary.message._with(summary=number))])
     if covered:

@@ -8,14 +8,13 @@ from collections import deque
 from functools import partial
 from types import TracebackType
 from typing import Self
-from weakref import WeakKeyDictionary
 
 from tlstore._owned_lock import OwnedLock
 from tlstore.errors import Error, InvalidInput, StorageError
 from tlstore.model.header import Header
 from tlstore.model.limits import MESSAGE_BYTES, check_id, check_text
 from tlstore.storage.engine.connection import Tx
-from tlstore.storage.engine.database import Database
+from tlstore.storage.engine.database import Database, PerDatabase
 from tlstore.storage.tables import turns
 from tlstore.transaction.access import Access
 from tlstore.transaction.session import SessionTx
@@ -66,14 +65,14 @@ class Stream:
         self._start = self._access.write_session(self._known, partial(drafts.restart, turn_id=self._turn_id))
         self._pid = os.getpid()
         self._access.database.draft_watchers[self._known.born, self._turn_id] = self._end
-        _flusher_of(self._access.database).add(self)
+        _flushers.of(self._access.database).add(self)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         if self._pid != os.getpid():
             return
         self._pid, database = None, self._access.database
-        _flusher_of(database).remove(self)
+        _flushers.of(database).remove(self)
         if database.draft_watchers.get(key := (self._known.born, self._turn_id)) == self._end:
             database.draft_watchers.pop(key, None)
         try:
@@ -135,11 +134,11 @@ class _Flusher:
             return list(self._streams)
 
     def _run(self) -> None:
-        while self._running_on():
+        while self._keep_running():
             time.sleep(_INTERVAL_SECONDS)
             self._flush()
 
-    def _running_on(self) -> bool:
+    def _keep_running(self) -> bool:
         with self._lock:
             self._running = bool(self._streams)
             return self._running
@@ -163,23 +162,14 @@ class _Flusher:
                 stream._failure = stream._failure or error
 
 
-_flushers: "WeakKeyDictionary[Database, _Flusher]" = WeakKeyDictionary()
-
-
-def _flusher_of(database: Database) -> _Flusher:
-    return _flushers.get(database) or _flushers.setdefault(database, _Flusher())
+_flushers = PerDatabase(lambda _: _Flusher())
 
 
 def finish_all(database: Database) -> None:
     """Store what the open streams hold, before their repository closes."""
     if database.in_transaction():  # The close is about to be refused.
         return
-    for stream in _flusher_of(database).streams():
+    for stream in _flushers.of(database).streams():
         stream._failure = stream._failure or InvalidInput(f"the repository for {database.path} is closed")
         with contextlib.suppress(Error):  # The stream's exit raises for text that is left.
             stream._finish()
-
-
-if hasattr(os, "register_at_fork"):
-    # A child has none of the parent's threads.
-    os.register_at_fork(after_in_child=_flushers.clear)

@@ -35,7 +35,7 @@ def locate(session: SessionTx, id: object) -> Segment:
     return Segment(*found)
 
 
-def read(
+def _read(
     session: SessionTx, line: Line | None, after: int, before: int, limit: int = -1, reverse: bool = False
 ) -> list[Message]:
     if line is None:
@@ -46,7 +46,7 @@ def read(
 def message(session: SessionTx, id: object) -> Message:
     """A message of the transcript, or one that is set aside. Raises `NotFound`."""
     line, position = locate(session, id)
-    return read(session, line, position - 1, position + 1)[0]
+    return _read(session, line, position - 1, position + 1)[0]
 
 
 class Path:
@@ -78,7 +78,7 @@ class Path:
             after, before = 0, through + 1
             if index == first:
                 after, before = (0, min(before, position)) if reverse else (position, before)
-            found += read(self._session, line, after, before, limit - len(found), reverse)
+            found += _read(self._session, line, after, before, limit - len(found), reverse)
             if len(found) == limit:
                 break
         return found
@@ -119,7 +119,7 @@ def alternatives(session: SessionTx, predecessor: str | None) -> list[str]:
         return []
     line, position = Segment(None, 0) if predecessor is None else locate(session, predecessor)
     found = [(each.created_at, each.first_id) for each in lines]
-    found += [(each.created_at, each.id) for each in read(session, line, position, MAX_POSITION, 1)]
+    found += [(each.created_at, each.id) for each in _read(session, line, position, MAX_POSITION, 1)]
     # A coarse clock gives several messages one time. A minted id ends in a position, which only grows.
     found.sort(key=lambda each: (each[0], position_in(each[1]), each[1]))
     return [id for _, id in found] if len(found) > 1 else []

@@ -116,8 +116,7 @@ def abort(access: Access, known: Header, turn_id: str, reason: str) -> None:
         earlier = turns.find(tx, header, turn_id)
         if earlier is None:
             session.touch()
-            turns.put(tx, header, turn_id, ABORTED, header.head, [])
-            drafts.end(session, turn_id, ABORTED)
+            drafts.abort(session, turn_id)
         elif earlier.outcome != ABORTED:
             raise drafts.turn_ended(header, turn_id, earlier.outcome)
 
@@ -143,7 +142,7 @@ def entry_ids(access: Access, known: Header, turn_id: str) -> list[str]:
         if (turn := turns.find(tx, header, check_id(turn_id, "turn id"))) is None:
             return []
         if turn.outcome in (ABORTED, REWOUND):
-            return [id for id in turn.entry_ids if messages.position_of(tx, header, id)[0] is not None]
+            return [id for id in turn.entry_ids if messages.has(tx, header, id)]
         return turn.entry_ids or [f"outcome:{turn.outcome}:{turn_id}"]
 
     return access.read_session(known, body)

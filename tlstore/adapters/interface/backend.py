@@ -49,7 +49,7 @@ class StoreTx:
         return [StoredSession(self._scope, header) for header in reversed(headers)]
 
     def ids_with_records(self, space: str) -> list[str]:
-        return records.holders(self._scope.reading(), space)
+        return records.session_ids(self._scope.reading(), space)
 
     def indexed(self, space: str, prefix: str = "", limit: int | None = None) -> list[tuple[str, int]]:
         """The id and `revision` of the session of each record with a prefix, by falling key, in a space `*.index`."""
@@ -63,7 +63,7 @@ class StoreTx:
 
         A UUID of version 7 is found by an index. Any other id takes a look at each session.
         """
-        ids = sessions.given_message(self._scope.reading(), check_id(message_id, "message id"), self._scope.framework)
+        ids = sessions.with_message_id(self._scope.reading(), check_id(message_id, "message id"), self._scope.framework)
         return next((session for session in map(self.find, ids) if session and session.has(message_id)), None)
 
     def state(self, namespace: str) -> dict[str, Any]:

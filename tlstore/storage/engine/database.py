@@ -1,11 +1,13 @@
 """The one way to read and the one way to write, for every thread of a process."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 import apsw
 
@@ -270,3 +272,17 @@ class Database:
             # At exit, modules may have been emptied already. apsw then closes the connections as they are collected.
             if not is_finalizing():
                 raise
+
+
+class PerDatabase(WeakKeyDictionary[Database, T]):
+    """One owner of threads for each database. A forked child has none of the parent's threads, so it starts empty."""
+
+    def __init__(self, make: Callable[[Database], T]) -> None:
+        super().__init__()
+        self._make = make
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self.clear)
+
+    def of(self, database: Database) -> T:
+        """The database's own, which is made on first use."""
+        return self.get(database) or self.setdefault(database, self._make(database))

@@ -144,6 +144,11 @@ def inode(path: str) -> tuple[int, int] | None:
     return None if (found := status(path)) is None else (found.st_dev, found.st_ino)
 
 
+def versions(*paths: str) -> list[tuple[int, int] | None]:
+    """Values that change when the files are written to."""
+    return [found and (found.st_mtime_ns, found.st_size) for found in map(status, paths)]
+
+
 def size_of(path: str) -> int:
     """0 for a missing file."""
     return 0 if (found := status(path)) is None else found.st_size

@@ -152,12 +152,12 @@ class Groups:
         self._jobs: deque[Job] = deque()
         self._thread: int | None = None
         self._away_since = math.inf  # When the thread turned to one job's own work, which may be long.
-        self._serving, self._bell = threading.Lock(), threading.Lock()
+        self._serving, self._wakeup = threading.Lock(), threading.Lock()
 
     def submit(self, job: Job) -> None:
         """Queue a job. If no thread can start, this raises `RuntimeError` and the job never runs."""
         self._jobs.append(job)
-        self._ring()
+        self._wake_thread()
         if self._thread is None:
             try:
                 threading.Thread(target=self._serve, name="tlstore-commits", daemon=True).start()
@@ -217,12 +217,12 @@ class Groups:
         """`drain`, and let the thread end."""
         self.drain()
         self._linger = 0
-        self._ring()
+        self._wake_thread()
 
-    def _ring(self) -> None:
+    def _wake_thread(self) -> None:
         try:  # noqa: SIM105 (every awaited write passes here)
-            self._bell.release()
-        except RuntimeError:  # It has been rung already.
+            self._wakeup.release()
+        except RuntimeError:  # An earlier wake-up is still pending.
             pass
 
     def _serve(self) -> None:
@@ -230,7 +230,7 @@ class Groups:
         while self._jobs and self._serving.acquire(blocking=False):
             try:
                 self._thread = threading.get_ident()
-                while self._jobs or self._bell.acquire(timeout=self._linger):
+                while self._jobs or self._wakeup.acquire(timeout=self._linger):
                     if self._jobs:
                         self._next_group()
             finally:

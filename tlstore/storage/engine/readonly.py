@@ -45,7 +45,7 @@ class ClosedStore(Reader):
         self._lock, self._in_wal_mode = lock, lock.is_in_wal_mode()
         self._has_wal = self._in_wal_mode and files.size_of(path + "-wal") > 0
         self._watched = [path, path + "-wal"] if self._has_wal else [path]
-        self._versions = self._file_versions()
+        self._versions = files.versions(*self._watched)
         super().__init__(options, f"mode=ro&vfs={_VFS_WITHOUT_LOCKS}" if self._has_wal else "mode=ro&immutable=1")
         self.rows(_WAL_INDEX_IN_MEMORY)
 
@@ -56,15 +56,12 @@ class ClosedStore(Reader):
         finally:
             other.rows("PRAGMA locking_mode = NORMAL")
 
-    def _file_versions(self) -> list[tuple[int, int] | None]:
-        return [found and (found.st_mtime_ns, found.st_size) for found in map(files.status, self._watched)]
-
     def is_current(self) -> bool:
         # A writer must switch any other file to WAL mode first, and the lock would keep it waiting.
         return self._in_wal_mode and not _has_side_files(self.path)
 
     def check_read(self) -> None:
-        if not self.is_current() and self._file_versions() != self._versions:
+        if not self.is_current() and files.versions(*self._watched) != self._versions:
             raise StorageError(f"{self.path}: a writer opened the store and changed it during this read; retry it")
 
     def close(self, *, checkpoint: bool) -> None:

@@ -43,7 +43,7 @@ def replace(staged: str, path: str) -> str | None:
             if os.path.exists(path):
                 store = locks.enter_context(files.locked(path, _LOCK_WAIT, exclusive=True))
             kept = _keep_copy(path, store)
-            _take_over(staged, path)
+            _copy_access(staged, path)
             files.remove(path + "-journal")
             if os.name != "posix":
                 locks.close()  # Windows renames no file that is open, which does the lock's job.
@@ -77,7 +77,7 @@ def _keep_copy(path: str, store: files.RawFile | None) -> str | None:
                 opened = contextlib.nullcontext(store) if store and not suffix else files.RawFile(path + suffix)
                 with opened as source, open(partial, "wb") as target:
                     target.writelines(data for _, data in source.chunks())
-                _take_over(partial, path)
+                _copy_access(partial, path)
                 files.put_in_place(partial, kept + suffix)
     except BaseException:
         files.remove(*(kept + suffix for suffix in reversed(suffixes)))
@@ -85,6 +85,6 @@ def _keep_copy(path: str, store: files.RawFile | None) -> str | None:
     return kept
 
 
-def _take_over(path: str, store: str) -> None:
+def _copy_access(path: str, store: str) -> None:
     if os.path.exists(store):
         system.copy_access(store, path)

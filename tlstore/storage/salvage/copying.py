@@ -37,10 +37,10 @@ def of_file(path: str) -> Iterator[Salvage]:
     """It changes no file and takes no lock. Raises `Conflict` if the store is written meanwhile."""
     tx = Tx(TEMPORARY, readonly=False, timeout=0)
     try:
-        before = _versions(path)
+        before = files.versions(path, path + "-wal")
         with files.RawFile(path) as file:
             lost = _copy(path, Pages(file, path + "-wal"), tx)
-        if _versions(path) != before:
+        if files.versions(path, path + "-wal") != before:
             raise Conflict(f"{path} changed while it was read; stop the programs that write to it, and retry")
         yield Salvage(tx, lost)
     except apsw.Error as error:
@@ -62,10 +62,6 @@ def page_copy(tx: Tx) -> Iterator[str]:
         finally:
             target.close(force=True)
         yield path
-
-
-def _versions(path: str) -> list[tuple[int, int] | None]:
-    return [found and (found.st_mtime_ns, found.st_size) for found in map(files.status, (path, path + "-wal"))]
 
 
 def _copy(path: str, pages: Pages, tx: Tx) -> list[Problem]:

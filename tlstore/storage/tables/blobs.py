@@ -19,7 +19,7 @@ def hash_of(raw: bytes) -> int:
     return len(raw) << 32 | crc32(raw)
 
 
-def store(tx: Tx, raw: bytes) -> int | None:
+def _store(tx: Tx, raw: bytes) -> int | None:
     """Take a reference to a body. Returns None if another body has its hash, and the row must keep it."""
     key = hash_of(raw)
     blob = tx.value("SELECT blob FROM blob_refs WHERE hash = ?", key)
@@ -35,7 +35,7 @@ def store(tx: Tx, raw: bytes) -> int | None:
 
 def columns(tx: Tx, raw: bytes) -> tuple[int | None, bytes | None]:
     """The `blob` and `body` of a new row, taking a reference if the body is large."""
-    key = store(tx, raw) if len(raw) > THRESHOLD else None
+    key = _store(tx, raw) if len(raw) > THRESHOLD else None
     return (None, raw) if key is None else (key, None)
 
 

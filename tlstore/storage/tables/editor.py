@@ -83,11 +83,8 @@ class Editor:
         positions = range(low + step, high, step)
         rows = [self._take(message) for message in moving]
         follows = messages.id_before(tx, self.header, positions[0]) if self.header.branched else None
-        if (
-            (ids := self._put(entries, positions[: len(entries)], None, [], logged=True))
-            and self.header.branched
-            and reattach
-        ):
+        ids = self._put(entries, positions[: len(entries)], None, [], logged=True)
+        if ids and self.header.branched and reattach:
             # What followed these messages' predecessor keeps its alternatives.
             set_aside.reattach(tx, self.header, follows, ids[-1])
         for message, row, position in zip(moving, rows, positions[len(entries) :], strict=False):

@@ -83,10 +83,10 @@ class _Fields(Table):
             metadata_index.put(tx, sid, name, raw)
 
     def problems(self, tx: Tx, header: Header, values: Values) -> Iterator[tuple[str, str]]:
+        if values["space"] != METADATA:
+            return
         key, raw = values["key"], values["value"]
-        if values["space"] == METADATA and metadata_index.stored(tx, header.sid, key) != metadata_terms.of_stored(
-            key, raw
-        ):
+        if metadata_index.stored(tx, header.sid, key) != metadata_terms.of_stored(key, raw):
             yield "listing", f"the index of {self.describe(values)} does not match its value"
 
 

@@ -40,5 +40,5 @@ def sql_beyond(column: str, operator: str, cursor: str) -> str:
     return f"{column} {operator} {cursor} AND +{column} {operator} {cursor}"
 
 
-def sql_in_span(sid: str, at: str = "at") -> str:
-    return f"{at} BETWEEN {sql_at(sid)} AND {sql_at(sid, MAX_POSITION)}"
+def sql_in_span(sid: str) -> str:
+    return f"at BETWEEN {sql_at(sid)} AND {sql_at(sid, MAX_POSITION)}"

@@ -53,9 +53,6 @@ def checksum_of(sid: int, values: Values, position: str = "position") -> int:
 
 
 class _Messages(Table):
-    def insert(self, tx: Tx, header: Header, values: Values) -> None:
-        self.insert_many(tx, header, [values])
-
     def insert_many(self, tx: Tx, header: Header, rows: list[Values]) -> None:
         """Counts the messages in `header`, which the caller stores. Their positions must be free."""
         listed = [(header.sid, row["id"], row["position"]) for row in rows if position_in(row["id"]) != row["position"]]
@@ -102,9 +99,6 @@ class _Messages(Table):
 class _Ids(Table):
     """Only tombstones are exported: a message brings its own entry."""
 
-    def insert(self, tx: Tx, header: Header, values: Values) -> None:
-        self.insert_many(tx, header, [values])
-
     def insert_many(self, tx: Tx, header: Header, rows: list[Values]) -> None:
         ids = [values["id"] for values in rows]
         _require_unused(tx, header, ids, ids)
@@ -114,7 +108,7 @@ class _Ids(Table):
 def _fork_messages(table: Table, fork: Fork) -> None:
     """The copies share the large bodies."""
     tx, target = fork.tx, fork.target
-    low, high = at_of(fork.source.sid, fork.after), at_of(fork.source.sid, fork.through)
+    low, high = fork.keys
     copy = (
         "INSERT INTO {0} SELECT at + ?, id, created_at, turn_id, ?, archived, summary, blob, body, "
         f"{sql_moved(sid=target.sid - fork.source.sid)} "
@@ -133,8 +127,7 @@ def _fork_ids(_: Table, fork: Fork) -> None:
         "INSERT INTO message_ids SELECT ?1, i.id, position, NULL FROM history m CROSS JOIN message_ids i "
         "ON i.sid = ?2 AND i.id = m.id WHERE at > ?3 AND at <= ?4 AND position NOT NULL"
     )
-    sid = fork.source.sid
-    fork.tx.run(sql, fork.target.sid, sid, at_of(sid, fork.after), at_of(sid, fork.through))
+    fork.tx.run(sql, fork.target.sid, fork.source.sid, *fork.keys)
 
 
 TABLE = register(

@@ -237,7 +237,7 @@ def count_from(tx: Tx, header: Header, position: int) -> int:
 
 def forget_edits(tx: Tx, header: Header) -> None:
     """Empty the log of a session that no cache has seen."""
-    tx.run("DELETE FROM edits WHERE at BETWEEN ? AND ?", at_of(header.sid), at_of(header.sid, MAX_POSITION))
+    tx.run("DELETE FROM edits WHERE at BETWEEN ? AND ?", *span(header.sid))
 
 
 def at(tx: Tx, header: Header, position: int) -> Message | None:
@@ -264,6 +264,11 @@ def position_of(tx: Tx, header: Header, id: str) -> tuple[int | None, int]:
         if stored == id:
             return position, 0
     return None, 0 if row is None else row[1]
+
+
+def has(tx: Tx, header: Header, id: str) -> bool:
+    """Whether a message is in the transcript, archived or not."""
+    return position_of(tx, header, id)[0] is not None
 
 
 def listed_positions(tx: Tx, header: Header, ids: Sequence[str]) -> dict[str, int | None]:

@@ -5,7 +5,6 @@ from typing import Any
 
 from tlstore.model.header import Header
 from tlstore.storage.engine.connection import Tx, decoded
-from tlstore.storage.tables.keys import at_of
 from tlstore.storage.tables.registry import Fork, Table, register
 from tlstore.storage.tables.shapes import Id, JsonObject, Row
 
@@ -25,8 +24,7 @@ def _fork(_: Table, fork: Fork) -> None:
             "INSERT INTO notes SELECT ?1, n.id, value FROM history m CROSS JOIN notes n "
             "ON n.sid = ?2 AND n.id = m.id WHERE at > ?3 AND at <= ?4"
         )
-        sid = fork.source.sid
-        fork.tx.run(sql, fork.target.sid, sid, at_of(sid, fork.after), at_of(sid, fork.through))
+        fork.tx.run(sql, fork.target.sid, fork.source.sid, *fork.keys)
 
 
 register(Table("notes", owner="sid", fork=_fork, row=NotesRow, key="id", label="the notes of message {id!r}", rank=10))

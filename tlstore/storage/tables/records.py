@@ -97,7 +97,7 @@ def indexed(tx: Tx, space: str, prefix: str, limit: int) -> list[tuple[str, int]
     return tx.rows(sql, space, prefix, limit)
 
 
-def holders(tx: Tx, space: str) -> list[str]:
+def session_ids(tx: Tx, space: str) -> list[str]:
     """The ids of the sessions that have a record in a space."""
     sql = "SELECT id FROM sessions s WHERE EXISTS (SELECT 1 FROM records WHERE sid = s.sid AND space = ?)"
     return [id for (id,) in tx.rows(sql, space)]

@@ -44,6 +44,11 @@ class Fork(NamedTuple):
     after: int
     through: int
 
+    @property
+    def keys(self) -> tuple[int, int]:
+        """`after` and `through` as keys of the source's rows."""
+        return at_of(self.source.sid, self.after), at_of(self.source.sid, self.through)
+
 
 class Table(msgspec.Struct, eq=False, dict=True):
     """One table. A subclass overrides the methods that do not suit it. A `sid` of 0 is the store."""
@@ -281,7 +286,7 @@ class Table(msgspec.Struct, eq=False, dict=True):
                 yield self.kind, values
 
     def insert(self, tx: Tx, header: Header, values: Values) -> None:
-        """Store an exported row. Raises `InvalidInput` if it repeats another's key."""
+        """One row of `insert_many`, unless a subclass overrides that. Raises `InvalidInput` if its key is taken."""
         stored = values | self._own_columns(header)
         if self.checksum is not None:
             stored["checksum"] = self.checksum(header.sid, values)
@@ -294,6 +299,7 @@ class Table(msgspec.Struct, eq=False, dict=True):
             raise InvalidInput(f"{self.describe(values)} is repeated") from None
 
     def insert_many(self, tx: Tx, header: Header, rows: list[Values]) -> None:
+        """Store exported rows."""
         for values in rows:
             self.insert(tx, header, values)
 

@@ -137,7 +137,7 @@ def select(tx: Tx, source: str, *values: Any) -> list[Header]:
     return [Header(*row) for row in tx.rows(f"{_SELECT.removesuffix('sessions')}{source}", *values)]
 
 
-def given_message(tx: Tx, message_id: str, framework: str | None) -> list[str]:
+def with_message_id(tx: Tx, message_id: str, framework: str | None) -> list[str]:
     """The ids of a framework's sessions that have been given a message with an id, whether or not it is still there."""
     pattern = "????????-????-7*"  # that of `message_ids_by_uuid`
     source = "sessions s CROSS JOIN message_ids m USING (sid) WHERE"
@@ -202,7 +202,7 @@ def set_head(tx: Tx, header: Header, head: int, last_message_at: float) -> None:
     """Store a change to the transcript, with the counts that `header` has for it. Every commit runs this."""
     if not header.recent and head - header.head < _RECENT:
         # First, so that the next statement has no entry of `sessions_by_message` to move.
-        update(tx, header, recent=make_recent(tx, head))
+        update(tx, header, recent=_make_recent(tx, head))
     # Another session, or this one's control plane, may have taken a later revision.
     revision = head if head > header.revision else header.revision
     counts = header.last_position, header.message_count, header.archived_count
@@ -210,7 +210,7 @@ def set_head(tx: Tx, header: Header, head: int, last_message_at: float) -> None:
     header.revision, header.head, header.updated_at, header.last_message_at = revision, head, tx.now, last_message_at
 
 
-def make_recent(tx: Tx, revision: int) -> int:
+def _make_recent(tx: Tx, revision: int) -> int:
     """The value of `recent` for a session in use. Those that have had one for long go back to the index, in a batch.
 
     An index on `last_message_at` would cost every commit a page, so recent sessions are left out of it, and a listing
@@ -229,7 +229,7 @@ def insert(tx: Tx, header: Header) -> Header:
     """Store a copy of a header as a new lifetime, under a new revision. A `sid` of 0 becomes the next free one."""
     header = header.copy()
     header.born = header.revision = header.head = header.control = tx.next_revision()
-    header.last_message_at, header.recent = last_message_at(tx, header), make_recent(tx, header.born)
+    header.last_message_at, header.recent = last_message_at(tx, header), _make_recent(tx, header.born)
     tx.run(_INSERT, *header.row())
     header.sid = tx.connection.last_insert_rowid()
     if header.sid > MAX_SID:
@@ -252,6 +252,11 @@ def update(tx: Tx, header: Header, **columns: Any) -> None:
 def touch(tx: Tx, header: Header, **columns: Any) -> None:
     """Change columns under a new revision."""
     update(tx, header, revision=tx.next_revision(), updated_at=tx.now, **columns)
+
+
+def announce(tx: Tx, header: Header, **columns: Any) -> None:
+    """`touch` for the queue and for leases: `watch` reports the change, but `updated_at` stays."""
+    update(tx, header, revision=tx.next_revision(), **columns)
 
 
 def touch_control(tx: Tx, header: Header, **columns: Any) -> None:

@@ -57,14 +57,14 @@ class _SetAside(Table):
         return row
 
     def insert(self, tx: Tx, header: Header, values: Values) -> None:
-        if messages.position_of(tx, header, values["id"])[0] is not None:
+        if messages.has(tx, header, values["id"]):
             raise InvalidInput(f"the message id {values['id']!r} is repeated")
         super().insert(tx, header, values)
         header.branched = 1
 
     def problems(self, tx: Tx, header: Header, values: Values) -> Iterator[tuple[str, str]]:
         found = find(tx, header, values["id"])
-        if found is None or found[0].number > found[1] or messages.position_of(tx, header, values["id"])[0]:
+        if found is None or found[0].number > found[1] or messages.has(tx, header, values["id"]):
             yield "branch", f"{self.describe(values)} has lost its line, or is in the transcript too"
         elif values["line"] == values["number"] and not _is_rooted(tx, header, found[0]):
             yield "branch", f"{self.describe(values)} follows a message that is missing"
@@ -73,7 +73,7 @@ class _SetAside(Table):
 def _is_rooted(tx: Tx, header: Header, line: "Line") -> bool:
     """Whether a line leads back to the transcript, or to the session's start."""
     seen = {line}
-    while line.after is not None and messages.position_of(tx, header, line.after)[0] is None:
+    while line.after is not None and not messages.has(tx, header, line.after):
         if (above := find(tx, header, line.after)) is None or above[0] in seen:
             return False
         seen.add(line := above[0])

@@ -10,13 +10,15 @@ from tlstore.model.limits import LARGEST_INTEGER
 from tlstore.model.message import Message, shared_body
 from tlstore.storage.engine.connection import Tx, decoded
 from tlstore.storage.tables import messages, set_aside
-from tlstore.storage.tables.keys import MAX_POSITION, at_of
+from tlstore.storage.tables.keys import MAX_POSITION
 from tlstore.storage.tables.registry import Fork, Page, RowKey, Table, Values, register
 from tlstore.storage.tables.shapes import Content, Name, Row, Text
 
 # Outcomes that only make a later commit of the turn conflict.
 ABORTED = "aborted"
 REWOUND = "rewound"
+
+_SEALED = "FROM turns INDEXED BY turns_sealed WHERE sid = ? AND digest NOT NULL"
 
 
 class StoredTurn(NamedTuple):
@@ -81,17 +83,15 @@ def seal(tx: Tx, header: Header, turn_id: str) -> None:
 def erase_digests(tx: Tx, header: Header, changing: list[tuple[str, str | None]]) -> None:
     """Give the turns of these messages, given as (id, turn id), a digest that says nothing of their content."""
     sql = "UPDATE turns SET digest = ? WHERE sid = ? AND id = ?"
-    tx.run_many(sql, [(ERASED_DIGEST, header.sid, id) for id in having(tx, header, changing)])
+    tx.run_many(sql, [(ERASED_DIGEST, header.sid, id) for id in containing(tx, header, changing)])
 
 
-def having(tx: Tx, header: Header, rows: list[tuple[str, str | None]]) -> set[str]:
+def containing(tx: Tx, header: Header, rows: list[tuple[str, str | None]]) -> set[str]:
     """The turns that have any of some messages, given as (id, turn id)."""
     found = {turn_id for _, turn_id in rows if turn_id is not None}
     # A message that a checkpoint stored before its turn has no `turn_id`; only that turn, which is sealed, lists it.
     if ids := {id for id, turn_id in rows if turn_id is None}:
-        for turn_id, entries in tx.rows(
-            "SELECT id, entries FROM turns INDEXED BY turns_sealed WHERE sid = ? AND digest NOT NULL", header.sid
-        ):
+        for turn_id, entries in tx.rows(f"SELECT id, entries {_SEALED}", header.sid):
             if not ids.isdisjoint(decoded(entries, f"turn {turn_id!r} of session {header.id!r}")):
                 found.add(turn_id)
     return found
@@ -102,7 +102,7 @@ def outcomes(tx: Tx, header: Header, rows: list[tuple[str, str | None]]) -> dict
     sql = "SELECT outcome FROM turns WHERE sid = ? AND id = ?"
     named = {turn_id: tx.value(sql, header.sid, turn_id) for turn_id in {turn_id for _, turn_id in rows if turn_id}}
     found = {id: named[turn_id] for id, turn_id in rows if turn_id is not None}
-    for turn_id in having(tx, header, [row for row in rows if row[1] is None]):
+    for turn_id in containing(tx, header, [row for row in rows if row[1] is None]):
         if (turn := find(tx, header, turn_id)) is not None:
             found |= dict.fromkeys(turn.entry_ids, turn.outcome)
     return found
@@ -117,7 +117,7 @@ def failed_without_messages(tx: Tx, header: Header) -> list[tuple[str, str]]:
 def void(tx: Tx, header: Header, rows: list[tuple[str, str | None]]) -> None:
     """Mark as rewound every turn that has one of these messages. It keeps its other entries."""
     ids = {id for id, _ in rows}
-    for turn_id in having(tx, header, rows):
+    for turn_id in containing(tx, header, rows):
         turn = find(tx, header, turn_id)
         left = [] if turn is None else [id for id in turn.entry_ids if id not in ids]
         put(tx, header, turn_id, REWOUND, header.head, left, turn.digest if turn is not None and left else None)
@@ -126,7 +126,7 @@ def void(tx: Tx, header: Header, rows: list[tuple[str, str | None]]) -> None:
 def _fork(_: Table, fork: Fork) -> None:
     """Copy the turns whose messages all lie before the cut."""
     tx, source, target = fork.tx, fork.source, fork.target
-    low, high = at_of(source.sid, fork.after), at_of(source.sid, fork.through)
+    low, high = fork.keys
     in_step = "FROM history WHERE at > ?1 AND at <= ?2 AND turn_id NOT NULL"
     # Turns do not interleave, so only the last one here can run past the cut.
     last = tx.value(f"SELECT turn_id, at {in_step} ORDER BY at DESC LIMIT 1", low, high)
@@ -135,12 +135,8 @@ def _fork(_: Table, fork: Fork) -> None:
         f"WHERE sid = ?5 AND id IN (SELECT turn_id {in_step}) AND id != ?6"
     )
     tx.run(sql, low, high, target.sid, target.born, source.sid, last)
-    # As in `having`, a sealed turn may list messages that have no `turn_id`.
-    sealed = (
-        []
-        if fork.after
-        else tx.rows("SELECT id FROM turns INDEXED BY turns_sealed WHERE sid = ? AND digest NOT NULL", source.sid)
-    )
+    # As in `containing`, a sealed turn may list messages that have no `turn_id`.
+    sealed = [] if fork.after else tx.rows(f"SELECT id {_SEALED}", source.sid)
     for (turn_id,) in sealed if last is None else [*sealed, (last,)]:
         if (turn := find(tx, source, turn_id)) is not None:
             positions = [found for id in turn.entry_ids if (found := messages.position_of(tx, source, id)[0])]
@@ -181,9 +177,6 @@ class TurnRow(Row, tag="turn"):
 
 class _Turns(Table):
     """A turn with no digest lists only stored messages."""
-
-    def insert(self, tx: Tx, header: Header, values: Values) -> None:
-        self.insert_many(tx, header, [values])
 
     def insert_many(self, tx: Tx, header: Header, rows: list[Values]) -> None:
         # An export leaves out a damaged message.

@@ -46,7 +46,7 @@ def remove(tx: Tx, header: Header, key: str) -> bool:
     return tx.run("DELETE FROM usage WHERE key = ? AND sid = ?", key, header.sid) > 0
 
 
-def under(tx: Tx, keys: list[str]) -> dict[str, dict[str, tuple[bytes, float]]]:
+def by_key(tx: Tx, keys: list[str]) -> dict[str, dict[str, tuple[bytes, float]]]:
     """For each of some keys that is taken, the record and the time that each session has under it, by session id."""
     sql = "SELECT key, s.id, record, u.created_at FROM usage u CROSS JOIN sessions s USING (sid) WHERE key IN"
     found: dict[str, dict[str, tuple[bytes, float]]] = {}

@@ -133,7 +133,7 @@ class _Import:
         remaining = iter(tree.usage)
         while keys := list(islice(remaining, _USAGE_STEP)):
             session = self._arrangement.session
-            holders = usage.under(session.tx, keys)
+            holders = usage.by_key(session.tx, keys)
             changed = [self._put_usage(key, holders.get(key, {})) for key in keys]
             if any(changed) and session.header.revision == self._revision:
                 session.touch()

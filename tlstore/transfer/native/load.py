@@ -89,7 +89,7 @@ def restore(access: Access, session: dict[str, Any], rows: Iterable[Row]) -> Res
             staging.sweep(access.database)
         return restored
 
-    return staging.until_settled(access, attempt)
+    return staging.with_restarts(access, attempt)
 
 
 def _equal(ours: Iterable[Row], theirs: Iterable[Row]) -> bool:
@@ -146,7 +146,7 @@ def _settle(session: SessionTx) -> None:
     waits = wait_in(fields.holds(tx, header)) is not None
     sessions.update(tx, header, holds=len(fields.items(tx, header, QUESTIONS)) + waits)
     sessions.update(tx, header, last_message_at=sessions.last_message_at(tx, header))
-    queue.restore(tx, header)
+    queue.queue_imported(tx, header)
 
 
 def restore_state(access: Access, values: list[dict[str, Any]]) -> list[int]:
