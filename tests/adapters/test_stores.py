@@ -300,7 +300,7 @@ def test_a_shared_repository_crosses_a_fork_and_is_one_file_after_exit(path):
 def test_a_missing_framework_gives_the_install_command(module, framework, extra):
     child = python(f"import sys; sys.modules[{framework!r}] = None; import tlstore.adapters.{module}")
     assert child.stderr.splitlines()[-1].startswith("ImportError: ")
-    assert f'pip install ".[{extra}]"' in child.stderr.splitlines()[-1]
+    assert f'pip install "tlstore[{extra}]"' in child.stderr.splitlines()[-1]
 
 
 def test_importing_tlstore_loads_no_framework():

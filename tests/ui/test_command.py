@@ -24,7 +24,7 @@ def test_without_the_extra_it_says_what_to_install(repo, path, monkeypatch, caps
     monkeypatch.delitem(sys.modules, "tlstore.ui.server")
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert cli.run(["ui", str(path)]) == 2
-    assert 'pip install ".[ui]"' in capsys.readouterr().err
+    assert 'pip install "tlstore[ui]"' in capsys.readouterr().err
 
 
 def test_with_the_port_taken_it_says_what_to_do(repo, path, capsys):

@@ -21,7 +21,7 @@ def ui(db: str, port: int, no_open: bool) -> int:
     try:
         from tlstore.ui.server import Viewer
     except ModuleNotFoundError as error:
-        warn(f'the viewer needs {error.name}, from the ui extra: run `pip install ".[ui]"` in a clone of tlstore')
+        warn(f'the viewer needs {error.name}, from the ui extra: run `pip install "tlstore[ui]"`')
         return Exit.USAGE
     with open_store(db) as repo:
         try:

@@ -32,10 +32,7 @@ def missing_extra(extra: str, error: ImportError, package: str | None = None) ->
             f"this version of {package} is not supported ({error}); "
             f"upgrade tlstore, or install the version that tlstore[{extra}] names"
         )
-    return ImportError(
-        f"this adapter needs its framework ({error}); install tlstore[{extra}]: "
-        f'in a clone of tlstore, run pip install ".[{extra}]"'
-    )
+    return ImportError(f'this adapter needs its framework ({error}); run pip install "tlstore[{extra}]"')
 
 
 def _is_installed(package: str) -> bool:
