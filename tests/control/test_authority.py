@@ -1,4 +1,4 @@
-"""Who may make each call: the table in docs/concurrency.md."""
+"""Who may make each call: the tables in docs/concurrency.md and docs/bamboo-and-talos.md."""
 
 import contextlib
 import re
@@ -178,8 +178,10 @@ def test_what_a_run_may_do_to_its_own_session(store, path, name):
 
 
 def test_the_manuals_table_has_each_call_in_its_row():
-    page = (Path(__file__).parents[2] / "docs" / "concurrency.md").read_text(encoding="utf-8")
-    table = page.split("### Who may do what")[1].split("\n#")[0]
+    table = ""
+    for name in ("concurrency.md", "bamboo-and-talos.md"):
+        page = (Path(__file__).parents[2] / "docs" / name).read_text(encoding="utf-8")
+        table += page.split("### Who may ")[1].split("\n#")[0]
     documented = {}
     for calls, verdicts in re.findall(r"^\| (.*?) \| (.*) \|$", table, re.MULTILINE):
         documented.setdefault(verdicts, set()).update(re.findall(r"`([\w.]+)`", calls))
