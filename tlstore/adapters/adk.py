@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property, partial
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 from tlstore.adapters.interface import (
     MESSAGE_BYTES,
@@ -38,7 +38,6 @@ try:
 except ImportError as error:
     raise missing_extra("adk", error, "google.adk") from error
 
-T = TypeVar("T")
 
 _ROOT = "adk"
 # SQLAlchemy's options that only tune or log connections. tlstore has no such pool, so they change nothing.

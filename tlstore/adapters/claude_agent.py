@@ -16,6 +16,7 @@ from tlstore.adapters.interface import (
     Store,
     StoredSession,
     StoreTx,
+    in_asyncio,
     join_key,
     missing_extra,
     split_key,
@@ -24,7 +25,6 @@ from tlstore.adapters.interface import (
 try:
     import anyio
     import anyio.to_thread
-    import sniffio
     from claude_agent_sdk import (
         SessionKey,
         SessionListSubkeysKey,
@@ -77,7 +77,7 @@ class TLStoreSessionStore(SessionStore):
 
         if encoded:
             await (
-                self._backend.awrite(body) if _on_asyncio() else self._ordered.run(partial(self._backend.write, body))
+                self._backend.awrite(body) if in_asyncio() else self._ordered.run(partial(self._backend.write, body))
             )
 
     def _summarize(self, log: StoredSession, added: list[Body]) -> None:
@@ -93,7 +93,7 @@ class TLStoreSessionStore(SessionStore):
     async def load(self, key: SessionKey) -> list[SessionStoreEntry] | None:
         """Fresh copies of the entries, or None if there are none."""
         id, backend = _id(key), self._backend
-        entries = await (backend.abodies(id) if _on_asyncio() else anyio.to_thread.run_sync(backend.bodies, id))
+        entries = await (backend.abodies(id) if in_asyncio() else anyio.to_thread.run_sync(backend.bodies, id))
         return cast(list[SessionStoreEntry], entries) or None
 
     async def list_sessions(self, project_key: str) -> list[SessionStoreListEntry]:
@@ -125,7 +125,7 @@ class TLStoreSessionStore(SessionStore):
     async def delete(self, key: SessionKey) -> None:
         """Delete one subpath, or a main transcript with all of its subpaths, as `SessionRepository.delete` does."""
         call = partial(self._backend.delete, _id(key))
-        await (self._backend.run_writes(call) if _on_asyncio() else self._ordered.run(call))
+        await (self._backend.run_writes(call) if in_asyncio() else self._ordered.run(call))
 
     def get_entries(self, key: SessionKey) -> list[SessionStoreEntry]:
         """`load` without an event loop, and `[]` for None."""
@@ -154,7 +154,7 @@ class TLStoreSessionStore(SessionStore):
 
     async def _read(self, body: Callable[[StoreTx], T]) -> T:
         call: Callable[[], T] = partial(self._backend.read, body)
-        return await (self._backend.run_reads(call) if _on_asyncio() else anyio.to_thread.run_sync(call))
+        return await (self._backend.run_reads(call) if in_asyncio() else anyio.to_thread.run_sync(call))
 
 
 class _OrderedCalls:
@@ -183,10 +183,6 @@ class _OrderedCalls:
                     outcome.set_result(call())
                 except Exception as error:
                     outcome.set_exception(error)
-
-
-def _on_asyncio() -> bool:
-    return sniffio.current_async_library() == "asyncio"
 
 
 def _main_id(key: SessionKey | SessionListSubkeysKey) -> str:

@@ -2,7 +2,7 @@
 
 from tlstore._fastmerge import copy_tree, footprint, same
 from tlstore.adapters.interface.arguments import MEMORY, no_connection, one_store
-from tlstore.adapters.interface.backend import Backend, Done, StoreTx, Uncancellable
+from tlstore.adapters.interface.backend import Backend, Done, StoreTx, Uncancellable, in_asyncio
 from tlstore.adapters.interface.naming import join_key, message_id, missing_extra, split_key
 from tlstore.adapters.interface.session import StoredSession
 from tlstore.adapters.interface.sharing import Store
@@ -19,6 +19,6 @@ __all__ = [
     "MEMORY", "MESSAGE_BYTES", "TITLE_CHARACTERS", "Backend", "Body", "Done", "Embedded", "Encoded", "Left", "Masker",
     "Message", "PersistencePolicy", "Store", "StoreTx", "StoredSession", "Uncancellable", "check_id", "check_key",
     "copy_tree", "decode_json", "encode_dated", "encode_json", "encode_message", "exact_copy", "filter_message",
-    "footprint", "join_key", "marks_credential", "message_id", "missing_extra", "no_connection", "one_store", "redact",
-    "redact_text", "same", "shared_body", "split_key",
+    "footprint", "in_asyncio", "join_key", "marks_credential", "message_id", "missing_extra", "no_connection",
+    "one_store", "redact", "redact_text", "same", "shared_body", "split_key",
 ]  # fmt: skip

@@ -109,6 +109,14 @@ class Done:
         yield from ()
 
 
+def in_asyncio() -> bool:
+    """Whether the caller is an asyncio task, as the awaited calls of `Backend` require. Under trio it is not."""
+    try:
+        return asyncio.current_task() is not None
+    except RuntimeError:
+        return False
+
+
 class Backend:
     """A store, given as a path, a SQLite URL, a repository of either kind or a run.
 

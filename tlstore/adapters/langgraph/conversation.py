@@ -25,7 +25,7 @@ def show(pool: InternPool, numbers: list[int]) -> None:
             if number not in kept and (row := _row(pool, number)) is not None:
                 if row.id == pool.row_id(number):
                     pool.entries([number])
-                    pool.shelve(number, shared_body(row))
+                    pool.keep_as_record(number, shared_body(row))
                 editor.remove(row)
         arrivals: list[Encoded] = []
         for number in numbers:

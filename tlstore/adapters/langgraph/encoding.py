@@ -40,22 +40,22 @@ def fingerprint_of(blob: Blob) -> Hashable:
     return blob[0], sha256(blob[1]).digest()
 
 
-class Memory:
+class EntryCache:
     """The entries of one thread that this process has seen. They hold until something edits or prunes the thread."""
 
-    def __init__(self, serde: SerializerProtocol, era: object = None, head: int = 0) -> None:
+    def __init__(self, serde: SerializerProtocol, version: object = None, head: int = 0) -> None:
         self.serde = serde  # Its id is in the cache key, so it must stay alive.
-        self.era, self.head = era, head
+        self.version, self.head = version, head
         self.revision = self.size = 0
-        self.void = False
+        self.rolled_back = False
         self.entries: dict[int, Entry] = {}
-        self.alike: dict[Hashable, list[int]] = {}
+        self.by_hint: dict[Hashable, list[int]] = {}
         self.groups: dict[int, tuple[int, ...]] = {}
         self.group_numbers: dict[tuple[int, ...], int] = {}
 
     def add(self, number: int, entry: Entry, hint: Hashable) -> None:
         self.entries[number] = entry
-        self.alike.setdefault(hint, []).append(number)
+        self.by_hint.setdefault(hint, []).append(number)
         self.size += _ENTRY_BYTES + footprint(entry.body) + (len(entry.blob[1]) if entry.blob else 0)
 
     def add_group(self, number: int, members: tuple[int, ...]) -> None:
@@ -66,7 +66,7 @@ class Memory:
         """The number of an equal message that is not `used`, or 0."""
         if bodies.is_message(value):
             fields = bodies.fields_of(value)
-            for number in self.alike.get(hint_of(fields), ()):
+            for number in self.by_hint.get(hint_of(fields), ()):
                 cls, body, _ = self.entries[number]
                 if number not in used and cls is type(value) and same(body, fields):
                     return number
@@ -83,9 +83,9 @@ class Serialized(NamedTuple):
 
 
 class Matched(NamedTuple):
-    """A list of values, with the number that each has in `memory` or else 0. Those with 0 are in `new`, by index."""
+    """A list of values, with the number that each has in `cache` or else 0. Those with 0 are in `new`, by index."""
 
-    memory: Memory
+    cache: EntryCache
     values: list[Any]
     numbers: list[int]
     new: dict[int, Serialized]
@@ -107,24 +107,24 @@ class Encoder:
     def filtered(self, value: Any) -> Any:
         return value if self.policy is None else filtered(value, self.policy, self.reloader)
 
-    def _serialize(self, memory: Memory, value: Any) -> Serialized:
+    def _serialize(self, cache: EntryCache, value: Any) -> Serialized:
         value = self.filtered(value)
         if self.readable and (body := bodies.body_of(value)) is not None:
             return Serialized(value, STOCK.dumps_typed(body), None, (Entry(type(value), body, None), hint_of(body)))
-        return self.as_blob(memory, value, self.comparer.dumps_typed(value))
+        return self.as_blob(cache, value, self.comparer.dumps_typed(value))
 
-    def as_blob(self, memory: Memory, value: Any, compared: Blob) -> Serialized:
+    def as_blob(self, cache: EntryCache, value: Any, compared: Blob) -> Serialized:
         """A filtered value that goes through the serializer, given its bytes from `comparer`."""
         fingerprint = fingerprint_of(compared)
-        entry = None if fingerprint in memory.alike else self.opened(self.sealed(value, compared))
+        entry = None if fingerprint in cache.by_hint else self.entry_of(self.stored_blob(value, compared))
         return Serialized(value, compared, fingerprint, entry)
 
-    def sealed(self, value: Any, compared: Blob) -> Blob:
+    def stored_blob(self, value: Any, compared: Blob) -> Blob:
         """The bytes to store for a value."""
         kind, data = compared if self.comparer is self.serde else self.serde.dumps_typed(value)
         return kind, bytes(data)
 
-    def opened(self, blob: Blob) -> tuple[Entry, Hashable]:
+    def entry_of(self, blob: Blob) -> tuple[Entry, Hashable]:
         """The entry for the serializer's bytes, and its hint."""
         if self.readable:
             return Entry(None, None, blob), fingerprint_of(blob)
@@ -133,18 +133,18 @@ class Encoder:
             return Entry(type(value), body, blob), hint_of(body)
         return Entry(None, None, blob), fingerprint_of(self.comparer.dumps_typed(value))
 
-    def match(self, memory: Memory, values: list[Any]) -> Matched:
-        """Give each value that `memory` has a distinct number, and serialize the others."""
-        known, fields_of = memory.entries, bodies.fields_of
+    def match(self, cache: EntryCache, values: list[Any]) -> Matched:
+        """Give each value that `cache` has a distinct number, and serialize the others."""
+        known, fields_of = cache.entries, bodies.fields_of
         numbers, used, new, number = list[int](), set[int](), dict[int, Serialized](), 0
         for value in values:
             # Messages are mutable, so each is compared in full. Most follow the one before them.
             number += 1
             cls, body, _ = known.get(number, MISSING)
             if cls is not type(value) or number in used or not same(body, fields_of(value)):
-                number = memory.find(value, used)
+                number = cache.find(value, used)
                 if not number:
-                    new[len(numbers)] = self._serialize(memory, value)
+                    new[len(numbers)] = self._serialize(cache, value)
             numbers.append(number)
             used.add(number)
-        return Matched(memory, values, numbers, new)
+        return Matched(cache, values, numbers, new)

@@ -8,7 +8,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from tlstore.adapters.interface import PersistencePolicy, filter_message, redact, redact_text
 from tlstore.adapters.langgraph.bodies import class_of, is_message
-from tlstore.adapters.langgraph.frames import Blob, Frame, pack, unpack
+from tlstore.adapters.langgraph.frames import RAW_KINDS, Blob, Frame, pack, unpack
 from tlstore.errors import InvalidInput, Unsupported
 
 # It loads only what it has just dumped, so every type is allowed.
@@ -62,18 +62,18 @@ def filtered_record(raw: bytes, policy: PersistencePolicy, serde: SerializerProt
 
 def _filtered_blob(blob: Blob, policy: PersistencePolicy, serde: SerializerProtocol | None) -> Blob:
     kind, data = blob
-    if kind in ("null", "bytes", "bytearray"):
+    if kind in RAW_KINDS:
         return kind, _walk(data, policy)
     if kind != "msgpack" and serde is not None:
         kept = _filtered_blob(TRUSTING.dumps_typed(serde.loads_typed(blob)), policy, None)
         return serde.dumps_typed(TRUSTING.loads_typed(kept))
     if kind != "msgpack":
         raise InvalidInput(f"this store's policy cannot look inside a value stored as {kind!r:.40}; import without one")
-    tree = _opened(data, policy)
+    tree = _unpacked(data, policy)
     if policy.redact_secrets and type(tree) is list and all(map(_is_pair, tree)):
         # A dict that holds messages is stored as its pairs, and its keys can mark credentials.
         tree = [list(redact({key: value}).popitem()) for key, value in tree]
-    return kind, _closed(tree, policy)
+    return kind, _packed(tree, policy)
 
 
 def _is_pair(item: Any) -> bool:
@@ -81,17 +81,17 @@ def _is_pair(item: Any) -> bool:
 
 
 def _repacked(packed: bytes, policy: PersistencePolicy) -> bytes:
-    return _closed(_opened(packed, policy), policy)
+    return _packed(_unpacked(packed, policy), policy)
 
 
-def _opened(packed: bytes, policy: PersistencePolicy) -> Any:
+def _unpacked(packed: bytes, policy: PersistencePolicy) -> Any:
     def open_object(code: int, data: bytes) -> ormsgpack.Ext:
         return ormsgpack.Ext(code, _repacked(data, policy))
 
     return _walk(ormsgpack.unpackb(packed, ext_hook=open_object, option=_OPTIONS), policy)
 
 
-def _closed(tree: Any, policy: PersistencePolicy) -> bytes:
+def _packed(tree: Any, policy: PersistencePolicy) -> bytes:
     return ormsgpack.packb(redact(tree) if policy.redact_secrets else tree, lambda part: part.value, _OPTIONS)
 
 

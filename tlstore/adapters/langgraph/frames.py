@@ -20,6 +20,8 @@ SPACES = THREAD, CHECKPOINTS, WRITES, POOL, TRANSCRIPTS, ANCESTORS
 
 # What a serializer returns: a type name and bytes.
 Blob = tuple[str, bytes]
+# The type names of the values that LangGraph's serializer does not encode.
+RAW_KINDS = "null", "bytes", "bytearray"
 
 # Outlines are mostly these words. The text is part of the format, and never changes.
 _WORDS = (

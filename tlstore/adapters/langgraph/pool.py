@@ -10,14 +10,19 @@ from typing import Any
 
 from tlstore.adapters.interface import Backend, Body, shared_body
 from tlstore.adapters.langgraph import bodies
-from tlstore.adapters.langgraph.encoding import MISSING, STOCK, Encoder, Entry, Matched, Memory, Serialized, hint_of
+from tlstore.adapters.langgraph.encoding import MISSING, STOCK, Encoder, Entry, EntryCache, Matched, Serialized, hint_of
 from tlstore.adapters.langgraph.frames import POOL, THREAD, Frame, Frames
 
 _GROUP = 16
 
 
-def memory_key(encoder: Encoder, thread_id: str) -> str:
+def _cache_key(encoder: Encoder, thread_id: str) -> str:
     return f"langgraph {id(encoder.serde)} {thread_id}"
+
+
+def cache_of(backend: Backend, encoder: Encoder, thread_id: str) -> EntryCache:
+    """A thread's cached entries, for encoding before the lock. The pool checks them again inside the transaction."""
+    return backend.recall(_cache_key(encoder, thread_id)) or EntryCache(encoder.serde)
 
 
 class InternPool:
@@ -34,26 +39,26 @@ class InternPool:
         self._stored_state = stored and dict(self.state)
         self.unwritten: dict[int, Frame] = {}
         self.now: float | None = None  # the time of new rows, if that is not the present
-        self._backend, self._key = backend, memory_key(encoder, frames.session.id)
-        self._memory = self._recall()
+        self._backend, self._key = backend, _cache_key(encoder, frames.session.id)
+        self._cache = self._recall()
 
-    def _recall(self) -> Memory:
+    def _recall(self) -> EntryCache:
         session = self._session
-        era = session.stamp, self.state["nonce"], self.state["generation"]
-        memory: Memory | None = self._backend.recall(self._key)
-        if memory is None or memory.void or memory.era != era or not session.only_appended(memory.head):
-            memory = Memory(self.encoder.serde, era)
-        memory.head = session.head
-        session.on_rollback(lambda: setattr(memory, "void", True))
-        return memory
+        version = session.stamp, self.state["nonce"], self.state["generation"]
+        cache: EntryCache | None = self._backend.recall(self._key)
+        if cache is None or cache.rolled_back or cache.version != version or not session.only_appended(cache.head):
+            cache = EntryCache(self.encoder.serde, version)
+        cache.head = session.head
+        session.on_rollback(lambda: setattr(cache, "rolled_back", True))
+        return cache
 
     @property
     def is_behind(self) -> bool:
         """Whether the thread may have entries in use that this process has not seen."""
-        return self._memory.revision != self._session.revision
+        return self._cache.revision != self._session.revision
 
     def remember(self) -> None:
-        self._backend.remember(self._key, self._memory, self._memory.size)
+        self._backend.remember(self._key, self._cache, self._cache.size)
 
     def flush(self) -> None:
         """Write what is new. The session's header must have had its last change."""
@@ -61,7 +66,7 @@ class InternPool:
             self.frames.put(POOL, str(number), frame)
         if self.state != self._stored_state:
             self.frames.put(THREAD, "", Frame(self.state, []))
-        self._memory.head, self._memory.revision = self._session.head, self._session.revision
+        self._cache.head, self._cache.revision = self._session.head, self._session.revision
         self.remember()
 
     def row_id(self, number: int, view: bool = False) -> str:
@@ -75,7 +80,7 @@ class InternPool:
 
     def entries(self, numbers: list[int]) -> list[Entry]:
         """The entries with these numbers. One whose row was removed has neither body nor blob."""
-        known = self._memory.entries
+        known = self._cache.entries
         if missing := [number for number in numbers if number not in known]:
             self._load(missing)
         return [known.get(number, MISSING) for number in numbers]
@@ -99,39 +104,41 @@ class InternPool:
                 if frame.outline == "body":
                     self._add_body(number, STOCK.loads_typed(blob))
                 else:
-                    entry, hint = self.encoder.opened(blob)
-                    self._memory.add(number, entry, hint)
+                    entry, hint = self.encoder.entry_of(blob)
+                    self._cache.add(number, entry, hint)
             elif (row := row or self._session.message(self.row_id(number))) is not None:
                 self._add_body(number, shared_body(row))
 
     def _add_body(self, number: int, body: Body) -> None:
-        self._memory.add(number, Entry(bodies.class_of(body), body, None), hint_of(body))
+        self._cache.add(number, Entry(bodies.class_of(body), body, None), hint_of(body))
 
-    def shelve(self, number: int, body: Body) -> None:
-        """Keep a body as a record."""
+    def keep_as_record(self, number: int, body: Body) -> None:
         self.unwritten[number] = Frame("body", [STOCK.dumps_typed(body)])
 
     def number_all(self, matched: Matched, taken: Iterable[int] = ()) -> list[int]:
         """A distinct number for each value, storing those that are new. A new one gets none that is `taken`."""
-        memory, numbers = self._memory, matched.numbers
-        if matched.memory is not memory and any(numbers):  # The thread was edited after they were matched.
-            return self.number_all(self.encoder.match(memory, matched.values), taken)
+        cache, numbers = self._cache, matched.numbers
+        if matched.cache is not cache and any(numbers):  # The thread was edited after they were matched.
+            return self.number_all(self.encoder.match(cache, matched.values), taken)
         used = {*numbers, *taken} if matched.new else set()
         for index, new in matched.new.items():
-            numbers[index] = memory.find(new.value, used) or self.number(new, used)
+            numbers[index] = cache.find(new.value, used) or self.number(new, used)
             used.add(numbers[index])
         return numbers
 
     def number(self, new: Serialized, used: set[int]) -> int:
         """Store a value, unless an entry that is not `used` has the same bytes from the serializer."""
-        memory, encoder = self._memory, self.encoder
-        for number in memory.alike.get(new.fingerprint, ()):
+        cache, encoder = self._cache, self.encoder
+        for number in cache.by_hint.get(new.fingerprint, ()):
             if number not in used:
                 return number
-        number, (entry, hint) = self._allocate(), new.entry or encoder.opened(encoder.sealed(new.value, new.compared))
-        memory.add(number, entry, hint)
+        number, (entry, hint) = (
+            self._allocate(),
+            new.entry or encoder.entry_of(encoder.stored_blob(new.value, new.compared)),
+        )
+        cache.add(number, entry, hint)
         if new.fingerprint not in (None, hint):
-            memory.alike.setdefault(new.fingerprint, []).append(number)
+            cache.by_hint.setdefault(new.fingerprint, []).append(number)
         self.unwritten[number] = Frame("body", [new.compared]) if entry.blob is None else Frame("blob", [entry.blob])
         return number
 
@@ -149,20 +156,20 @@ class InternPool:
         return numbers + tail
 
     def _group(self, members: tuple[int, ...]) -> int:
-        number = self._memory.group_numbers.get(members)
+        number = self._cache.group_numbers.get(members)
         if number is None:
             number = -self._allocate()
-            self._memory.add_group(number, members)
+            self._cache.add_group(number, members)
             self.unwritten[number] = Frame(members, [])
         return number
 
     def members(self, group: int) -> tuple[int, ...]:
-        if group not in self._memory.groups:
+        if group not in self._cache.groups:
             frame = self.frames.get(POOL, str(group))
             if frame is None:
                 raise self.frames.damaged("part of a message list is missing")
-            self._memory.add_group(group, tuple(frame.outline))
-        return self._memory.groups[group]
+            self._cache.add_group(group, tuple(frame.outline))
+        return self._cache.groups[group]
 
     def unfold(self, folded: Iterable[int]) -> list[int]:
         numbers: list[int] = []

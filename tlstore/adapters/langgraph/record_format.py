@@ -14,6 +14,7 @@ from tlstore.adapters.langgraph.frames import (
     ANCESTORS,
     CHECKPOINTS,
     POOL,
+    RAW_KINDS,
     THREAD,
     TRANSCRIPTS,
     WRITES,
@@ -147,7 +148,7 @@ def _leaves(node: Node, kind: Kind, as_pairs: bool = False) -> Iterator[tuple[st
 
 def _masked_blob(blob: Blob, use: Use, masker: Masker) -> Blob:
     label, data = blob
-    if label in ("null", "bytes", "bytearray"):
+    if label in RAW_KINDS:
         return label, masker.binary(data)
     if label != "msgpack":
         masker.left.append(Left.UNREADABLE)

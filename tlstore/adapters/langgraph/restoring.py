@@ -15,14 +15,14 @@ from langgraph.types import Send
 
 from tlstore.adapters.interface import Backend, PersistencePolicy, StoredSession, check_id
 from tlstore.adapters.langgraph import bodies
-from tlstore.adapters.langgraph.encoding import Encoder, Memory
-from tlstore.adapters.langgraph.frames import CHECKPOINTS, IMPORTED, Blob, Frame, Frames, key_of, split_key
-from tlstore.adapters.langgraph.pool import InternPool, memory_key
+from tlstore.adapters.langgraph.encoding import Encoder, EntryCache
+from tlstore.adapters.langgraph.frames import CHECKPOINTS, IMPORTED, RAW_KINDS, Blob, Frame, Frames, key_of, split_key
+from tlstore.adapters.langgraph.pool import InternPool, cache_of
 from tlstore.adapters.langgraph.thread import NewCheckpoint, Thread
-from tlstore.adapters.langgraph.values import Draft, Node, encode
+from tlstore.adapters.langgraph.values import Draft, encode, inline
 from tlstore.errors import InvalidInput
 
-_OPENED = "msgpack", "null", "bytes", "bytearray"
+_OPENED = "msgpack", *RAW_KINDS
 _MAPPINGS = "channel_values", "channel_versions", "versions_seen"
 
 
@@ -70,10 +70,10 @@ class Restorer:
 
     def __init__(self, backend: Backend, thread_id: str) -> None:
         self._backend, self._encoder = backend, _InertEncoder(backend.policy)
-        self._key = memory_key(self._encoder, thread_id)
+        self._thread_id = thread_id
 
-    def _memory(self) -> Memory:
-        return self._backend.recall(self._key) or Memory(self._encoder.serde)
+    def _cache(self) -> EntryCache:
+        return cache_of(self._backend, self._encoder, self._thread_id)
 
     def _loads(self, blob: Blob) -> Any:
         try:
@@ -85,18 +85,13 @@ class Restorer:
         kind = check_id(blob[0], "serialization type")
         if self._backend.policy is not None:
             raise InvalidInput(f"this store's policy cannot look inside a value stored as {kind!r:.40}")
-
-        def draft(pool: InternPool, blobs: list[Blob]) -> Node:
-            blobs.append(blob)
-            return ["blob", len(blobs) - 1]
-
-        return draft
+        return inline(blob)
 
     def value(self, channel: str, blob: Blob) -> Draft:
         """The value of a pending write."""
         if blob[0] not in _OPENED:
             return self._verbatim(blob)
-        return encode(self._encoder, self._memory(), self._loads(blob), channel)
+        return encode(self._encoder, self._cache(), self._loads(blob), channel)
 
     def checkpoint(self, ns: str, id: str, parent: str | None, blob: Blob, metadata: Any) -> Prepared:
         if blob[0] not in _OPENED:
@@ -105,11 +100,11 @@ class Restorer:
         shaped = type(given) is dict and all(type(given.get(key)) is dict for key in _MAPPINGS)
         if not shaped or given.get("id") != id or not all(type(name) is str for name in given["channel_values"]):
             raise InvalidInput(f"its value is not the checkpoint {id!r}")
-        new = NewCheckpoint(self._encoder, self._memory(), given, metadata)
+        new = NewCheckpoint(self._encoder, self._cache(), given, metadata)
         return Prepared(given.get("ts"), lambda thread: thread.put(ns, parent, new, set()))
 
     def _whole(self, key: str, parent: str | None, blob: Blob, metadata: Any) -> Callable[[Thread], None]:
-        drafts = {"fields": self._verbatim(blob), "metadata": encode(self._encoder, self._memory(), metadata)}
+        drafts = {"fields": self._verbatim(blob), "metadata": encode(self._encoder, self._cache(), metadata)}
 
         def store(thread: Thread) -> None:
             blobs: list[Blob] = []

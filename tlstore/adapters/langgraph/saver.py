@@ -35,10 +35,10 @@ from tlstore.adapters.interface import (
     shared_body,
 )
 from tlstore.adapters.langgraph import pruning, transcripts
-from tlstore.adapters.langgraph.encoding import Encoder, Memory
+from tlstore.adapters.langgraph.encoding import Encoder, EntryCache
 from tlstore.adapters.langgraph.filtering import filtered, filtered_record
 from tlstore.adapters.langgraph.frames import CHECKPOINTS, THREAD, Frames, key_of, split_key
-from tlstore.adapters.langgraph.pool import InternPool, memory_key
+from tlstore.adapters.langgraph.pool import InternPool, cache_of
 from tlstore.adapters.langgraph.thread import NewCheckpoint, Thread, config_of
 from tlstore.adapters.langgraph.values import encode
 from tlstore.errors import Conflict, InvalidInput
@@ -118,10 +118,10 @@ class TLStoreSaver(BaseCheckpointSaver[str]):
         # Compiling a graph may copy the saver with another serializer, so the encoder is not kept.
         return Thread(InternPool(self._backend, Frames(session), Encoder(self.serde, self._backend.policy)))
 
-    def _encoder(self, thread_id: str) -> tuple[Encoder, Memory]:
+    def _encoder(self, thread_id: str) -> tuple[Encoder, EntryCache]:
         """What a write needs to serialize its values, and to skip those that the thread is known to have."""
         encoder = Encoder(self.serde, self._backend.policy)
-        return encoder, self._backend.recall(memory_key(encoder, thread_id)) or Memory(self.serde)
+        return encoder, cache_of(self._backend, encoder, thread_id)
 
     def _read(self, thread_id: str, read: Callable[[Thread], T]) -> T | None:
         def body(store: StoreTx) -> T | None:
@@ -193,8 +193,8 @@ class TLStoreSaver(BaseCheckpointSaver[str]):
         self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata, versions: ChannelVersions
     ) -> Callable[[StoreTx], RunnableConfig]:
         thread_id, ns, parent = _address(config)
-        encoder, memory = self._encoder(thread_id)
-        new = NewCheckpoint(encoder, memory, checkpoint, get_checkpoint_metadata(config, metadata))
+        encoder, cache = self._encoder(thread_id)
+        new = NewCheckpoint(encoder, cache, checkpoint, get_checkpoint_metadata(config, metadata))
 
         def put(thread: Thread) -> RunnableConfig:
             thread.put(ns, parent, new, set(versions))
@@ -212,8 +212,8 @@ class TLStoreSaver(BaseCheckpointSaver[str]):
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str
     ) -> Callable[[StoreTx], None]:
         thread_id, ns, id = _address(config)
-        checkpoint_id, (encoder, memory) = check_id(id, "checkpoint id"), self._encoder(thread_id)
-        drafts = [(channel, encode(encoder, memory, value, channel)) for channel, value in writes]
+        checkpoint_id, (encoder, cache) = check_id(id, "checkpoint id"), self._encoder(thread_id)
+        drafts = [(channel, encode(encoder, cache, value, channel)) for channel, value in writes]
         return partial(
             self._change,
             thread_id,

@@ -21,7 +21,7 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.types import _TranscriptRef
 
 from tlstore.adapters.langgraph import conversation, transcripts
-from tlstore.adapters.langgraph.encoding import Encoder, Memory
+from tlstore.adapters.langgraph.encoding import Encoder, EntryCache
 from tlstore.adapters.langgraph.frames import ANCESTORS, CHECKPOINTS, WRITES, Blob, Frame, key_of
 from tlstore.adapters.langgraph.pool import InternPool
 from tlstore.adapters.langgraph.values import Draft, Node, decode, encode, encode_channel, references
@@ -69,21 +69,23 @@ def _matches(metadata: Any, key: str, wanted: object) -> bool:
 class NewCheckpoint:
     """A checkpoint, serialized before the lock is taken."""
 
-    def __init__(self, encoder: Encoder, memory: Memory, checkpoint: Checkpoint, metadata: CheckpointMetadata) -> None:
+    def __init__(
+        self, encoder: Encoder, cache: EntryCache, checkpoint: Checkpoint, metadata: CheckpointMetadata
+    ) -> None:
         fields: dict[str, Any] = dict(checkpoint)
         self.id, values = fields.pop("id"), dict(fields.pop("channel_values"))
         self.transcripts = transcripts.writes_in(values)
         self.entries = {
-            name: encoder.match(Memory(encoder.serde), [entry.value for entry in write.entries])
+            name: encoder.match(EntryCache(encoder.serde), [entry.value for entry in write.entries])
             for name, write in self.transcripts.items()
         }
         values.update(
             {name: _TranscriptRef(write.transcript_id, write.head) for name, write in self.transcripts.items()}
         )
-        self._values = {name: encode_channel(encoder, memory, value, name) for name, value in values.items()}
-        self._metadata = encode(encoder, memory, metadata)
+        self._values = {name: encode_channel(encoder, cache, value, name) for name, value in values.items()}
+        self._metadata = encode(encoder, cache, metadata)
         plain = encoder.readable and not any(fields[name] for name in fields.keys() - _BOOKKEEPING)
-        self._fields = fields if plain else encode(encoder, memory, fields)
+        self._fields = fields if plain else encode(encoder, cache, fields)
 
     def frame(self, pool: InternPool, parent: str | None) -> Frame:
         blobs: list[Blob] = []

@@ -22,7 +22,7 @@ from langgraph.types import Send
 
 from tlstore.adapters.interface import marks_credential
 from tlstore.adapters.langgraph.bodies import is_message
-from tlstore.adapters.langgraph.encoding import Encoder, Memory
+from tlstore.adapters.langgraph.encoding import Encoder, EntryCache
 from tlstore.adapters.langgraph.frames import Blob
 from tlstore.adapters.langgraph.pool import InternPool
 
@@ -54,49 +54,49 @@ def _holds_messages(value: Any, depth: int = _SEARCH_DEPTH) -> bool:
 _names_a_credential = lru_cache(1024)(marks_credential)
 
 
-def encode(encoder: Encoder, memory: Memory, value: Any, name: str = "", depth: int = _SEARCH_DEPTH) -> Draft:
+def encode(encoder: Encoder, cache: EntryCache, value: Any, name: str = "", depth: int = _SEARCH_DEPTH) -> Draft:
     """Serialize a value, outside any transaction. A `name` can mark a string as a credential."""
 
     def part(item: Any) -> Draft:
-        return encode(encoder, memory, item, "", depth - 1)
+        return encode(encoder, cache, item, "", depth - 1)
 
     if type(value) is _TranscriptRef:
         return lambda pool, blobs: ["transcript", *value]
     if not _holds_messages(value, depth):
         if type(value) is str and _names_a_credential(name):
-            return _node("named", _leaf(encoder, memory, encoder.filtered({name: value})))
-        return _leaf(encoder, memory, encoder.filtered(value))
+            return _node("named", _leaf(encoder, cache, encoder.filtered({name: value})))
+        return _leaf(encoder, cache, encoder.filtered(value))
     if is_message(value):
-        single = encoder.match(memory, [value])
+        single = encoder.match(cache, [value])
         return lambda pool, blobs: ["entry", pool.number_all(single)]
     if type(value) is list and is_message(value[0]):
-        return _messages(encoder, memory, value)
+        return _messages(encoder, cache, value)
     if type(value) is list:
         items = [part(item) for item in value]
         return lambda pool, blobs: ["list", [item(pool, blobs) for item in items]]
     if type(value) is Send:
-        return _node("send", _leaf(encoder, memory, value.node), part(value.arg))
+        return _node("send", _leaf(encoder, cache, value.node), part(value.arg))
     if type(value) is _DeltaSnapshot:
         return _node("snapshot", part(value.value))
     rest, parts = dict(value), {}
     if not all(type(key) is str for key in rest):
-        return _leaf(encoder, memory, encoder.filtered(rest))
+        return _leaf(encoder, cache, encoder.filtered(rest))
     for index, (key, item) in enumerate(rest.items()):
         if _holds_messages(item, depth - 1):
             parts[str(index)], rest[key] = part(item), None
-    pairs = _leaf(encoder, memory, [list(pair) for pair in encoder.filtered(rest).items()])
+    pairs = _leaf(encoder, cache, [list(pair) for pair in encoder.filtered(rest).items()])
     return lambda pool, blobs: ["dict", pairs(pool, blobs), {key: each(pool, blobs) for key, each in parts.items()}]
 
 
-def encode_channel(encoder: Encoder, memory: Memory, value: Any, name: str) -> Draft:
+def encode_channel(encoder: Encoder, cache: EntryCache, value: Any, name: str) -> Draft:
     """`encode` for a checkpoint's value. Without `add_messages`, a conversation can begin with a pair or a string."""
     if name == "messages" and type(value) is list and value:
-        return _messages(encoder, memory, value)
-    return encode(encoder, memory, value, name)
+        return _messages(encoder, cache, value)
+    return encode(encoder, cache, value, name)
 
 
-def _messages(encoder: Encoder, memory: Memory, values: list[Any]) -> Draft:
-    matched = encoder.match(memory, values[:])
+def _messages(encoder: Encoder, cache: EntryCache, values: list[Any]) -> Draft:
+    matched = encoder.match(cache, values[:])
     return lambda pool, blobs: ["messages", pool.fold(pool.number_all(matched))]
 
 
@@ -104,18 +104,22 @@ def _node(kind: str, *parts: Draft) -> Draft:
     return lambda pool, blobs: [kind, *(part(pool, blobs) for part in parts)]
 
 
-def _leaf(encoder: Encoder, memory: Memory, value: Any) -> Draft:
+def _leaf(encoder: Encoder, cache: EntryCache, value: Any) -> Draft:
     compared = encoder.comparer.dumps_typed(value)
     if len(compared[1]) > _INLINE_BYTES:
-        serialized = encoder.as_blob(memory, value, compared)
+        serialized = encoder.as_blob(cache, value, compared)
         return lambda pool, blobs: ["entry", [pool.number(serialized, set())]]
-    sealed = encoder.sealed(value, compared)
+    return inline(encoder.stored_blob(value, compared))
 
-    def inline(pool: InternPool, blobs: list[Blob]) -> Node:
-        blobs.append(sealed)
+
+def inline(blob: Blob) -> Draft:
+    """A value that is stored in the record that holds it, and not in the pool."""
+
+    def draft(pool: InternPool, blobs: list[Blob]) -> Node:
+        blobs.append(blob)
         return ["blob", len(blobs) - 1]
 
-    return inline
+    return draft
 
 
 def decode(pool: InternPool, blobs: list[Blob], node: Node) -> Any:

@@ -1,6 +1,5 @@
 """`TLStoreConversationStore`."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
@@ -17,7 +16,7 @@ from pydantic_ai.conversation_store import (
     ConversationStore,
 )
 
-from tlstore.adapters.interface import Backend, Store, StoredSession, StoreTx, join_key, one_store
+from tlstore.adapters.interface import Backend, Store, StoredSession, StoreTx, in_asyncio, join_key, one_store
 from tlstore.adapters.pydantic_ai import entries, histories, records
 from tlstore.errors import Unsupported
 
@@ -166,13 +165,13 @@ class TLStoreConversationStore(ConversationStore):
             histories.remember(self._backend, id, None)
 
         call = partial(self._backend.write, body)
-        await (self._backend.run_writes(call) if _on_asyncio() else run_sync(call))
+        await (self._backend.run_writes(call) if in_asyncio() else run_sync(call))
 
     def _reading(self, call: Callable[[], T], quick: Callable[[StoreTx], T | None] | None = None) -> Awaitable[T]:
-        return self._backend.run_reads(call, quick) if _on_asyncio() else run_sync(call)
+        return self._backend.run_reads(call, quick) if in_asyncio() else run_sync(call)
 
     def _writing(self, body: Callable[[StoreTx], T]) -> Awaitable[T]:
-        return self._backend.awrite(body) if _on_asyncio() else run_sync(self._backend.write, body)
+        return self._backend.awrite(body) if in_asyncio() else run_sync(self._backend.write, body)
 
 
 def _session_id(conversation_id: str) -> str:
@@ -186,10 +185,3 @@ def _expected(session: StoredSession | None, conversation_id: str, revision: str
     if (document and document["revision"]) != revision:
         raise ConversationConflict(conversation_id)
     return document
-
-
-def _on_asyncio() -> bool:
-    try:
-        return asyncio.current_task() is not None
-    except RuntimeError:
-        return False
