@@ -27,7 +27,6 @@ from tlstore.model.header import STATUSES, Status
 from tlstore.model.redaction import redact, redact_text
 from tlstore.storage.tables.selection import ORDERS
 
-_PAGE = 500
 _COUNT = click.IntRange(0)
 # With more kinds of number than this, usage is too wide for a column each.
 _USAGE_COLUMNS = 4

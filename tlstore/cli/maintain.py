@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 import tlstore
-from tlstore.cli.options import where
+from tlstore.cli.options import prefix, where
 from tlstore.cli.terminal import (
     Exit,
     as_json,
@@ -78,17 +78,17 @@ def _delete(
         print(f"Deleted {_amount(done)}.")
     for id in done.skipped:
         warn(f"session {id!r} is kept, because a run holds it or one of its descendants")
-    return _ending(done.residue)
+    return _exit_code(done.residue)
 
 
-def _ending(residue: str | None) -> int:
+def _exit_code(residue: str | None) -> int:
     if residue is None:
         return Exit.OK
     warn(residue)
     return Exit.INCOMPLETE
 
 
-def _together(deletions: list[tlstore.Deletion]) -> tlstore.Deletion:
+def _combined(deletions: list[tlstore.Deletion]) -> tlstore.Deletion:
     ids = [id for deletion in deletions for id in deletion.ids]
     return tlstore.Deletion(ids, sum(deletion.message_count for deletion in deletions), [], deletions[-1].residue)
 
@@ -111,9 +111,9 @@ def rm(db: str, ids: tuple[str, ...], yes: bool, dry_run: bool, as_json: bool) -
 
         def act() -> tlstore.Deletion:
             with progress_bar("Deleting"):
-                return _together([repo.delete(id) for id in tops])
+                return _combined([repo.delete(id) for id in tops])
 
-        return _delete(_together([plans[id] for id in tops]), act, yes, dry_run, as_json)
+        return _delete(_combined([plans[id] for id in tops]), act, yes, dry_run, as_json)
 
 
 @click.command()
@@ -143,7 +143,7 @@ def erase(db: str, owner: str | None, where: dict[str, Any], yes: bool, dry_run:
         print_json(done)
     elif not dry_run:
         print(f"Erased {_amount(done)}{also}.")
-    return _ending(done.residue)
+    return _exit_code(done.residue)
 
 
 def _seconds(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
@@ -158,7 +158,7 @@ def _seconds(context: click.Context, option: click.Parameter, text: str | None) 
 @database
 @click.option("--older-than", metavar="AGE", callback=_seconds, help="Unchanged for this long, such as 30d.")
 @click.option("--keep-last", type=click.IntRange(0), metavar="N", help="Keep the N that changed last.")
-@click.option("--prefix", help="Only ids that start with this.")
+@prefix
 @click.option("--include-pinned", is_flag=True, help="Delete pinned sessions too.")
 @_yes
 @_dry_run
@@ -211,4 +211,4 @@ def scrub(db: str, text: str | None, session: str | None, yes: bool, dry_run: bo
         print("Nothing to scrub.")
     elif not dry_run:
         print(f"Scrubbed {counted(done.values, 'stored value')} in {counted(len(done.ids), 'session')}.")
-    return _ending(done.residue)
+    return _exit_code(done.residue)

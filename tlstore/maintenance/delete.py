@@ -1,5 +1,6 @@
 """Deleting sessions."""
 
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from tlstore.control import children
@@ -12,6 +13,9 @@ from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import sessions
 from tlstore.transaction import cached
 from tlstore.transaction.access import Access
+
+_BATCH_FAMILIES = 64
+_BATCH_MESSAGES = 5000
 
 
 def leased_member(access: Access, tx: Tx, family: list[Header]) -> Header | None:
@@ -31,8 +35,32 @@ def remove_family(access: Access, tx: Tx, family: list[Header]) -> None:
             children.wake_if_satisfied(tx, parent)
 
 
-def summary(removed: list[Header]) -> Deletion:
+def _summary(removed: list[Header]) -> Deletion:
     return Deletion([one.id for one in removed], sum(one.message_count for one in removed), [], None)
+
+
+def in_batches(
+    access: Access, ids: list[str], remove: Callable[[Tx, Header], list[Header]], dry_run: bool
+) -> Iterator[tuple[int, Deletion]]:
+    """Call `remove` on each session that still exists, in short transactions. It returns those that it took.
+
+    After each transaction, yields how many of `ids` are done, and what went.
+    """
+    waiting = ids[::-1]
+
+    def batch(tx: Tx) -> Deletion:
+        removed, size = list[Header](), 0
+        for _ in range(_BATCH_FAMILIES):
+            if not waiting or size >= _BATCH_MESSAGES:
+                break
+            if (root := sessions.find(tx, waiting.pop())) is not None:
+                removed += (family := remove(tx, root))
+                size += sum(member.message_count for member in family)
+        return _summary(removed)
+
+    while waiting:
+        deletion = access.read(batch) if dry_run else access.write(batch, shared=False)  # It uses up the ids.
+        yield len(ids) - len(waiting), deletion
 
 
 def delete(access: Access, target: str | Header, dry_run: bool = False) -> Deletion:
@@ -45,7 +73,7 @@ def delete(access: Access, target: str | Header, dry_run: bool = False) -> Delet
             raise leases.busy(leased)
         if family and not dry_run:
             remove_family(access, tx, family)
-        return summary(family)
+        return _summary(family)
 
     if dry_run:
         return access.read(body)

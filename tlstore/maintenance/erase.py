@@ -3,8 +3,7 @@
 from functools import partial
 
 from tlstore.errors import InvalidInput
-from tlstore.maintenance.delete import remove_family
-from tlstore.maintenance.prune import in_batches
+from tlstore.maintenance.delete import in_batches, remove_family
 from tlstore.maintenance.purge import left_by_restores, listed, purge
 from tlstore.maintenance.references import referring_to
 from tlstore.maintenance.walk import each_session
@@ -29,7 +28,7 @@ def erase(access: Access, owner: str | None, where: Where | None, dry_run: bool)
     if owner and owner.endswith("/"):
         raise InvalidInput(f"the owner {owner!r} ends in a slash; give the name without it. Nothing was erased")
     if not dry_run:
-        access.write(lambda tx: None)  # A read-only store refuses, whatever it holds.
+        access.require_writable()
     try:
         counts = _erase_sessions(access, owner, conditions, dry_run)
         if owner and not dry_run:

@@ -1,13 +1,12 @@
 """Deleting old sessions, by `updated_at`."""
 
 import time
-from collections.abc import Callable, Iterator
 from datetime import timedelta
 from functools import partial
 from typing import NamedTuple
 
 from tlstore.errors import InvalidInput
-from tlstore.maintenance.delete import leased_member, remove_family, summary
+from tlstore.maintenance.delete import in_batches, leased_member, remove_family
 from tlstore.maintenance.purge import purge
 from tlstore.model.header import Header
 from tlstore.model.limits import check_count, check_key, check_seconds
@@ -18,9 +17,6 @@ from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import sessions
 from tlstore.transaction.access import Access
 
-_BATCH_FAMILIES = 64
-_BATCH_MESSAGES = 5000
-
 
 class _Family(NamedTuple):
     """Its newest member's time and revision. Families sort by age, and scrubbing cannot reorder equals."""
@@ -30,7 +26,7 @@ class _Family(NamedTuple):
     revision: int
 
 
-def _described(members: list[Header]) -> _Family:
+def _family_of(members: list[Header]) -> _Family:
     return _Family(max(one.updated_at for one in members), members[0].id, max(one.revision for one in members))
 
 
@@ -42,37 +38,13 @@ def _newest_first(access: Access, prefix: str, include_pinned: bool) -> list[_Fa
         for id in ids:
             members = sessions.family(tx, sessions.get(tx, id))
             if include_pinned or not any(member.pinned for member in members):
-                found.append(_described(members))
+                found.append(_family_of(members))
         return ids[-1] if ids else None
 
     after: str | None = ""
     while after is not None:
         after = access.read(partial(page, after))
     return sorted(found, reverse=True)
-
-
-def in_batches(
-    access: Access, ids: list[str], remove: Callable[[Tx, Header], list[Header]], dry_run: bool
-) -> Iterator[tuple[int, Deletion]]:
-    """Call `remove` on each session that still exists, in short transactions. It returns those that it took.
-
-    After each transaction, yields how many of `ids` are done, and what went.
-    """
-    waiting = ids[::-1]
-
-    def batch(tx: Tx) -> Deletion:
-        removed, size = list[Header](), 0
-        for _ in range(_BATCH_FAMILIES):
-            if not waiting or size >= _BATCH_MESSAGES:
-                break
-            if (root := sessions.find(tx, waiting.pop())) is not None:
-                removed += (family := remove(tx, root))
-                size += sum(member.message_count for member in family)
-        return summary(removed)
-
-    while waiting:
-        deletion = access.read(batch) if dry_run else access.write(batch, shared=False)  # It uses up the ids.
-        yield len(ids) - len(waiting), deletion
 
 
 def prune(
@@ -96,7 +68,7 @@ def prune(
     def remove(tx: Tx, root: Header) -> list[Header]:
         members = sessions.family(tx, root)
         # A family that has changed since it was chosen is in use, and may no longer be among the oldest.
-        if _described(members).revision > chosen[root.id].revision:
+        if _family_of(members).revision > chosen[root.id].revision:
             return []
         expects_work = any(queue.has_future_work(tx, member, time.time()) for member in members)
         if expects_work or leased_member(access, tx, members) is not None:
@@ -119,5 +91,5 @@ def prune(
     if dry_run:
         return Deletion(ids, count, skipped, None)
     if not chosen:
-        access.write(lambda tx: None)  # A read-only store refuses, whatever it holds.
+        access.require_writable()
     return Deletion(ids, count, skipped, purge(access.database))

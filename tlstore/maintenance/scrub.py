@@ -46,7 +46,7 @@ def scrub(access: Access, text: str | None, id: str | None, dry_run: bool, progr
     job = _Scrub(access, Masker(text), dry_run)
     only = None if id is None else access.read(lambda tx: sessions.get(tx, check_id(id)).copy())
     if not dry_run:
-        access.write(lambda tx: None)  # A read-only store refuses, whatever it holds.
+        access.require_writable()
     try:
         if only is None:
             job.store(progress)

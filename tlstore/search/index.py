@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tlstore.model.header import Header
 from tlstore.search import erasing, long_text, stale, table
-from tlstore.search.stale import Home
+from tlstore.search.stale import IndexDatabase
 from tlstore.search.table import Entry, Mark
 from tlstore.search.text import Document, document
 from tlstore.search.vocabulary import PackedRun
@@ -119,7 +119,7 @@ def is_caught_up(tx: Tx) -> bool:
     return table.revision(tx) == sessions.latest_revision(tx)
 
 
-def catch_up(database: Home, timeout: float | None = None) -> None:
+def catch_up(database: IndexDatabase, timeout: float | None = None) -> None:
     """Create or replace the index if need be, and add every change so far. `timeout` bounds each wait for the lock."""
     if database.read(is_caught_up):
         return

@@ -20,7 +20,7 @@ _ERASE_COST = 40
 _ALWAYS_IN_PLACE_BYTES = 256 << 10
 # Looking up the words of a run costs about as much as erasing this many rows, or bytes.
 _RUN_ROWS, _RUN_BYTES = 4, 2 << 10
-# With nothing to erase, a look through fewer revisions than this is cheaper to repeat than to record.
+# With nothing to erase, a scan of fewer revisions than this is cheaper to repeat than to record.
 _WORTH_RECORDING = 1000
 
 _ORPHANS = "SELECT sid FROM search_marks m WHERE born IS NOT (SELECT born FROM sessions WHERE sid = m.sid)"
@@ -36,7 +36,7 @@ _UNSEEN_EDITS = (
 )
 
 
-class Home(Protocol):
+class IndexDatabase(Protocol):
     """Where an index is kept: the store's `Database`, or a `PrivateIndex`."""
 
     path: str
@@ -63,7 +63,7 @@ class _Stale(NamedTuple):
     worth_recording: bool
 
 
-def write(database: Home, timeout: float | None, body: Callable[[Tx], T]) -> T:
+def write(database: IndexDatabase, timeout: float | None, body: Callable[[Tx], T]) -> T:
     """`Database.write`, with its own bound on the wait for the lock."""
     with database.transaction(timeout):
         return database.write(body)
@@ -114,7 +114,7 @@ def _next_batch(rows: list[_Row]) -> list[int]:
     return ats
 
 
-def erase_stale(database: Home, timeout: float | None = None, *, thorough: bool) -> None:
+def erase_stale(database: IndexDatabase, timeout: float | None = None, *, thorough: bool) -> None:
     """Leave no text in the index that the messages have lost, without indexing any new one.
 
     An index of another version is dropped, and so is one that is quicker to rebuild. Without `thorough`, deleted
@@ -156,7 +156,7 @@ def erase_stale(database: Home, timeout: float | None = None, *, thorough: bool)
         drop(database, timeout)
 
 
-def drop(database: Home, timeout: float | None = None) -> None:
+def drop(database: IndexDatabase, timeout: float | None = None) -> None:
     """Remove the index in any state, in short transactions. No search reads it after the first."""
     try:
         write(database, timeout, table.retire)
@@ -166,7 +166,7 @@ def drop(database: Home, timeout: float | None = None) -> None:
         write(database, timeout, table.drop)
 
 
-def remove_deleted_text(database: Home, *, thorough: bool) -> None:
+def remove_deleted_text(database: IndexDatabase, *, thorough: bool) -> None:
     """`erase_stale`, except that a damaged index is dropped. The next search builds a new one."""
     try:
         erase_stale(database, thorough=thorough)

@@ -57,6 +57,10 @@ class Access:
         target = target if isinstance(target, Header) else check_id(target)
         return self.read(lambda tx: body(SessionTx.get(self, tx, target)))
 
+    def require_writable(self) -> None:
+        """Raise what a write would, so that a read-only store refuses a call that finds nothing to change."""
+        self.write(lambda tx: None)
+
     def write_session(self, target: str | Header, body: Callable[[SessionTx], T]) -> T:
         """`write` on the session that `SessionTx.get` finds."""
         target = target if isinstance(target, Header) else check_id(target)
