@@ -4,9 +4,11 @@ import pytest
 from hypothesis import given
 
 from tests.model.histories import REASONING_ITEM, THINKING, each_dialect, lines, odd_bodies, seeded
+from tlstore import ToolCall
 from tlstore.model import dialects
-from tlstore.model.dialects import ToolCall, ToolResult
+from tlstore.model.dialects.base import ToolResult
 from tlstore.model.dialects.parsing import UNKNOWN, parse
+from tlstore.model.dialects.views import reasoning_in
 
 
 @each_dialect
@@ -66,7 +68,7 @@ def test_each_kind_of_body_reports_its_role():
     ],
 )
 def test_reasoning_is_searchable_but_is_not_text(body):
-    assert (dialects.reasoning(body), dialects.searchable(body), dialects.text(body)) == (
+    assert (reasoning_in(parse(body)), dialects.searchable(body), dialects.text(body)) == (
         "ponder",
         "ponder",
         "",
@@ -142,7 +144,9 @@ def test_real_claude_results_each_name_a_real_call(real_data):
 def test_malformed_bodies_neither_raise_nor_change(body):
     before = repr(body)
     assert isinstance(dialects.role(body), str | None)
-    assert all(type(view(body)) is str for view in (dialects.text, dialects.reasoning, dialects.searchable))
+    assert all(
+        type(text) is str for text in (dialects.text(body), reasoning_in(parse(body)), dialects.searchable(body))
+    )
     for record in dialects.tool_calls(body) + dialects.tool_results(body):
         assert [type(field) for field in record[:2]] == [str, str]
     assert not (dialects.is_user_turn(body) and dialects.is_instruction(body))

@@ -17,6 +17,7 @@ from tests.model.histories import (
 from tlstore.errors import InvalidInput
 from tlstore.model import dialects
 from tlstore.model.dialects.parsing import parse
+from tlstore.model.dialects.views import reasoning_in
 from tlstore.model.policy import OMITTED_OUTPUT, PersistencePolicy, filter_message, tighten
 from tlstore.model.repair import repair
 
@@ -104,7 +105,7 @@ def test_real_histories_stay_well_formed_under_the_strictest_policy(real_data):
     for history in real_histories(real_data):
         filtered = [kept for body in repair(history) if (kept := filter_message(body, STRICT))]
         assert repair(filtered) == filtered
-        assert not any(map(dialects.reasoning, filtered))
+        assert not any(reasoning_in(parse(body)) for body in filtered)
         assert all(r.text.endswith(OMITTED_OUTPUT) for body in filtered for r in dialects.tool_results(body))
 
 

@@ -3,7 +3,7 @@
 from base64 import b64decode, b64encode
 
 from tlstore.errors import InvalidInput, NotFound
-from tlstore.model.dialects.base import Media
+from tlstore.model.dialects.base import Media, media_kind
 from tlstore.model.dialects.parsing import parse
 from tlstore.model.dialects.views import media_in
 from tlstore.model.entries import Attachment
@@ -15,8 +15,8 @@ _BLANKS = " \t\r\n"
 def describe(media: Media) -> Attachment:
     """Reads no more of the media than it takes to count."""
     media = _unpacked(media)
-    family = (media.media_type or "").partition("/")[0]
-    kind = next((kind for kind in ("image", "audio", "video") if kind in (media.kind, family)), "document")
+    if (kind := media_kind(media.kind)) == "document":
+        kind = media_kind(media.media_type)
     size = None if media.text is None else len(_encoded(media.text))
     if media.data is not None:
         size = (len(media.data) - sum(map(media.data.count, "=" + _BLANKS))) * 3 // 4

@@ -1,5 +1,7 @@
 """The fixed-size part of a session's stored state."""
 
+import os
+import time
 from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
@@ -86,3 +88,16 @@ class Header(msgspec.Struct, eq=False, gc=False):
 Header.__new__ = staticmethod(lambda cls: cls())  # type: ignore[method-assign]
 
 COLUMNS = Header.__struct_fields__[:-1]
+
+
+def new_header(id: str, parent: Header | None = None) -> Header:
+    """The header of a session that has never been stored."""
+    header, digits = Header(), os.urandom(16).hex()
+    header.id = header.root_id = id
+    # A version 4 UUID. The `uuid` module is slow to import.
+    header.uuid = f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-a{digits[17:20]}-{digits[20:]}"
+    header.created_at = header.updated_at = time.time()
+    if parent is not None:
+        header.parent_id, header.root_id = parent.id, parent.root_id
+        header.queue, header.priority = parent.queue, parent.priority
+    return header

@@ -43,9 +43,9 @@ def _entry(
     shown: Shown, role: str | None, text: str, calls: list[ToolCall], call_id: str | None = None, failed: bool = False
 ) -> TranscriptEntry:
     message, outcome, notes, alternatives = shown
-    said = message.id, message.turn_id, message.created_at, role, text, calls, call_id, failed, message._archived != 0
+    start = message.id, message.turn_id, message.created_at, role, text, calls, call_id, failed, message._archived != 0
     # The class's own constructor takes twice as long.
-    return tuple.__new__(TranscriptEntry, (*said, outcome, notes, alternatives, [], "", message._summary != 0, ""))
+    return tuple.__new__(TranscriptEntry, (*start, outcome, notes, alternatives, [], "", message._summary != 0, ""))
 
 
 def entries_for(shown: Shown, *, reveal: bool = False) -> list[TranscriptEntry]:
@@ -54,35 +54,36 @@ def entries_for(shown: Shown, *, reveal: bool = False) -> list[TranscriptEntry]:
     if shown.notes and not reveal:
         shown = shown._replace(notes=redact(shown.notes))
     entries: list[TranscriptEntry] = []
-    calls, holder, reasons = [], None, False
+    # `with_media` is the index of the first entry that has any, and -1 stands for the last.
+    calls, with_media, has_reasoning = [], None, False
     for block in parsed.blocks:
         kind = block.kind
         if kind == "result":
-            inner = parsed.dialect.output_blocks(block) if holder is None else None
+            inner = parsed.dialect.output_blocks(block) if with_media is None else None
             if inner and any(each.kind == "media" for each in inner):
-                holder = len(entries)
+                with_media = len(entries)
             call_id, text, failed = parsed.dialect.result(block)
             entries.append(_entry(shown, "tool", hide(text), [], call_id, failed))
         elif kind == "call":
             arguments = copy_tree(block.value if reveal else redact(block.value))
             calls.append(ToolCall(block.id or "", block.name, arguments))
-        elif kind == "media" and holder is None:
-            holder = -1
+        elif kind == "media" and with_media is None:
+            with_media = -1
         elif kind == "reasoning":
-            reasons = True
+            has_reasoning = True
     if len(entries) < len(parsed.blocks) or not entries:
         text = text_of(parsed.blocks)
         entries.append(_entry(shown, parsed.role, text and hide(text), calls))
-    if reasons:
+    if has_reasoning:
         entries[-1] = entries[-1]._replace(reasoning=hide(reasoning_in(parsed)))
     last = entries[-1]
-    if not (last.content or calls or last.reasoning or last.tool_call_id is not None or holder is not None):
+    if not (last.content or calls or last.reasoning or last.tool_call_id is not None or with_media is not None):
         entries[-1] = last._replace(placeholder=hide(placeholder(parsed, not reveal)))
-    if holder is not None:
+    if with_media is not None:
         # One entry lists them all, so that an index into its list is also an index into the message's.
         for one in map(describe, media_in(parsed)):
             hidden = one._replace(name=one.name and hide(one.name), url=one.url and hide(one.url))
-            entries[holder].attachments.append(hidden)
+            entries[with_media].attachments.append(hidden)
     return entries
 
 

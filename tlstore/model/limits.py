@@ -88,6 +88,12 @@ def check_list(value: object, what: str) -> list[Any]:
     return list(value)
 
 
+def check_dict(value: object, what: str) -> dict[Any, Any]:
+    if not isinstance(value, dict):
+        raise InvalidInput(f"{what} must be a dict, not {type(value).__name__}")
+    return value
+
+
 def check_key(value: object) -> str:
     """Return a string that may be empty and has at most `KEY_CHARACTERS` characters."""
     return check_text(value, "a key", KEY_CHARACTERS)

@@ -1,13 +1,15 @@
-"""Three-way merges of snapshot contents in memory."""
+"""A snapshot's contents, frozen, and their three-way merges in memory."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tlstore._fastmerge import ABSENT, Log, copy_tree, diff, merge, same, swap
 from tlstore.errors import Conflict, InvalidInput
-from tlstore.model.codec import digest
+from tlstore.model.codec import digest, freeze
 from tlstore.model.control import METADATA, Fields
 from tlstore.model.header import Header
+from tlstore.model.limits import check_dict
 from tlstore.model.message import Body, Message
 from tlstore.model.transcript import Transcript
 
@@ -48,6 +50,13 @@ class State(NamedTuple):
 
     def content(self) -> Content:
         return Content(scalars_of(self.header), self.fields.get(METADATA, {}), self.transcript.log)
+
+
+class Pending(NamedTuple):
+    """A save whose transaction has not committed yet: what it saw, and how to get what it made."""
+
+    seen: Content
+    result: Callable[[], State]
 
 
 # What `diff` returns: the edited, removed, inserted and appended messages.
@@ -152,6 +161,40 @@ def message_conflicts(old: list[Message], new: list[Message], current: list[Mess
 
 def _agree(a: Message | None, b: Message | None) -> bool:
     return a is b or (a is not None and b is not None and has_body(a, b._body))
+
+
+def checked_metadata(metadata: object) -> dict[str, Any]:
+    """A private copy of a caller's metadata."""
+    frozen: dict[str, Any] = freeze(check_dict(metadata, "metadata"), "metadata")
+    return frozen
+
+
+def _in_stored_form(live: Any, frozen: Any) -> Any:
+    """Replace the tuples and SDK objects in a value, or they would look edited for ever.
+
+    Its dicts and lists stay the same objects, since the caller may go on changing them.
+    """
+    if type(live) is dict and type(frozen) is dict:
+        live.update({key: _in_stored_form(live[key], item) for key, item in frozen.items() if key in live})
+    elif type(live) is list and type(frozen) is list:
+        for index in range(min(len(live), len(frozen))):
+            live[index] = _in_stored_form(live[index], frozen[index])
+    elif type(live) not in (str, int, float, bool, type(None)):
+        return copy_tree(frozen)
+    return live
+
+
+def captured_metadata(base: dict[str, Any], live: dict[str, Any]) -> dict[str, Any]:
+    """A private copy of live metadata. It shares each unchanged value with the base, and is the base if all are."""
+    now = live.copy()
+    changed = {key: value for key, value in now.items() if key not in base or not same(base[key], value)}
+    if not changed and len(now) == len(base):
+        return base
+    frozen = checked_metadata(changed)
+    for key, value in frozen.items():
+        if live.get(key) is changed[key] and not same(value, changed[key]):
+            live[key] = _in_stored_form(changed[key], value)
+    return {key: base[key] for key in now if key in base} | frozen
 
 
 def lost_metadata(conflicts: list[tuple[tuple[str, ...], Any, Any]]) -> list[LostEdit]:

@@ -71,11 +71,11 @@ def filter_message(
         if not (may_be_data and parsed.dialect is UNKNOWN):
             _require_understood(parsed, policy, path)
         if not policy.keep_reasoning and parsed.role != "tool":
-            for drop in (edits.drop_reasoning, edits.drop_reasoning_ids):
+            for drop in (edits.without_reasoning, edits.without_reasoning_ids):
                 if (kept := drop(parsed)) is None:
                     return None
                 parsed = parsed if kept is parsed.body else parse(kept)
-        body = parsed.body if policy.keep_tool_output else edits.drop_tool_output(parsed, OMITTED_OUTPUT)
+        body = parsed.body if policy.keep_tool_output else edits.without_tool_output(parsed, OMITTED_OUTPUT)
     if not policy.redact_secrets:
         return body
     from tlstore.model.redaction.trees import redact

@@ -1,25 +1,26 @@
 """`Session`: a mutable snapshot that remembers the stored state it came from."""
 
-import os
 import time
-from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
 from tlstore._fastmerge import Log, bodies, copy_tree, diff, merge, patch, same, swap, unwrapped
 from tlstore._owned_lock import OwnedLock
 from tlstore.errors import InvalidInput
 from tlstore.model import control, copies, readonly
-from tlstore.model.codec import freeze
 from tlstore.model.control import CONSUMED, GUARDED, METADATA
 from tlstore.model.entries import ToolCall
-from tlstore.model.header import STATUSES, Header, Status
-from tlstore.model.limits import ID_BYTES, check_id, check_list, check_text, shown
+from tlstore.model.header import STATUSES, Status, new_header
+from tlstore.model.limits import ID_BYTES, check_dict, check_id, check_list, check_text, shown
 from tlstore.model.merge import (
     SCALARS,
     Content,
     LostEdit,
+    Pending,
     State,
+    captured_metadata,
     carry_messages,
+    checked_metadata,
     lost_metadata,
     merge_scalars,
     message_conflicts,
@@ -33,61 +34,6 @@ from tlstore.model.transcript import Transcript, positional_ids
 
 if TYPE_CHECKING:
     from tlstore.model.archiving import ArchiveRequest
-
-
-class Pending(NamedTuple):
-    """A save whose transaction has not committed yet: what it saw, and how to get what it made."""
-
-    seen: Content
-    result: Callable[[], State]
-
-
-def new_header(id: str, parent: Header | None = None) -> Header:
-    """The header of a session that has never been stored."""
-    header, digits = Header(), os.urandom(16).hex()
-    header.id = header.root_id = id
-    header.uuid = f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-a{digits[17:20]}-{digits[20:]}"
-    header.created_at = header.updated_at = time.time()
-    if parent is not None:
-        header.parent_id, header.root_id = parent.id, parent.root_id
-        header.queue, header.priority = parent.queue, parent.priority
-    return header
-
-
-def checked_metadata(metadata: object) -> dict[str, Any]:
-    """A private copy of a caller's metadata."""
-    if not isinstance(metadata, dict):
-        raise InvalidInput(f"metadata must be a dict, not {type(metadata).__name__}")
-    frozen: dict[str, Any] = freeze(metadata, "metadata")
-    return frozen
-
-
-def _in_stored_form(live: Any, frozen: Any) -> Any:
-    """Replace the tuples and SDK objects in a value, or they would look edited for ever.
-
-    Its dicts and lists stay the same objects, since the caller may go on changing them.
-    """
-    if type(live) is dict and type(frozen) is dict:
-        live.update({key: _in_stored_form(live[key], item) for key, item in frozen.items() if key in live})
-    elif type(live) is list and type(frozen) is list:
-        for index in range(min(len(live), len(frozen))):
-            live[index] = _in_stored_form(live[index], frozen[index])
-    elif type(live) not in (str, int, float, bool, type(None)):
-        return copy_tree(frozen)
-    return live
-
-
-def _captured(base: dict[str, Any], live: dict[str, Any]) -> dict[str, Any]:
-    """A private copy of live metadata. It shares each unchanged value with the base, and is the base if all are."""
-    now = live.copy()
-    changed = {key: value for key, value in now.items() if key not in base or not same(base[key], value)}
-    if not changed and len(now) == len(base):
-        return base
-    frozen = checked_metadata(changed)
-    for key, value in frozen.items():
-        if live.get(key) is changed[key] and not same(value, changed[key]):
-            live[key] = _in_stored_form(changed[key], value)
-    return {key: base[key] for key in now if key in base} | frozen
 
 
 class Session:
@@ -200,9 +146,7 @@ class Session:
 
     @metadata.setter
     def metadata(self, metadata: dict[str, Any]) -> None:
-        if not isinstance(metadata, dict):
-            raise InvalidInput(f"metadata must be a dict, not {type(metadata).__name__}")
-        self._metadata = metadata if type(metadata) is dict else dict(metadata)
+        self._metadata = metadata if type(metadata) is dict else dict(check_dict(metadata, "metadata"))
 
     def read_messages(
         self,
@@ -393,7 +337,7 @@ class Session:
                 raise InvalidInput(f"status must be one of {', '.join(STATUSES)}, not {shown(status)}")
             metadata = base.fields.get(METADATA, {})
             if self._metadata is not None:
-                metadata = _captured(metadata, self._metadata)
+                metadata = captured_metadata(metadata, self._metadata)
             log, live = base.transcript.log, self._messages
             return Content(scalars, metadata, log if live is None or not messages else self._frozen(live))
 

@@ -9,10 +9,9 @@ from tlstore._fastmerge import copy_tree
 from tlstore.errors import InvalidInput
 from tlstore.model.control import METADATA, Fields
 from tlstore.model.frameworks import Action, require_allowed
-from tlstore.model.header import Header
+from tlstore.model.header import Header, new_header
 from tlstore.model.limits import METADATA_BYTES, check_text
 from tlstore.model.message import Encoded, Message
-from tlstore.model.session import new_header
 from tlstore.scheduling import holds, leases
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import fields, messages, sessions

@@ -6,8 +6,7 @@ from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
 from tlstore.errors import Error
-from tlstore.model.header import Header
-from tlstore.model.session import new_header
+from tlstore.model.header import Header, new_header
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.engine.database import Database
 from tlstore.storage.tables import detached

@@ -9,8 +9,18 @@ from tlstore.errors import Conflict, InvalidInput, SessionDeleted
 from tlstore.model.control import GUARDED, METADATA, STAGED_TASKS, Fields
 from tlstore.model.header import Header
 from tlstore.model.limits import check_flag, check_id
-from tlstore.model.merge import SCALARS, Content, LostEdit, State, lost_metadata, merge_scalars, replay, scalars_of
-from tlstore.model.session import Pending, Session
+from tlstore.model.merge import (
+    SCALARS,
+    Content,
+    LostEdit,
+    Pending,
+    State,
+    lost_metadata,
+    merge_scalars,
+    replay,
+    scalars_of,
+)
+from tlstore.model.session import Session
 from tlstore.model.transcript import Transcript
 from tlstore.results import SaveResult
 from tlstore.scheduling import holds

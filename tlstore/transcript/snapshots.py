@@ -6,8 +6,8 @@ from tlstore._fastmerge import Log
 from tlstore.errors import Conflict
 from tlstore.model.header import Header
 from tlstore.model.limits import ID_BYTES, check_id, check_text
-from tlstore.model.merge import State
-from tlstore.model.session import Session, checked_metadata
+from tlstore.model.merge import State, checked_metadata
+from tlstore.model.session import Session
 from tlstore.model.transcript import Transcript
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import sessions

@@ -4,21 +4,16 @@ Every function takes a JSON object of any shape, never changes it and never rais
 that implements `base.Dialect`; `views` and `edits` work on the blocks that those parse.
 """
 
-from tlstore.model.dialects.base import ToolCall, ToolResult
 from tlstore.model.dialects.edits import (
     summary_message,
     with_error_result,
     without_content,
-    without_reasoning,
-    without_reasoning_ids,
-    without_tool_output,
 )
 from tlstore.model.dialects.views import (
     is_instruction,
     is_message,
     is_user_turn,
     opaque_keys,
-    reasoning,
     role,
     searchable,
     text,
@@ -27,7 +22,6 @@ from tlstore.model.dialects.views import (
 )
 
 __all__ = [
-    "ToolCall", "ToolResult", "is_instruction", "is_message", "is_user_turn", "opaque_keys", "reasoning", "role",
-    "searchable", "summary_message", "text", "tool_calls", "tool_results", "with_error_result", "without_content",
-    "without_reasoning", "without_reasoning_ids", "without_tool_output",
+    "is_instruction", "is_message", "is_user_turn", "opaque_keys", "role", "searchable", "summary_message", "text",
+    "tool_calls", "tool_results", "with_error_result", "without_content",
 ]  # fmt: skip

@@ -4,8 +4,6 @@ import json
 from collections.abc import Iterable
 from typing import Any, ClassVar, Literal, NamedTuple
 
-from tlstore.model.entries import ToolCall as ToolCall
-
 Node = dict[str, Any]
 Shapes = tuple[tuple[int, Node], ...]
 Kind = Literal[
@@ -26,6 +24,8 @@ Kind = Literal[
 # Chat and most Responses results have no error flag, so their text says it.
 ERROR_PREFIX = "Error: "
 FAILED_STATES = ("error", "failed", "incomplete")
+# A pattern for a data URL, up to its base64.
+DATA_URL_START = r"data:[\w/+.;=-]{0,100};base64,"
 
 
 class ToolResult(NamedTuple):
@@ -51,6 +51,12 @@ class Media(NamedTuple):
         if found and head.startswith("data:"):
             return cls(kind, head.removeprefix("data:"), name, data)
         return cls(kind, None, name, None, url)
+
+
+def media_kind(media_type: str | None) -> str:
+    """image, audio or video, from a media type or its first half. Anything else is a document."""
+    family = (media_type or "").partition("/")[0]
+    return family if family in ("image", "audio", "video") else "document"
 
 
 class Block(NamedTuple):

@@ -33,15 +33,11 @@ def without_content(body: Node) -> Node:
     return omit(body, *(dialect.results_field or "content" for dialect in DIALECTS))
 
 
-def without_tool_output(body: Node, placeholder: str) -> Node:
+def without_tool_output(parsed: Parsed, placeholder: str) -> Node:
     """The body with `placeholder` for all that tools returned; the same object if that changes nothing."""
-    return drop_tool_output(parse(body), placeholder)
-
-
-def drop_tool_output(parsed: Parsed, placeholder: str) -> Node:
     body, dialect, edits = parsed.body, parsed.dialect, {}
     if dialect is UNKNOWN:
-        body = envelopes.with_repeated_entries(body, lambda entry: without_tool_output(entry, placeholder))
+        body = envelopes.with_repeated_entries(body, lambda entry: without_tool_output(parse(entry), placeholder))
     for block in parsed.blocks:
         if block.kind == "result":
             edits[id(block.node)] = dialect.with_output(block.node, placeholder, dialect.result(block).is_error)
@@ -54,18 +50,14 @@ def drop_tool_output(parsed: Parsed, placeholder: str) -> Node:
     return parsed.body if body is parsed.body or body == parsed.body else body
 
 
-def without_reasoning(body: Node) -> Node | None:
+def without_reasoning(parsed: Parsed) -> Node | None:
     """The body without its reasoning: the same object if it has none, None if it has nothing else.
 
     An envelope always stays, because its framework links to it. So does the signature on a Gemini call or
     answer, which the provider demands back.
     """
-    return drop_reasoning(parse(body))
-
-
-def drop_reasoning(parsed: Parsed) -> Node | None:
     if parsed.dialect is UNKNOWN:
-        return envelopes.with_repeated_entries(parsed.body, without_reasoning)
+        return envelopes.with_repeated_entries(parsed.body, lambda entry: without_reasoning(parse(entry)))
     if not (thoughts := parsed.of("reasoning")):
         return parsed.body
     edited = parsed.dialect.without_reasoning(parsed.message, thoughts)
@@ -74,11 +66,7 @@ def drop_reasoning(parsed: Parsed) -> Node | None:
     return None if edited is None or ("role" in edited and parse(edited).is_empty()) else edited
 
 
-def without_reasoning_ids(body: Node) -> Node:
-    return drop_reasoning_ids(parse(body))
-
-
-def drop_reasoning_ids(parsed: Parsed) -> Node:
+def without_reasoning_ids(parsed: Parsed) -> Node:
     """The body without the ids by which its provider would ask for reasoning that is gone."""
     edited = parsed.dialect.without_reasoning_ids(parsed.message)
     return parsed.body if edited is parsed.message else parsed.with_message(edited)

@@ -3,7 +3,19 @@
 from typing import Any
 
 from tlstore.model.dialects._scan import ALL_RESULTS, CALLS, ID, PROMPT, SPEECH, TEXT
-from tlstore.model.dialects.base import Block, Dialect, Kind, Media, Node, ToolResult, field, omit, sequence, string
+from tlstore.model.dialects.base import (
+    Block,
+    Dialect,
+    Kind,
+    Media,
+    Node,
+    ToolResult,
+    field,
+    media_kind,
+    omit,
+    sequence,
+    string,
+)
 
 # The key that holds a part's payload. An SDK dump has a null under each of the others.
 _KINDS: dict[str, Kind] = {
@@ -78,11 +90,9 @@ class Gemini(Dialect):
             return Block("reasoning", node, string(node, "text"))
         if kind == "media":
             media_type = string(inner, "mimeType") or string(inner, "mime_type")
-            family = (media_type or "").partition("/")[0]
             name = string(inner, "displayName") or string(inner, "display_name")
             url = string(inner, "fileUri") or string(inner, "file_uri")
-            family = family if family in ("image", "audio", "video") else "document"
-            return Block(kind, node, Media(family, media_type, name, string(inner, "data"), url))
+            return Block(kind, node, Media(media_kind(media_type), media_type, name, string(inner, "data"), url))
         if kind is not None:
             return Block(kind, node, inner, None, "code_execution" if "code" in key.lower() else "")
         if text := string(node, "text"):

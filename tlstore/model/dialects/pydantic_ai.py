@@ -11,6 +11,7 @@ from tlstore.model.dialects.base import (
     ToolResult,
     as_json,
     field,
+    media_kind,
     omit,
     replaced,
     sequence,
@@ -37,9 +38,8 @@ def is_file(node: object) -> bool:
 
 def _media(item: Node) -> Media:
     media_type = string(item, "media_type")
-    family = (media_type or "").partition("/")[0] or item["kind"].removesuffix("-url")
-    family = family if family in ("image", "audio", "video") else "document"
-    return Media(family, media_type, string(item, "file_id"), string(item, "data"), string(item, "url"))
+    kind = media_kind(media_type or item["kind"].removesuffix("-url"))
+    return Media(kind, media_type, string(item, "file_id"), string(item, "data"), string(item, "url"))
 
 
 class PydanticAI(Dialect):

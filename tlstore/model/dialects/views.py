@@ -5,9 +5,9 @@ from functools import cache
 
 from tlstore.model.dialects._words import Gatherer, has_base64_run
 from tlstore.model.dialects.base import (
+    DATA_URL_START,
     Media,
     Node,
-    ToolCall,
     ToolResult,
     joined,
     pick,
@@ -16,6 +16,7 @@ from tlstore.model.dialects.base import (
     text_under,
 )
 from tlstore.model.dialects.parsing import DIALECTS, UNKNOWN, Parsed, parse
+from tlstore.model.entries import ToolCall
 
 _OPAQUE_FIELDS = frozenset(key for dialect in DIALECTS for key in dialect.opaque_fields)
 _BLOCK_TYPES = ("text", "image", "_result", "_screenshot")
@@ -39,12 +40,8 @@ def text(body: Node) -> str:
     return joined(result.text for result in results_in(parsed)) if parsed.role == "tool" else text_of(parsed.blocks)
 
 
-def reasoning(body: Node) -> str:
-    """The reasoning that a person can read."""
-    return reasoning_in(parse(body))
-
-
 def reasoning_in(parsed: Parsed) -> str:
+    """The reasoning that a person can read."""
     keys = ("thinking", "reasoning", "summary", "text", "content")
     # Gateways repeat the same reasoning in several fields.
     return joined({text_under(block.value, *keys): None for block in parsed.blocks if block.kind == "reasoning"})
@@ -108,7 +105,7 @@ _gather = Gatherer(_OPAQUE_FIELDS | {"data", "type"}, _unreadable_keys).gather
 
 @cache
 def _blobs() -> re.Pattern[str]:
-    return re.compile(r"data:[\w/+.;=-]{0,100};base64,[\w+/=-]*|(?<![\w+/-])[\w+/-]{200,}+=*", re.ASCII)
+    return re.compile(DATA_URL_START + r"[\w+/=-]*|(?<![\w+/-])[\w+/-]{200,}+=*", re.ASCII)
 
 
 def searchable(body: Node) -> str:

@@ -9,12 +9,13 @@ from hashlib import blake2b
 
 from tlstore.errors import InvalidInput
 from tlstore.model import ansi
+from tlstore.model.dialects.base import DATA_URL_START
 from tlstore.model.limits import KEY_CHARACTERS
 from tlstore.model.redaction.rule import MASK
 from tlstore.model.redaction.text import Uncoloured, merged_spans
 
 _JSON_SCALAR = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"|-?\d[\d.eE+-]*+'
-_DATA_URL = r"data:[\w/+.;=-]{0,100};base64,[\w+/=-]*+"
+_DATA_URL = DATA_URL_START + r"[\w+/=-]*+"
 _BASE64_RUN = r"(?<![\w+/-])[\w+/-]{128,}+=*"
 # A text this long is not in base64 by chance, so an unlabelled run that has it is the secret and not media.
 _UNMISTAKABLE = 16
@@ -35,7 +36,8 @@ def is_base64(text: str) -> bool:
     return bool(re.fullmatch(_BASE64_RUN, text, re.ASCII)) and not (text.islower() or re.fullmatch("[A-F0-9]+", text))
 
 
-def is_json(text: str) -> bool:
+def is_json_document(text: str) -> bool:
+    """Whether a text is a JSON object, array or string. Raw control characters and huge numbers are let through."""
     if not text[:64].lstrip().startswith(("{", "[", '"')):
         return False
     try:
@@ -104,7 +106,7 @@ class ExactText:
         """The string with the text masked; the same object if nothing changes. JSON stays valid JSON."""
         if not self._may_hold(string):
             return string
-        masked = self._masked_json(string) if is_json(string) else self._masked_plain(string)
+        masked = self._masked_json(string) if is_json_document(string) else self._masked_plain(string)
         return string if masked == string else masked
 
     def _masked_plain(self, string: str) -> str:

@@ -7,11 +7,11 @@ from typing import Any
 
 from tlstore.model import dialects
 from tlstore.model.codec import encode
-from tlstore.model.dialects.edits import drop_reasoning
+from tlstore.model.dialects.edits import without_reasoning, without_reasoning_ids
 from tlstore.model.dialects.parsing import parse
 from tlstore.model.limits import LARGEST_INTEGER
 from tlstore.model.redaction import mask_bytes, structure
-from tlstore.model.redaction.exact import ExactText, is_json
+from tlstore.model.redaction.exact import ExactText, is_json_document
 from tlstore.model.redaction.rule import MASK
 from tlstore.model.redaction.structure import Node, Part
 from tlstore.model.redaction.text import credential_spans, redact_text
@@ -186,7 +186,7 @@ class Masker:
             self.keep(raw, Left.MEDIA)
             return raw
         # Plain text may be in a format that records lengths.
-        masked = self.text(text) if is_json(text) else self._starred(text)
+        masked = self.text(text) if is_json_document(text) else self._starred(text)
         return raw if masked == text else masked.encode(errors="surrogatepass")
 
     def _starred(self, text: str) -> str:
@@ -273,10 +273,10 @@ def _has_opaque(value: Any) -> bool:
 def _without_reasoning(body: Node) -> Node | None:
     """Providers take a message with all of its reasoning or none, and no message that is empty."""
     parsed = parse(body)
-    kept, key = drop_reasoning(parsed), parsed.dialect.results_field or "content"
+    kept, key = without_reasoning(parsed), parsed.dialect.results_field or "content"
     if kept is body or (kept is None and "role" not in body):
         return kept
-    rest = parse(dialects.without_reasoning_ids(kept or {"role": body["role"], key: []}))
+    rest = parse(without_reasoning_ids(parse(kept or {"role": body["role"], key: []})))
     if rest.message.get(key) == [] and not rest.message.get("tool_calls") and (filler := parsed.dialect.filler(MASK)):
         return rest.with_message({**rest.message, key: [filler]})
     return rest.body

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from tlstore.model.codec import digest
 from tlstore.model.dialects import opaque_keys
+from tlstore.model.dialects.base import DATA_URL_START
 from tlstore.model.redaction.rule import MASK, Judge, compiled
 from tlstore.model.redaction.text import NAME_END, may_have_credentials, prefixes_in, redact_text
 
@@ -25,7 +26,7 @@ def redact(value: _T) -> _T:
 
 
 def _redact_unless_media(text: str) -> str:
-    if text.startswith("data:") and re.fullmatch(r"data:[\w/+.;=-]{0,100};base64,[A-Za-z0-9+/=]*+", text):
+    if text.startswith("data:") and re.fullmatch(DATA_URL_START + r"[A-Za-z0-9+/=]*+", text):
         return text
     return redact_text(text)
 

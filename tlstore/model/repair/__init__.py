@@ -6,8 +6,9 @@ A *group* is the calls of one model response, followed by their results.
 from collections.abc import Collection, Iterable
 
 from tlstore.model.dialects._scan import Scanner
-from tlstore.model.dialects.base import Node, ToolCall
+from tlstore.model.dialects.base import Node
 from tlstore.model.dialects.parsing import DIALECTS, parse
+from tlstore.model.entries import ToolCall
 from tlstore.model.repair.cleaning import Excerpt
 from tlstore.model.repair.pairing import Pairing, classify
 from tlstore.model.repair.rebuilding import changes

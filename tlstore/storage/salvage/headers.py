@@ -4,9 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from tlstore.errors import InvalidInput
-from tlstore.model.header import COLUMNS, Header
+from tlstore.model.header import COLUMNS, Header, new_header
 from tlstore.model.limits import check_id
-from tlstore.model.session import new_header
 from tlstore.results import Problem
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import registry, sessions
