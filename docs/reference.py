@@ -12,9 +12,13 @@ WIDTH = 110
 INTRODUCTION = """\
 # API reference
 
-Generated from the docstrings by `make docs`. Times are seconds since the epoch, and a `Body` is a message as a plain
-dict. [Limits](guide.md#limits) are in the guide. The [framework stores](frameworks.md) and the
-[interface for writing one](adapters.md) have their own pages."""
+Look up a call's arguments, result and errors here. The page is generated from the docstrings by `make docs`. Times are
+seconds since the epoch. [Limits](guide.md#limits) are in the guide. The [framework stores](frameworks.md) and the
+[interface for writing one](adapters.md) have their own pages.
+
+A repository and a run both have the calls of [`Operations`](#operations), so `Operations.load` is `repo.load`. Its
+attributes lead to the [control plane](#control-plane), which is what a session holds besides its messages: `Inbox.deliver`
+is `repo.inbox.deliver`."""
 
 # Each section lists these names first. The others follow by name, in the section for their kind.
 FIRST = {
@@ -22,6 +26,15 @@ FIRST = {
     "Repositories and runs": ["operations.Operations", "SessionRepository", "Execution", "Worker"],
     "Sessions and messages": ["DurableSession", "Stream", "Session", "Message", "mask"],
 }
+ALIAS_MODULES = [
+    "control.permissions",
+    "model.control",
+    "model.header",
+    "model.message",
+    "model.where",
+    "results",
+    "transfer.importing",
+]
 
 
 def signature(name, parameters, returns=None, prefix=""):
@@ -52,6 +65,7 @@ def parameters(function):
 
 def code(text):
     text = re.sub(r"Stored\[(.*)\]", r"\1", re.sub(r"\b(builtins|contextlib|control)\.", "", text))
+    text = text.replace("StorePersistence", "RuntimeSessionPersistence")  # the public class that it implements
     return f"```pyi\n{text}\n```"
 
 
@@ -105,6 +119,21 @@ def describe(thing, name):
     return describe_function(thing, name, 3) if thing.is_function else describe_class(thing, name)
 
 
+def describe_aliases(package, signatures):
+    """The definitions of the type names that the signatures use and the page has no entry for."""
+    defined = {}
+    for module in ALIAS_MODULES:
+        for name, member in package[module].members.items():
+            if not member.is_alias and member.is_attribute:
+                defined[name] = f"{name} = {member.value}"
+    used = set(re.findall(r"\w+", signatures)) & defined.keys()
+    used |= set(re.findall(r"\w+", " ".join(defined[name] for name in used))) & defined.keys()
+    return [
+        "What the other names in the signatures stand for. An `SDKObject` is a provider SDK's message or block.",
+        code("\n".join(defined[name] for name in sorted(used))),
+    ]
+
+
 def section_of(cls):
     if cls.module.name == "errors":
         return "Errors"
@@ -127,6 +156,9 @@ def render():
     transfer = sections["`tlstore.transfer`"] = prose(package["transfer"])
     for name in sorted(package["transfer"].exports, key=str.swapcase):
         transfer += describe(package["transfer"][name], f"transfer.{name}")
+
+    page = "\n".join(part for body in sections.values() for part in body if part.startswith("```"))
+    sections["Type aliases"] = describe_aliases(package, page)
 
     contents = " · ".join(f"[{title}](#{re.sub('[`.]', '', title).lower().replace(' ', '-')})" for title in sections)
     parts = [INTRODUCTION, contents]

@@ -1,9 +1,14 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import builtins
+import contextlib
+import pathlib
 import re
 import shutil
 import subprocess
 import sys
+import types
+import typing
 from pathlib import Path
 
 import pytest
@@ -92,6 +97,20 @@ def test_the_api_reference_has_every_public_name(repo):
     assert names - documented == set()
 
 
-def test_the_api_reference_is_current(tmp_path):
-    subprocess.run([sys.executable, ROOT / "docs" / "reference.py", tmp_path / "api.md"], check=True)
-    assert read(REFERENCE) == read(tmp_path / "api.md"), "run `make docs`"
+@pytest.fixture(scope="module")
+def generated(tmp_path_factory):
+    page = tmp_path_factory.mktemp("reference") / "api.md"
+    subprocess.run([sys.executable, ROOT / "docs" / "reference.py", page], check=True)
+    return read(page)
+
+
+def test_the_api_reference_explains_every_type_in_its_signatures(generated):
+    signatures = "\n".join(re.findall(r"```pyi(.*?)```", generated, re.DOTALL))
+    used = set(re.findall(r"(?<![\w.])[A-Z][a-z]\w+", signatures))
+    explained = set(re.findall(r"^(?:class )?(\w+)", signatures, re.MULTILINE))
+    standard = {name for module in (builtins, contextlib, pathlib, types, typing) for name in dir(module)}
+    assert used - explained - standard == set()
+
+
+def test_the_api_reference_is_current(generated):
+    assert read(REFERENCE) == generated, "run `make docs`"

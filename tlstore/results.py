@@ -176,7 +176,7 @@ class SearchHit(_HitFields):
 
 
 class Deletion(NamedTuple):
-    """The deleted sessions, and those `skipped` for a lease. It is false if none was deleted.
+    """The deleted sessions, and those `skipped` for a lease or a timer. It is false if none was deleted.
 
     `residue` is None if their text has left the files, and otherwise says what is left.
     """
