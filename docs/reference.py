@@ -17,8 +17,8 @@ seconds since the epoch. [Limits](guide.md#limits) are in the guide. The [framew
 [interface for writing one](adapters.md) have their own pages.
 
 A repository and a run both have the calls of [`Operations`](#operations), so `Operations.load` is `repo.load`. Its
-attributes lead to the [control plane](#control-plane), which is what a session holds besides its messages: `Inbox.deliver`
-is `repo.inbox.deliver`."""
+attributes lead to the [control plane](#control-plane), which is what a session holds besides its messages:
+`Inbox.deliver` is `repo.inbox.deliver`."""
 
 # Each section lists these names first. The others follow by name, in the section for their kind.
 FIRST = {
