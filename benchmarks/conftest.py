@@ -1,6 +1,7 @@
 """Options, fixtures and the closing report."""
 
 import asyncio
+import contextlib
 import gc
 import json
 import os
@@ -79,6 +80,14 @@ def block(loop):
 def repo(tmp_path):
     with tlstore.open(tmp_path / "tlstore.db") as repository:
         yield repository
+
+
+@pytest.fixture
+def peer(tmp_path):
+    from agents import SQLiteSession
+
+    with contextlib.closing(SQLiteSession("chat", tmp_path / "openai.db")) as session:
+        yield session
 
 
 @pytest.fixture(scope="session")

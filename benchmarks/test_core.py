@@ -22,12 +22,6 @@ from tests.transcript import reference
 from tlstore import _fastmerge
 
 
-@pytest.fixture
-def peer(tmp_path):
-    with contextlib.closing(SQLiteSession("chat", tmp_path / "openai.db")) as session:
-        yield session
-
-
 def committing(block, corpus, chat):
     turn_id = names("turn-")
     return block(lambda turn: chat.commit_turn(turn_id(), turn), 25, corpus.turns().__next__)

@@ -1,11 +1,9 @@
 """Writes and reads of shapes unlike the corpus, beside the OpenAI session."""
 
 import base64
-import contextlib
 import random
 
 import pytest
-from agents import SQLiteSession
 
 import tlstore
 from benchmarks.timing import names
@@ -32,12 +30,6 @@ def tiny(rng):
 
 
 SHAPES = {"50 KB output": (tool_output, 10), "2 MB image": (image, 1), "CJK text": (cjk, 50), "tiny": (tiny, 50)}
-
-
-@pytest.fixture
-def peer(tmp_path):
-    with contextlib.closing(SQLiteSession("chat", tmp_path / "openai.db")) as session:
-        yield session
 
 
 @pytest.mark.parametrize("operation", ["write", "first read", "read again"])

@@ -21,7 +21,7 @@ def build(repo, _):
     transfer.export(repo, "export.jsonl", ["chat"])
 
 
-def bring(repo, path):
+def import_file(repo, path):
     if transfer.import_paths(repo, path).problems:
         sys.exit("the import failed")
 
@@ -34,9 +34,9 @@ OPERATIONS = {
     "build": build,
     "first search": lambda repo, _: repo.search("flight"),
     "check": lambda repo, _: repo.check() and sys.exit("the store is damaged"),
-    "import": lambda repo, _: bring(repo, "export.jsonl"),
-    "import of Claude Code": lambda repo, _: bring(repo, "../claude.jsonl"),
-    "import of Codex": lambda repo, _: bring(repo, "../codex.jsonl"),
+    "import": lambda repo, _: import_file(repo, "export.jsonl"),
+    "import of Claude Code": lambda repo, _: import_file(repo, "../claude.jsonl"),
+    "import of Codex": lambda repo, _: import_file(repo, "../codex.jsonl"),
     "tlstore show": show,
     "export": lambda repo, folder: transfer.export(repo, folder / "out.jsonl"),
     "fork": lambda repo, _: repo.fork("chat", "copy"),

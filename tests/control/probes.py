@@ -8,13 +8,13 @@ import time
 import tlstore
 from tests.killing import KILLED, resume, suspend
 
-TABLES = ("settings", "sessions", "messages", "fields", "inbox", "usage", "state", "turns", "drafts", "records")
-
 
 def rows(path):
     """Everything that is stored, to show that a call wrote nothing."""
     with contextlib.closing(sqlite3.connect(path)) as connection:
-        return {table: connection.execute(f"SELECT * FROM {table}").fetchall() for table in TABLES}
+        # Leases are renewed in the background.
+        tables = connection.execute("SELECT name FROM sqlite_schema WHERE type = 'table' AND name != 'lease_holders'")
+        return {table: connection.execute(f"SELECT * FROM {table}").fetchall() for (table,) in tables.fetchall()}
 
 
 def woken(repo):

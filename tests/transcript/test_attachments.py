@@ -63,11 +63,6 @@ BODIES = {
 }
 
 
-@pytest.fixture
-def chat(repo):
-    return repo.durable("s")
-
-
 @pytest.mark.parametrize("name", BODIES)
 def test_an_attachment_is_described_and_its_bytes_come_back(chat, name):
     body, expected = BODIES[name]

@@ -21,11 +21,6 @@ ID = "pydantic-ai/chat"
 
 
 @pytest.fixture
-def store(repo):
-    return TLStoreConversationStore(repo)
-
-
-@pytest.fixture
 def other(path, repo):
     """A store with a cache of its own, as another process has."""
     with tlstore.open(path) as opened:

@@ -15,11 +15,6 @@ from tlstore.transfer import export, import_paths
 ID = "pydantic-ai/chat"
 
 
-@pytest.fixture
-def store(repo):
-    return TLStoreConversationStore(repo)
-
-
 @on_asyncio
 async def test_a_conversation_is_shown_previewed_and_found(store, repo):
     await store.save(await agent("sleet").run("weather Oslo", conversation=Conversation(conversation_id="chat")))

@@ -19,11 +19,6 @@ from tests.systems import needs_trio
 from tlstore.adapters.pydantic_ai import TLStoreConversationStore
 
 
-@pytest.fixture
-def store(repo):
-    return TLStoreConversationStore(repo)
-
-
 async def approve_elsewhere(path):
     return await approve(TLStoreConversationStore(path), "chat")
 
