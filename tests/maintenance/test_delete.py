@@ -204,6 +204,14 @@ def test_prune_keeps_the_newest_the_pinned_the_leased_and_other_prefixes(repo, p
     assert remaining(repo) == ["other"]
 
 
+def test_text_that_looks_like_a_no_does_not_prune_a_pinned_session(repo):
+    repo.create("a")
+    repo.update("a", lambda session: setattr(session, "pinned", True))
+    with pytest.raises(tlstore.InvalidInput, match="include_pinned"):
+        repo.prune(keep_last=0, include_pinned="false")
+    assert remaining(repo) == ["a"]
+
+
 def test_prune_works_in_batches_and_spares_a_session_that_wakes_meanwhile(repo, path):
     for number in range(250):
         repo.create(f"s{number}")

@@ -255,6 +255,13 @@ def test_a_released_or_forced_out_run_is_fenced_and_cannot_release_its_successor
             run.load("s")
 
 
+def test_text_that_looks_like_a_no_does_not_force_a_run_out(store):
+    with store.acquire("s", "first") as first:
+        with pytest.raises(tlstore.InvalidInput, match="force"):
+            store.acquire("s", "second", force="false")
+        assert not first.interrupted
+
+
 def test_a_run_of_a_deleted_lifetime_cannot_write_to_the_next(store, skip_ahead):
     with store.acquire("b", "old", ttl=600) as old:
         skip_ahead(1000)

@@ -9,7 +9,7 @@ from tlstore.errors import InvalidInput
 from tlstore.maintenance.delete import in_batches, leased_member, remove_family
 from tlstore.maintenance.purge import purge
 from tlstore.model.header import Header
-from tlstore.model.limits import check_count, check_key, check_seconds
+from tlstore.model.limits import check_count, check_flag, check_key, check_seconds
 from tlstore.results import Deletion, Progress
 from tlstore.scheduling import queue
 from tlstore.storage import inventory
@@ -61,6 +61,7 @@ def prune(
     age = older_than.total_seconds() if isinstance(older_than, timedelta) else older_than
     cutoff = float("inf") if age is None else time.time() - check_seconds(age, "older_than")
     kept = 0 if keep_last is None else check_count(keep_last, "keep_last")
+    check_flag(include_pinned, "include_pinned")
     ranked = _newest_first(access, "" if prefix is None else check_key(prefix), include_pinned)
     chosen = {family.root_id: family for family in reversed(ranked[kept:]) if family.updated_at <= cutoff}
     ids, skipped, count = list[str](), list[str](), 0

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tlstore.errors import Conflict, Error, Fenced, InvalidInput, SessionBusy, SessionDeleted
 from tlstore.model.codec import encode
 from tlstore.model.header import Header
-from tlstore.model.limits import check_id, check_seconds, shown
+from tlstore.model.limits import check_flag, check_id, check_seconds, shown
 from tlstore.scheduling import expiry, holds, queue
 from tlstore.scheduling.queue import Ending, Outcome, Terms
 from tlstore.scheduling.renewal import Renewer
@@ -205,6 +205,8 @@ class Ready(NamedTuple):
 
 def try_acquire(database: Database, id: str, terms: Terms, force: bool, refusals: list[SessionBusy]) -> Lease | None:
     """One attempt, which leaves its refusal in the list. A live lease is noticed without the write lock."""
+
+    check_flag(force, "force")
 
     def is_free(tx: Tx) -> bool:
         header = sessions.get(tx, id)
