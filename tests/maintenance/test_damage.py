@@ -11,6 +11,7 @@ import apsw
 import pytest
 
 import tlstore
+from tests.format.sample import FOLDER
 from tests.maintenance.files import sql
 from tests.messages import user
 from tests.stress import damage
@@ -147,22 +148,40 @@ def test_backup_refuses_a_changed_message_and_export_leaves_it_out(repo, path, t
     assert b"walnus" not in out.getvalue()
 
 
+def varint(key):
+    """How SQLite stores a rowid of 29 to 35 bits."""
+    return bytes(0x80 * (shift > 0) | key >> shift & 0x7F for shift in range(28, -1, -7))
+
+
 def test_a_key_that_goes_backwards_ends_every_scan(path):
     with tlstore.open(path) as repo:
         repo.durable("a").append([user(f"m{number}") for number in range(900)])
     sound = path.read_bytes()
     # The last key of a batch is where the next one starts. Each of these is the last of some reader's batch.
     for number in (64, 128, 400, 800, 900):
-        key = (1 << 32) + 64 * number
-        old, new = (
-            bytes(0x80 * (shift > 0) | at >> shift & 0x7F for shift in range(28, -1, -7)) for at in (key, 1 << 32 | 1)
-        )
-        path.write_bytes(sound.replace(old, new))
+        path.write_bytes(sound.replace(varint((1 << 32) + 64 * number), varint(1 << 32 | 1)))
         with tlstore.open(path) as repo:
             assert "integrity" in {problem.kind for problem in repo.check()}
             for call in (repo.durable("a").read_messages, lambda: repo.search("m5"), lambda: repo.scrub("absent")):
                 with contextlib.suppress(tlstore.StorageError):
                     call()
+
+
+@pytest.mark.timeout(30)
+@pytest.mark.parametrize(
+    "row",
+    ["fields (rowid, sid, space, key, revision, value) VALUES (?1, 1, 'metadata', ?1, 1, x'31')",
+     "records (rowid, sid, space, key, value) VALUES (?1, 1, 'app', ?1, x'31')"],
+    ids=["metadata", "records"],
+)  # fmt: skip
+def test_a_key_that_goes_backwards_ends_the_upgrade_from_format_1(path, row):
+    shutil.copy(FOLDER / "format-1.db", path)
+    keys = [(1 << 33) + number for number in range(100, 108)]
+    for key in keys:
+        sql(path, f"INSERT INTO {row}".replace("?1", str(key)))
+    path.write_bytes(path.read_bytes().replace(varint(keys[-1]), varint(1 << 33)))
+    with tlstore.open(path) as repo:
+        assert "integrity" in {problem.kind for problem in repo.check()}
 
 
 @pytest.mark.parametrize("sid", [1, (1 << 32) + 1], ids=["its number", "a number that wraps around to it"])

@@ -2,7 +2,6 @@
 
 from tlstore.model.codec import decode
 from tlstore.model.where import Scalar, matching_values
-from tlstore.storage.engine._cursor import Cursor
 
 # Past either limit a value gets one term, which every query on its key looks up. That keeps a large save cheap.
 LARGE_BYTES, _LARGE_ITEMS = 4096, 64
@@ -32,14 +31,3 @@ def of_stored(key: str, raw: bytes) -> set[int]:
     except (ValueError, RecursionError):
         pass  # The query that reads a damaged value reports it.
     return {_hash(key)}
-
-
-def add_to_format_1(cursor: Cursor) -> None:
-    page = (
-        f"SELECT rowid, sid, key, {SQL_VALUE} FROM fields NOT INDEXED WHERE rowid > ? AND space = 'metadata' "
-        "ORDER BY rowid LIMIT 1000"
-    )
-    after = 0
-    while rows := cursor.rows(page, after):
-        cursor.run_many(INSERT, [(sid, key, term) for _, sid, key, raw in rows for term in of_stored(key, raw)])
-        after = rows[-1][0]

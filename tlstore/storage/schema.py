@@ -1,13 +1,16 @@
 """The file format, and the ladder that brings an older file up to it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from tlstore.errors import Unsupported
 from tlstore.log import INFO, log
-from tlstore.storage import checksums, metadata_terms
+from tlstore.storage import metadata_terms
+from tlstore.storage._checksum import of_message, of_record
 from tlstore.storage.engine._cursor import Cursor
 
 APPLICATION_ID = 0x544C5354  # "TLST"
+_PAGE = 500
 
 # `at` is (sid << 32) + position, so a session's rows are contiguous and in order.
 _MESSAGE_COLUMNS = """
@@ -154,13 +157,46 @@ UPDATE sessions SET framework = CASE
 END
 """
 
+
+def _pages(cursor: Cursor, table: str, columns: str, where: str = "TRUE") -> Iterator[list[Any]]:
+    """A table's rows, each with its rowid first."""
+    # The plus has SQLite test every row, so that keys which damage has put out of order cannot make a cycle.
+    later = f"rowid > ?1 AND +rowid > ?1 AND {where}"
+    sql, after = f"SELECT rowid, {columns} FROM {table} NOT INDEXED WHERE {later} ORDER BY 1 LIMIT {_PAGE}", 0
+    while page := cursor.rows(sql, after):
+        yield page
+        after = page[-1][0]
+
+
+def _add_checksums(cursor: Cursor) -> None:
+    large = "SELECT CAST(body AS BLOB) FROM blob_refs JOIN blobs ON id = blob WHERE hash = ?"
+    for table in ("messages", "archive"):
+        columns = "id, created_at, turn_id, archived, summary, blob, CAST(body AS BLOB)"
+        for page in _pages(cursor, table, columns):
+            sums = [
+                (of_message(at, id, created_at, turn_id, archived, summary, body or cursor.value(large, blob)), at)
+                for at, id, created_at, turn_id, archived, summary, blob, body in page
+            ]
+            cursor.run_many(f"UPDATE {table} SET checksum = ? WHERE at = ?", sums)
+    value = "SELECT CAST(value AS BLOB) FROM records WHERE rowid = ?"
+    for page in _pages(cursor, "records", "coalesce(CAST(sid AS INTEGER), 0), space, key"):
+        sums = [(of_record(sid, space, key, cursor.value(value, rowid)), rowid) for rowid, sid, space, key in page]
+        cursor.run_many("UPDATE records SET checksum = ? WHERE rowid = ?", sums)
+
+
+def _index_metadata(cursor: Cursor) -> None:
+    for page in _pages(cursor, "fields", f"sid, key, {metadata_terms.SQL_VALUE}", "space = 'metadata'"):
+        terms = [(sid, key, term) for _, sid, key, raw in page for term in metadata_terms.of_stored(key, raw)]
+        cursor.run_many(metadata_terms.INSERT, terms)
+
+
 # SQL scripts and functions, which run in order inside one transaction. A function fills in what SQL cannot compute.
 Step = tuple[str | Callable[[Cursor], object], ...]
 
 # Step n turns format n into format n + 1. A released step never changes.
 LADDER: tuple[Step, ...] = (
     (_FORMAT_1,),
-    (_FORMAT_2, checksums.add_to_format_1, metadata_terms.add_to_format_1, MARK_FRAMEWORKS),
+    (_FORMAT_2, _add_checksums, _index_metadata, MARK_FRAMEWORKS),
 )
 
 

@@ -7,10 +7,10 @@ from tlstore.model.header import Header
 from tlstore.model.message import Body, Encoded, Message
 from tlstore.model.transcript import STRIDE, position_in, positional_ids
 from tlstore.storage._checksum import MODULUS, of_message, shift
-from tlstore.storage.checksums import sql_moved
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import blobs, message_rows, messages, notes, sessions, set_aside, turns
 from tlstore.storage.tables.keys import MAX_POSITION, at_of, span
+from tlstore.storage.tables.message_rows import sql_moved
 
 _INSERT_ACTIVE = message_rows.INSERT.format("messages")
 _MOVE = "INSERT INTO {} SELECT at, id, created_at, turn_id, born, {}, summary, blob, body, {} FROM {} WHERE"

@@ -8,8 +8,7 @@ from tlstore.errors import InvalidInput
 from tlstore.model.codec import are_objects
 from tlstore.model.header import Header
 from tlstore.model.transcript import position_in
-from tlstore.storage._checksum import of_message
-from tlstore.storage.checksums import sql_moved
+from tlstore.storage._checksum import MODULUS, of_message, shift
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import blobs
 from tlstore.storage.tables.blobs import BODY
@@ -50,6 +49,11 @@ _checksummed = itemgetter("id", "created_at", "turn_id", "archived", "summary", 
 
 def checksum_of(sid: int, values: Values, position: str = "position") -> int:
     return of_message(at_of(sid, values[position]), *_checksummed(values))
+
+
+def sql_moved(sid: int = 0, archived: int = 0) -> str:
+    """A message's checksum once these are added to its sid and its archive number. A wrong one stays wrong."""
+    return f"(checksum + {shift(sid, 0, archived)}) % {MODULUS}"
 
 
 class _Messages(Table):
@@ -114,8 +118,8 @@ def _fork_messages(table: Table, fork: Fork) -> None:
         f"{sql_moved(sid=target.sid - fork.source.sid)} "
         "FROM {0} WHERE at > ? AND at <= ?"
     )
-    shift = at_of(target.sid) - at_of(fork.source.sid)
-    active, archived = (tx.run(copy.format(part), shift, target.born, low, high) for part in table.parts)
+    offset = at_of(target.sid) - at_of(fork.source.sid)
+    active, archived = (tx.run(copy.format(part), offset, target.born, low, high) for part in table.parts)
     for (key,) in tx.rows("SELECT blob FROM history WHERE at > ? AND at <= ? AND blob NOT NULL", low, high):
         blobs.retain(tx, key)
     target.message_count += active + archived
