@@ -80,13 +80,12 @@ def end_at(session: SessionTx, id: str | None) -> None:
 
 def as_rewind(session: SessionTx, change: Callable[[], None]) -> None:
     """Snapshots from before the change can add nothing after it, and no late reply lands on the wrong line."""
-    tx, header = session.tx, session.header
+    header = session.header
     session.allow(Action.BRANCH)
     session.check_lease()
     session.update(context_epoch=header.context_epoch + 1, branched=1)
     change()
-    for turn_id in turns.drafts(tx, header) if header.drafting else ():
-        drafts.abort(session, turn_id)
+    drafts.abort_all(session)
     session.update(rewound=header.head)
 
 

@@ -3,7 +3,7 @@
 from tlstore.errors import TurnConflict
 from tlstore.model.header import Header
 from tlstore.model.limits import MESSAGE_BYTES, check_id, check_text
-from tlstore.storage.tables import sessions, turns
+from tlstore.storage.tables import drafts, sessions, turns
 from tlstore.storage.tables.turns import ABORTED, REWOUND
 from tlstore.transaction.access import Access
 from tlstore.transaction.session import SessionTx
@@ -38,15 +38,15 @@ def append(access: Access, known: Header, turn_id: str, text: str) -> None:
 
 
 def restart(session: SessionTx, turn_id: str) -> int | None:
-    """Give a turn an empty draft in place of any that it has, and return its `turns.draft_start`.
+    """Give a turn an empty draft in place of any that it has, and return its `drafts.first_chunk`.
 
     A `branch` then aborts the turn, even before its first word.
     """
     _require_open(session, turn_id)
     _take_tail(session, turn_id)
-    turns.remove_draft(session.tx, session.header, turn_id)
+    drafts.remove(session.tx, session.header, turn_id)
     _add_chunk(session, turn_id, "")
-    return turns.draft_start(session.tx, session.header, turn_id)
+    return drafts.first_chunk(session.tx, session.header, turn_id)
 
 
 def add(session: SessionTx, turn_id: str, text: str, *, last: bool = False) -> None:
@@ -73,13 +73,13 @@ def _take_tail(session: SessionTx, turn_id: str) -> tuple[str, str]:
 
 def _add_chunk(session: SessionTx, turn_id: str, text: str) -> None:
     session.touch(drafting=1)
-    turns.append_draft(session.tx, session.header, turn_id, text)
+    drafts.append(session.tx, session.header, turn_id, text)
 
 
 def texts(access: Access, known: Header) -> dict[str, str]:
     from tlstore.model.redaction import redact_text
 
-    stored = access.read_session(known, lambda session: turns.drafts(session.tx, session.header))
+    stored = access.read_session(known, lambda session: drafts.texts(session.tx, session.header))
     tails = access.database.draft_tails
     return {id: text + redact_text(*tails.get((known.born, id), _NOTHING_HELD)) for id, text in stored.items()}
 
@@ -88,6 +88,12 @@ def abort(session: SessionTx, turn_id: str) -> None:
     """Make any later commit of an open turn conflict, and drop its draft."""
     turns.put(session.tx, session.header, turn_id, ABORTED, session.header.head, [])
     end(session, turn_id, ABORTED)
+
+
+def abort_all(session: SessionTx) -> None:
+    """Abort every turn that has a draft."""
+    for turn_id in drafts.texts(session.tx, session.header) if session.header.drafting else ():
+        abort(session, turn_id)
 
 
 def end(session: SessionTx, turn_id: str, outcome: str) -> None:
@@ -100,4 +106,4 @@ def end(session: SessionTx, turn_id: str, outcome: str) -> None:
             notify(outcome)
 
     tx.on_commit.append(forget)
-    sessions.update(tx, header, drafting=turns.remove_draft(tx, header, turn_id))
+    sessions.update(tx, header, drafting=drafts.remove(tx, header, turn_id))

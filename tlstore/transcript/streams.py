@@ -16,6 +16,7 @@ from tlstore.model.limits import MESSAGE_BYTES, check_id, check_text
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.engine.database import Database, PerDatabase
 from tlstore.storage.tables import turns
+from tlstore.storage.tables.drafts import first_chunk
 from tlstore.transaction.access import Access
 from tlstore.transaction.session import SessionTx
 from tlstore.transcript import drafts
@@ -94,7 +95,7 @@ class Stream:
         """Chunks are taken under the write lock, which keeps them in order whichever thread stores them."""
         if (turn := turns.find(session.tx, session.header, self._turn_id)) is not None:
             self._ended = turn.outcome
-        elif turns.draft_start(session.tx, session.header, self._turn_id) != self._start:
+        elif first_chunk(session.tx, session.header, self._turn_id) != self._start:
             self._ended = drafts.RESTARTED
         elif self._rolled_back and isinstance(self._failure, StorageError):
             raise self._failure

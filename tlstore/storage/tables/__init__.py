@@ -4,6 +4,7 @@
 from tlstore.storage.tables import (  # noqa: F401
     blobs,
     detached,
+    drafts,
     fields,
     holders,
     inbox,

@@ -1,4 +1,4 @@
-"""The `turns` and `drafts` tables."""
+"""The `turns` table."""
 
 from collections.abc import Iterator, Set
 from typing import Annotated, Literal, NamedTuple
@@ -10,9 +10,8 @@ from tlstore.model.limits import LARGEST_INTEGER
 from tlstore.model.message import Message, shared_body
 from tlstore.storage.engine.connection import Tx, decoded
 from tlstore.storage.tables import messages, set_aside
-from tlstore.storage.tables.keys import MAX_POSITION
-from tlstore.storage.tables.registry import Fork, Page, RowKey, Table, Values, register
-from tlstore.storage.tables.shapes import Content, Name, Row, Text
+from tlstore.storage.tables.registry import Fork, Page, Table, Values, register
+from tlstore.storage.tables.shapes import Content, Name, Row
 
 # Outcomes that only make a later commit of the turn conflict.
 ABORTED = "aborted"
@@ -145,29 +144,6 @@ def _fork(_: Table, fork: Fork) -> None:
                 put(tx, target, turn_id, turn.outcome, target.born, turn.entry_ids, turn.digest)
 
 
-def append_draft(tx: Tx, header: Header, turn_id: str, text: str) -> None:
-    tx.run("INSERT INTO drafts VALUES (?, ?, ?, ?)", header.sid, turn_id, header.revision, text)
-
-
-def draft_start(tx: Tx, header: Header, turn_id: str) -> int | None:
-    """The number of a draft's first chunk, which changes only when the draft is cleared."""
-    first: int | None = tx.value("SELECT min(sequence) FROM drafts WHERE sid = ? AND turn_id = ?", header.sid, turn_id)
-    return first
-
-
-def drafts(tx: Tx, header: Header) -> dict[str, str]:
-    chunks: dict[str, list[str]] = {}
-    for turn_id, text in tx.rows("SELECT turn_id, text FROM drafts WHERE sid = ? ORDER BY sequence", header.sid):
-        chunks.setdefault(turn_id, []).append(text)
-    return {turn_id: "".join(texts) for turn_id, texts in chunks.items()}
-
-
-def remove_draft(tx: Tx, header: Header, turn_id: str) -> bool:
-    """Remove one turn's draft, and return whether the session has others."""
-    tx.run("DELETE FROM drafts WHERE sid = ? AND turn_id = ?", header.sid, turn_id)
-    return tx.value("SELECT 1 FROM drafts WHERE sid = ? LIMIT 1", header.sid) is not None
-
-
 class TurnRow(Row, tag="turn"):
     id: Name
     outcome: Literal["success", "error", "cancelled", "aborted", "rewound"]
@@ -209,33 +185,6 @@ def _lost(tx: Tx, header: Header, entries: list[bytes], stored: Set[str] = froze
     return set(ids) - messages.stored_among(tx, header, ids)
 
 
-class DraftRow(Row, tag="draft"):
-    turn_id: Name
-    text: Text
-
-
-class _Drafts(Table):
-    """A row is a whole draft under the key of its first chunk, because a secret may straddle two chunks."""
-
-    def insert(self, tx: Tx, header: Header, values: Values) -> None:
-        if find(tx, header, values["turn_id"]) is not None:
-            raise InvalidInput(f"turn {values['turn_id']!r} has ended, and cannot have a draft")
-        # Later chunks are numbered by revision, and must sort after these.
-        last = tx.value("SELECT max(sequence) FROM drafts WHERE sid = ?", header.sid) or -MAX_POSITION
-        super().insert(tx, header, values | {"sequence": last + 1})
-        header.drafting = 1
-
-    def rewrite(self, tx: Tx, header: Header | None, key: RowKey, changes: Values) -> None:
-        assert header is not None
-        tx.run("DELETE FROM drafts WHERE sid = ? AND sequence > ? AND turn_id = ?", header.sid, *key)
-        super().rewrite(tx, header, key, changes)
-
-
-_WHOLE_DRAFTS = (
-    "(SELECT sid, turn_id, min(sequence) AS sequence, group_concat(text, '' ORDER BY sequence) AS text "
-    "FROM drafts GROUP BY sid, turn_id)"
-)
-
 TABLE = register(
     _Turns(
         "turns",
@@ -247,18 +196,5 @@ TABLE = register(
         label="turn {id!r}",
         problem="turn",
         rank=3,
-    )
-)
-register(
-    _Drafts(
-        "drafts",
-        owner="sid",
-        fork=None,
-        row=DraftRow,
-        key="sequence, turn_id",
-        source=_WHOLE_DRAFTS,
-        label="the draft of turn {turn_id!r}",
-        problem="draft",
-        rank=8,
     )
 )
