@@ -36,18 +36,19 @@ cdef struct Batch:
     int64_t start  # where in the file `data` belongs
     int length  # of the whole frames in `data`
     int page  # the size of a page that follows them and still lacks its header, or 0
+    int error  # of a write that was held back. It fails all that follows, since it may have surfaced in a mere read.
     char data[CAPACITY]
 
 
 cdef int flush(File *file) noexcept nogil:
     cdef Batch *batch = <Batch *>file.methods
-    cdef int length = batch.length, page = batch.page, error = 0
+    cdef int length = batch.length, page = batch.page
     batch.length = batch.page = 0
-    if length:
-        error = batch.real.write(file, batch.data, length, batch.start)
-    if page and not error:
-        error = batch.real.write(file, batch.data + length + HEADER, page, batch.start + length + HEADER)
-    return error
+    if length and not batch.error:
+        batch.error = batch.real.write(file, batch.data, length, batch.start)
+    if page and not batch.error:
+        batch.error = batch.real.write(file, batch.data + length + HEADER, page, batch.start + length + HEADER)
+    return batch.error
 
 
 cdef int write_header(File *file, const char *header, int64_t offset) noexcept nogil:
@@ -72,7 +73,8 @@ cdef int batched_write(File *file, const void *data, int size, int64_t offset) n
     cdef int error, used = batch.length + HEADER
     if size == HEADER:
         return write_header(file, <const char *>data, offset)
-    if not SMALLEST_PAGE <= size <= CAPACITY - HEADER:
+    # Only a bare page may wait. If SQLite ever wrote a whole frame at once, that could be the one that commits.
+    if not SMALLEST_PAGE <= size <= CAPACITY - HEADER or size & (size - 1):
         return flush(file) or batch.real.write(file, data, size, offset)
     if batch.page or offset != batch.start + used or used + size > CAPACITY:
         error = flush(file)
@@ -120,7 +122,7 @@ cdef class Committer:
         batch.methods.version, batch.methods.write, batch.methods.read = 1, batched_write, flush_and_read
         batch.methods.truncate, batch.methods.sync = flush_and_truncate, flush_and_sync
         batch.methods.size = flush_and_size
-        batch.length = batch.page = 0  # What a failed commit has left is never written.
+        batch.length = batch.page = batch.error = 0  # What a failed commit has left is never written.
         file.methods = &batch.methods
         try:
             self._run("COMMIT")
