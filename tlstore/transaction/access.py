@@ -52,6 +52,10 @@ class Access:
             except Unfinished as unfinished:
                 rewinding.finish(self.database, unfinished.header)
 
+    def write_once(self, body: Callable[[Tx], T]) -> T:
+        """`write` for a body that cannot run twice. On `Unfinished`, the caller finishes the rewind and starts over."""
+        return self.database.write(body if self.lease is None else partial(_fenced, self.lease, body))
+
     def read_session(self, target: str | Header, body: Callable[[SessionTx], T]) -> T:
         """`read` on the session that `SessionTx.get` finds."""
         target = target if isinstance(target, Header) else check_id(target)

@@ -10,8 +10,9 @@ from tlstore.model.header import Header, new_header
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.engine.database import Database
 from tlstore.storage.tables import detached
+from tlstore.transaction import rewinding
 from tlstore.transaction.access import Access
-from tlstore.transaction.session import SessionTx
+from tlstore.transaction.session import SessionTx, Unfinished
 
 T = TypeVar("T")
 
@@ -70,7 +71,7 @@ def build(access: Access, id: str, steps: Callable[[Staged], Generator[None, Non
         return []
 
     try:
-        while not (result := access.write(step, shared=False)):
+        while not (result := access.write_once(step)):
             pass
     except BaseException:
         with contextlib.suppress(Error):
@@ -84,8 +85,12 @@ def build(access: Access, id: str, steps: Callable[[Staged], Generator[None, Non
 def with_restarts(access: Access, attempt: Callable[[], T]) -> T:
     """Repeat a `build` that raises `Restart`. The last attempt holds the lock throughout, so that it cannot starve."""
     for _ in range(_ATTEMPTS):
-        with contextlib.suppress(Restart):
+        try:
             return attempt()
+        except Restart:
+            pass
+        except Unfinished as unfinished:
+            rewinding.finish(access.database, unfinished.header)
     return access.write(lambda _: attempt(), shared=False)
 
 

@@ -8,7 +8,8 @@ from tlstore.model.control import IMPORTED, METADATA
 from tlstore.model.limits import TITLE_CHARACTERS, check_id
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import messages, sessions, usage
-from tlstore.transaction.session import SessionTx
+from tlstore.transaction import rewinding
+from tlstore.transaction.session import SessionTx, Unfinished
 from tlstore.transfer.foreign import ingest
 from tlstore.transfer.foreign.arranging import Arrangement, Steps
 from tlstore.transfer.foreign.tree import Spent, Tree, model_name
@@ -37,6 +38,9 @@ def store(job: Job, tree: Tree, line: int | None) -> bool:
             try:
                 job.access.read(lambda tx: _Import(job, tree, SessionTx.find(job.access, tx, tree.id))).run()
             except _Changed:
+                continue
+            except Unfinished as unfinished:
+                rewinding.finish(job.access.database, unfinished.header)
                 continue
             return True
         raise Conflict("another program keeps changing it; repeat the import")
@@ -73,7 +77,7 @@ class _Import:
         job, tree, steps, done = self._job, self._tree, self._steps(), False
         while not done:
             created: list[str] = []
-            done = job.access.write(lambda tx: self._advance(tx, steps, created), shared=False)  # noqa: B023
+            done = job.access.write_once(lambda tx: self._advance(tx, steps, created))  # noqa: B023
             for id in created:
                 job.stored(id, True, 0)
             if tree.parent_id is not None:
