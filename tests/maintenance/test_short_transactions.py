@@ -12,10 +12,13 @@ import tlstore
 from tests.faults.disk import Disk, Platter
 from tests.maintenance.files import stored_bytes
 from tests.messages import assistant, call, contents, result, user
+from tests.sql import traced
+from tests.transfer.programs import SESSION, ClaudeCode
+from tests.transfer.samples import jsonl
 from tlstore import transfer
 from tlstore.storage.engine.writer import Writer
 from tlstore.storage.tables import detached, messages
-from tlstore.transaction import rewinding
+from tlstore.transaction import rewinding, staging
 from tlstore.transcript import forking
 from tlstore.transfer.native import load
 
@@ -217,6 +220,90 @@ def test_a_fork_is_of_one_moment_whatever_happens_to_its_source(repo, path, at_e
             else:
                 assert copied == (start if change == "append" else contents(repo.load("big").messages))
         assert repo.check() == []
+
+
+@pytest.fixture
+def begin_rewind(monkeypatch):
+    """Takes a rewind's first step, as a process does that then dies or waits for the lock."""
+    monkeypatch.setattr(rewinding, "_finish_if_possible", lambda *_: None)
+    return lambda repo, id, keep: repo.rewind(id, before=repo.durable(id).messages()[keep].id)
+
+
+def test_a_fork_that_holds_the_lock_finishes_its_sources_rewind(repo, begin_rewind, monkeypatch):
+    monkeypatch.setattr(staging, "_ATTEMPTS", 0)
+    ids = fill(repo)
+    begin_rewind(repo, "big", 20)
+    assert [message.id for message in repo.fork("big", "copy").messages] == ids[:20]
+    assert repo.check() == []
+
+
+def test_a_fork_starts_again_if_its_last_step_finds_its_source_being_rewound(repo, path, begin_rewind, at_each_commit):
+    ids = fill(repo)
+    repo.branch("big", before=ids[40])
+    repo.durable("big").append([user(str(number)) for number in range(20)])
+
+    def rewind_once_all_is_copied():
+        if next(commits) == 6:
+            begin_rewind(repo, "big", 41)
+
+    with tlstore.open(path, policy=tlstore.PersistencePolicy(redact_secrets=True)) as strict:
+        commits = itertools.count()
+        at_each_commit(rewind_once_all_is_copied)
+        assert [message.id for message in strict.fork("big", "copy", before=ids[44]).messages] == ids[:44]
+    assert (len(repo.load("big").messages), repo.check()) == (41, [])
+
+
+def test_an_import_is_whole_if_a_session_with_the_same_usage_is_being_rewound(repo, tmp_path, begin_rewind):
+    source = ClaudeCode()
+    for _ in range(10):
+        source.turn()
+    (file := tmp_path / "session.jsonl").write_bytes(jsonl(source.lines))
+    transfer.import_paths(repo, file)
+    begin_rewind(repo, SESSION, 2)
+    file.write_bytes(jsonl([line | {"sessionId": "fork"} for line in source.lines]))
+    assert transfer.import_paths(repo, file).problems == 0
+    assert repo.durable("fork").read_messages(repair=False) == source.context
+
+
+def test_a_fork_reads_a_turn_that_spans_its_steps_once(repo):
+    def statements(length):
+        ids = repo.durable(id := str(length)).commit_turn("turn", [user("x")] * length).entry_ids
+        with traced() as trace:
+            repo.fork(id, f"{id} whole")
+        repo.fork(id, f"{id} cut", before=ids[-1])
+        assert repo.durable(f"{id} whole").committed_turn_entry_ids("turn") == ids
+        assert repo.durable(f"{id} cut").get_turn("turn") is None
+        return len(trace.statements)
+
+    assert statements(400) < 5 * statements(100)
+
+
+@pytest.mark.parametrize("before", [5, 6, 7])
+def test_a_fork_keeps_a_regenerated_turn_wherever_its_steps_end(repo, before):
+    chat = repo.durable("chat")
+    chat.append([user("earlier")] * before)
+    repo.branch("chat", before=chat.commit_turn("first", [user("question"), assistant("old")]).entry_ids[1])
+    chat.commit_turn("again", [assistant("new")])
+    repo.fork("chat", "copy")
+    assert repo.durable("copy").get_turn("first") is not None
+    assert repo.check() == []
+
+
+def test_a_rewind_lists_its_archives_once(repo):
+    def statements(archives):
+        chat = repo.durable(id := str(archives))
+        for _ in range(archives):
+            through = chat.append([user("x")] * 6).entry_ids[-2]
+            staged = (base := repo.load(id)).copy()
+            staged.archive(through, "summary")
+            repo.checkpoint_retrieval_window(base, staged)
+        cut = repo.load(id).messages[3 * archives].id
+        with traced() as trace:
+            repo.rewind(id, before=cut)
+        assert (chat.summary().message_count, repo.check()) == (3 * archives, [])
+        return len(trace.statements)
+
+    assert statements(80) < 5 * statements(20)
 
 
 def test_a_fork_in_steps_applies_the_policy_and_recognises_retries(repo, path):

@@ -44,8 +44,7 @@ def remove_from_copy(tx: Tx) -> None:
         return
     tx.revision, tx.now = sessions.latest_revision(tx), time.time()
     for header in sessions.being_rewound(tx):
-        while rewinding.advance(header, tx):
-            pass
+        rewinding.finish_in(tx, header)
     detached.abandon_all(tx)
     while detached.sweep(tx):
         pass

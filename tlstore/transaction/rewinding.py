@@ -46,14 +46,14 @@ def unarchive_some(editor: Editor, events: list[int]) -> bool:
 
 def start(database: Database, tx: Tx, header: Header, cut: int) -> None:
     """Remove the messages from a position on, with their turns and holds. The caller has checked the lease."""
-    _step(tx, header, cut)
+    _step(tx, header, cut, archives_ending_from(tx, header, cut))
     if header.rewinding:
         tx.on_commit.append(partial(database.afterwards.append, partial(_finish_if_possible, database, header.copy())))
 
 
-def _step(tx: Tx, header: Header, cut: int) -> None:
+def _step(tx: Tx, header: Header, cut: int, events: list[int]) -> None:
     editor, first = Editor(tx, header), None
-    if unarchive_some(editor, archives_ending_from(tx, header, cut)):
+    if unarchive_some(editor, events):
         is_short = header.message_count < STEP
         nearer = None if is_short else messages.nth_position(tx, header, STEP, after=cut, reverse=True)
         first = cut if nearer is None else nearer
@@ -109,18 +109,31 @@ def _cut_exists(tx: Tx, header: Header) -> bool:
     return isinstance(header.rewinding, int) and messages.at(tx, header, header.rewinding) is not None
 
 
-def advance(known: Header, tx: Tx) -> bool:
-    """Take the next step of a session's rewind, if it has one, and return whether there are more."""
+def _advance(known: Header, events: dict[int, list[int]], tx: Tx) -> bool:
+    """Take the next step of a session's rewind, if it has one, and return whether there are more.
+
+    `events` keeps the archives that are left to undo, by context epoch, since another rewind may follow this one.
+    """
     if (header := _unfinished(known, tx)) is not None:
+        if header.context_epoch not in events:
+            events[header.context_epoch] = archives_ending_from(tx, header, header.rewinding)
         with sessions.keeping_age(tx, header):
-            _step(tx, header, header.rewinding)
+            _step(tx, header, header.rewinding, events[header.context_epoch])
     return header is not None and bool(header.rewinding)
+
+
+def finish_in(tx: Tx, known: Header) -> None:
+    """Take all the steps in one transaction, for a private copy of the store."""
+    step = partial(_advance, known, {})
+    while step(tx):
+        pass
 
 
 def finish(database: Database, known: Header) -> None:
     """Return once the session is not being rewound."""
     if not database.options.readonly:
-        while database.write(partial(advance, known)):
+        step = partial(_advance, known, {})
+        while database.write(step):
             pass
         return
     revision, since = known.revision, time.monotonic()

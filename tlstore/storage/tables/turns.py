@@ -10,6 +10,7 @@ from tlstore.model.limits import LARGEST_INTEGER
 from tlstore.model.message import Message, shared_body
 from tlstore.storage.engine.connection import Tx, decoded
 from tlstore.storage.tables import messages, set_aside
+from tlstore.storage.tables.keys import at_of
 from tlstore.storage.tables.registry import Fork, Page, Table, Values, register
 from tlstore.storage.tables.shapes import Content, Name, Row
 
@@ -127,13 +128,15 @@ def _fork(_: Table, fork: Fork) -> None:
     tx, source, target = fork.tx, fork.source, fork.target
     low, high = fork.keys
     in_step = "FROM history WHERE at > ?1 AND at <= ?2 AND turn_id NOT NULL"
-    # Turns do not interleave, so only the last one here can run past the cut.
-    last = tx.value(f"SELECT turn_id, at {in_step} ORDER BY at DESC LIMIT 1", low, high)
+    # Turns do not interleave, so only the last one here can run past the cut. One that goes on is left to a later step.
+    following = "SELECT turn_id, at FROM history WHERE at > ? AND at < ? ORDER BY at LIMIT 1"
+    later = tx.value(following, high, at_of(source.sid, fork.before))
+    last = None if later else tx.value(f"SELECT turn_id, at {in_step} ORDER BY at DESC LIMIT 1", low, high)
     sql = (
         "INSERT OR IGNORE INTO turns SELECT ?3, id, outcome, ?4, digest, entries FROM turns "
         f"WHERE sid = ?5 AND id IN (SELECT turn_id {in_step}) AND id != ?6"
     )
-    tx.run(sql, low, high, target.sid, target.born, source.sid, last)
+    tx.run(sql, low, high, target.sid, target.born, source.sid, later or last)
     # As in `containing`, a sealed turn may list messages that have no `turn_id`.
     sealed = [] if fork.after else tx.rows(f"SELECT id {_SEALED}", source.sid)
     for (turn_id,) in sealed if last is None else [*sealed, (last,)]:

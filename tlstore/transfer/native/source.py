@@ -25,8 +25,7 @@ def salvaged(path: str) -> Iterator[copying.Salvage]:
         for header in sessions.being_rewound(tx):
             tx.revision, tx.now = sessions.latest_revision(tx), time.time()
             try:
-                while rewinding.advance(header, tx):
-                    pass
+                rewinding.finish_in(tx, header)
             except StorageError:
                 salvage.lost.append(Problem("header", header.id, "a rewind that was marked as unfinished was left so"))
             sessions.update(tx, header, rewinding=0)
