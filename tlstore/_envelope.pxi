@@ -35,11 +35,14 @@ cdef class Envelope:
         return twin
 
 
+cdef tuple _NO_ARGUMENTS = ()
+
+
 cdef Envelope _holding(type cls, body):
     """A new message around a private body. Neither can be part of a cycle, so the collector is spared both."""
-    if type(body) is not dict:
+    if type(body) is not dict or not PyType_IsSubtype(cls, Envelope):
         raise TypeError("the body is not an object")
-    cdef Envelope message = <Envelope?>cls.__new__(cls)
+    cdef Envelope message = <Envelope?>(<PyTypeObject*>cls).tp_new(cls, <PyObject*>_NO_ARGUMENTS, NULL)
     message._body, message._size = body, 200 + _footprint(body, 0)
     _untrack(message)
     return message
@@ -76,7 +79,7 @@ def decode_rows(type cls not None, list rows, decode, decode_stdlib):
 
 
 def decode_arrays(type cls not None, positions, bodies, decode):
-    """Build body-only messages from two JSON arrays. Returns them, and the (index, position) of each null body."""
+    """Build body-only messages from two encoded lists. Returns them, and the (index, position) of each null body."""
     cdef Envelope message
     cdef list messages = [], missing = []
     cdef int collecting = PyGC_Disable()

@@ -5,6 +5,7 @@ from cpython.dict cimport PyDict_Copy, PyDict_GetItemWithError, PyDict_Next, PyD
 from cpython.list cimport PyList_GET_SIZE
 from cpython.object cimport Py_EQ, Py_TYPE, PyObject, PyObject_RichCompareBool, PyTypeObject
 from cpython.sequence cimport PySequence_Fast_ITEMS
+from cpython.type cimport PyType_IsSubtype
 from libc.math cimport isfinite, signbit
 from libc.stdint cimport uint32_t
 from libc.string cimport memcmp

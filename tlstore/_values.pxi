@@ -171,6 +171,7 @@ cdef inline bint _is_container(PyObject* value) noexcept:
 
 
 cdef object _copy(value, int depth):
+    cdef list items
     cdef Py_ssize_t i = 0
     cdef PyObject* key
     cdef PyObject* item
@@ -183,7 +184,11 @@ cdef object _copy(value, int depth):
                 PyDict_SetItem(fresh, <object>key, _copy(<object>item, depth + 1))
         return fresh
     if type(value) is list:
-        return [_copy(element, depth + 1) if _is_container(<PyObject*>element) else element for element in <list>value]
+        items = (<list>value)[:]  # of the exact size, which a comprehension's is not
+        for i in range(len(items)):
+            if _is_container(_item(items, i)):
+                items[i] = _copy(items[i], depth + 1)
+        return items
     return value
 
 

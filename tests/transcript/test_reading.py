@@ -127,7 +127,7 @@ def test_real_conversations_come_back_equal_and_repair_pairs_every_call(path, re
 
 def test_a_first_read_is_exact_around_large_and_odd_bodies(repo, path):
     history = [user(str(number)) for number in range(2000)]
-    history[0], history[511], history[512] = user("x" * 9000), user("y" * 90_000), user("\ud83d")
+    history[0], history[127], history[128] = user("x" * 9000), user("y" * 90_000), user("\ud83d")
     history[1700] = {"role": "user", "content": "z" * 9000, "limit": float("inf")}
     repo.durable("chat").append(history)
     repo.durable("next").append([user("another session's")])

@@ -13,6 +13,7 @@ from tlstore.model.limits import METADATA_BYTES
 
 encode_plain = msgspec.json.Encoder().encode
 decode_plain = msgspec.json.Decoder().decode
+decode_lines = msgspec.json.Decoder().decode_lines
 _skip_object = msgspec.json.Decoder(msgspec.Struct).decode
 
 

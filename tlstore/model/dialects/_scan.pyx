@@ -8,7 +8,7 @@ non-empty list, and `[each, last]` one whose last item matches `last` instead.
 """
 
 cimport cython
-from cpython.dict cimport PyDict_GetItem
+from cpython.dict cimport PyDict_GetItemWithError
 from cpython.object cimport PyObject
 
 cpdef enum:
@@ -62,7 +62,7 @@ cdef class Pattern:
             if type(value) is not dict:
                 return False
             for index in range(len(self.keys)):
-                item = PyDict_GetItem(value, self.keys[index])
+                item = PyDict_GetItemWithError(value, self.keys[index])
                 if not (<Pattern>self.children[index]).matches(None if item is NULL else <object>item, ids):
                     return False
             return True
@@ -118,9 +118,9 @@ cdef class Scanner:
         if type(body) is not dict:
             return None
         for pair in self.index:
-            found = PyDict_GetItem(body, pair[0])
+            found = PyDict_GetItemWithError(body, pair[0])
             if found is not NULL and <object>found is not None:
-                found = PyDict_GetItem(pair[1], <object>found)
+                found = PyDict_GetItemWithError(pair[1], <object>found) if isinstance(<object>found, str) else NULL
                 for shape in () if found is NULL else <list>found:
                     ids.count = 0
                     if (<Pattern>shape).matches(body, ids):

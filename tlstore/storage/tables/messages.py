@@ -6,7 +6,7 @@ from typing import Any
 
 from tlstore._fastmerge import decode_arrays, decode_rows
 from tlstore.errors import StorageError
-from tlstore.model.codec import decode_plain, decode_stdlib
+from tlstore.model.codec import decode_lines, decode_plain, decode_stdlib
 from tlstore.model.header import Header
 from tlstore.model.message import Encoded, Message
 from tlstore.model.transcript import STRIDE, position_in
@@ -112,12 +112,13 @@ def _disordered(tx: Tx) -> DamageError:
     return damaged(tx.path, "its messages are out of order")
 
 
-# A page of body-only rows as JSON arrays. A summary stands as null, as does a body past 16 KiB, which bounds the page.
-_ARRAYS_PAGE = 512
+# A page of body-only rows as two runs of JSON. A summary stands as null, as does a body past 32 KiB, which bounds it.
+# A larger page's buffers would come fresh from the system each time, at a page fault for every 4 KiB.
+_ARRAYS_PAGE = 128
 _FEWEST_FOR_ARRAYS = 128
 _ARRAYS = (
-    f"SELECT {sql_position('max(at)')}, '[' || group_concat({sql_position()}) || ']', "
-    f"CAST(group_concat(iif(summary OR {blobs.SIZE} > 16384, 'null', {blobs.TEXT})) AS BLOB) "
+    f"SELECT {sql_position('max(at)')}, group_concat({sql_position()}, '\n'), "
+    f"CAST(group_concat(iif(summary OR {blobs.SIZE} > 32768, 'null', {blobs.TEXT}), '\n') AS BLOB) "
     f"FROM messages m WHERE at > ?1 AND at <= coalesce((SELECT at FROM messages WHERE at > ?1 AND at < ?2 "
     f"LIMIT 1 OFFSET {_ARRAYS_PAGE - 1}), ?2)"
 )
@@ -135,7 +136,7 @@ def all_body_only(tx: Tx, header: Header) -> list[Message]:
         if last <= after:
             raise _disordered(tx)
         try:
-            page, left_out = decode_arrays(Message, positions, b"[%b]" % bodies, decode_plain)
+            page, left_out = decode_arrays(Message, positions, bodies, decode_lines)
             for index, position in left_out:
                 (page[index],) = between(tx, header, position - 1, position + 1, body_only=True)
         except (ValueError, TypeError, RecursionError):  # a body that msgspec cannot decode
