@@ -6,6 +6,7 @@ Such dicts have no ids, so a save would store the history a second time. They ar
 import weakref
 from collections import deque
 from collections.abc import Reversible
+from functools import partial
 from typing import Any
 
 from tlstore._fastmerge import Log
@@ -14,16 +15,24 @@ from tlstore.model.message import Body, Message
 
 # The first and last dict of a session's latest reads. Its snapshots share this, and it goes when they do.
 Recent = deque[Body]
-_recent: "weakref.WeakValueDictionary[str, Recent]" = weakref.WeakValueDictionary()
+# Every load comes here, and a `WeakValueDictionary` would make it a sixth slower.
+_recent: dict[str, weakref.ref[Recent]] = {}
+
+
+def _find(uuid: str) -> Recent | None:
+    return None if (reference := _recent.get(uuid)) is None else reference()
 
 
 def recent_for(uuid: str) -> Recent:
-    return _recent.setdefault(uuid, deque(maxlen=16))
+    if (recent := _find(uuid)) is None:
+        recent = deque(maxlen=16)
+        _recent[uuid] = weakref.ref(recent, partial(_recent.pop, uuid))
+    return recent
 
 
 def remember(uuid: str, bodies: list[Body]) -> list[Body]:
     """Note the result of a read, and return it."""
-    if bodies and (recent := _recent.get(uuid)) is not None:
+    if bodies and (recent := _find(uuid)) is not None:
         recent += bodies[0], bodies[-1]
     return bodies
 
