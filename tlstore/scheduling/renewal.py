@@ -5,6 +5,7 @@ import threading
 import time
 import weakref
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 from tlstore._owned_lock import OwnedLock
@@ -42,6 +43,8 @@ class _Group(Generic[L]):
         self.id, self.ttl = _new_holder_id(), ttl
         self.leases: weakref.WeakSet[L] = weakref.WeakSet()
         self.due = time.monotonic() + ttl / _RENEWALS_PER_TTL
+        # How many leases have joined, and how many had left at the last renewal that committed.
+        self.joined = self.left = 0
 
 
 class Renewer(Generic[L]):
@@ -60,6 +63,7 @@ class Renewer(Generic[L]):
                 self._wake()
                 group = self._groups[ttl] = _Group(ttl)
             group.leases.add(lease)
+            group.joined += 1
         holders.put(tx, Holder(group.id, ttl, expiry.now()))
         return group.id
 
@@ -143,14 +147,21 @@ class Renewer(Generic[L]):
         if (holder := holders.find(tx, group.id)) is None:
             return
         with self._lock:
+            left = group.joined - len(group.leases)
+        if left != group.left:
+            self._let_go(tx, group, holder)
+            tx.on_commit.append(partial(setattr, group, "left", left))
+        holders.put(tx, holder._replace(renewed=expiry.now()))
+
+    def _let_go(self, tx: Tx, group: _Group[L], holder: Holder) -> None:
+        """Move the runs that were dropped without a release to a holder that nobody renews."""
+        with self._lock:
             kept = {lease.key for lease in group.leases}
         if dropped := set(holders.leases(tx, group.id)) - kept:
-            # Runs that were never released move to a holder that nobody renews.
             stale = holder._replace(id=_new_holder_id())
             holders.put(tx, stale)
             for sid, _ in dropped:
                 sessions.set_holder(tx, sid, stale.id)
-        holders.put(tx, holder._replace(renewed=expiry.now()))
 
     def _remove_heartbeats(self, beating: set[int]) -> None:
         while beating:
