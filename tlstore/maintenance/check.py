@@ -12,13 +12,11 @@ from tlstore.results import Problem, Progress
 from tlstore.scheduling import queue
 from tlstore.search import audit as search_audit
 from tlstore.search import index, stale
-from tlstore.search import table as search_table
 from tlstore.storage import audit
 from tlstore.storage.engine import blame
 from tlstore.storage.engine.connection import DAMAGE, DamageError, Tx
 from tlstore.storage.tables import message_rows, registry, sessions
-from tlstore.storage.tables.keys import at_of
-from tlstore.storage.tables.registry import Table, Values
+from tlstore.storage.tables.registry import Page, Table, Values
 from tlstore.transaction.access import Access
 
 _Findings = Iterator[tuple[str, str]]
@@ -95,31 +93,32 @@ def _store_table(table: Table, tx: Tx) -> list[Problem]:
 def _session(sid: int, indexed: bool, quick: bool, tx: Tx) -> list[Problem]:
     if (header := sessions.by_sid(tx, sid)) is None:
         return []
-    mark = search_table.mark_of(tx, sid) if indexed and search_table.revision(tx) is not None else None
-    through, stored = 0 if mark is None else mark.position, set[str]()
-    tables = (_rows(tx, header, table, through, stored, quick) for table in registry.with_rows())
+    stored = set[str]()
+    tables = (_rows(tx, header, table, stored, quick) for table in registry.with_rows())
     found = [finding for findings in tables for finding in islice(findings, audit.MOST)]
+    # A damaged row would show in the index and the queue too, so those are checked only for a sound session.
+    if not found and indexed:
+        found = [("search", text) for text in islice(search_audit.wrong_texts(tx, header), audit.MOST)]
     return [Problem(kind, header.id, text) for kind, text in found or _readiness(tx, header)]
 
 
-def _rows(tx: Tx, header: Header, table: Table, indexed_through: int, stored: set[str], quick: bool) -> _Findings:
-    """`stored` gathers the ids of messages that are known to be there, which saves looking them up for their turns."""
-    sid, indexed_through = header.sid, indexed_through if table is message_rows.TABLE else 0
-    for page in table.pages(tx, sid):
-        sound = (quick and table.is_intact(sid, page)) or (
-            table.has_no_fault(sid, page) and table.has_no_problems(tx, header, page, stored)
-        )
-        if sound and table is message_rows.TABLE and len(stored) < _MOST_REMEMBERED:
+def _rows(tx: Tx, header: Header, table: Table, stored: set[str], quick: bool) -> _Findings:
+    """Test a page at once, and go through it row by row only if it fails.
+
+    `stored` gathers the ids of messages that are known to be there, which saves looking them up for their turns.
+    """
+    for page in table.pages(tx, header.sid):
+        if not _is_sound(tx, header, table, page, stored, quick):
+            for values in registry.rows_of(page):
+                yield from _row(tx, header, table, values, quick)
+        elif table is message_rows.TABLE and len(stored) < _MOST_REMEMBERED:
             stored.update(page["id"])
-        for values in registry.rows_of(page) if indexed_through or not sound else ():
-            if not sound and (found := _row(tx, header, table, values, quick)):
-                yield from found
-            elif (
-                indexed_through
-                and values["position"] <= indexed_through
-                and search_audit.is_misindexed(tx, at_of(sid, values["position"]), values["body"])
-            ):
-                yield "search", f"the index has the wrong text for {table.describe(values)}"
+
+
+def _is_sound(tx: Tx, header: Header, table: Table, page: Page, stored: set[str], quick: bool) -> bool:
+    if quick and table.is_intact(header.sid, page):
+        return True
+    return table.has_no_fault(header.sid, page) and table.has_no_problems(tx, header, page, stored)
 
 
 def _row(tx: Tx, header: Header, table: Table, values: Values, quick: bool) -> list[tuple[str, str]]:

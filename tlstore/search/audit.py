@@ -1,13 +1,16 @@
 """Finding damage in the search index. One of another version is never read, so it has none to report."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 
+from tlstore.model.header import Header
 from tlstore.results import Problem
 from tlstore.search import long_text, table, vocabulary
 from tlstore.search.text import document
 from tlstore.storage import audit
 from tlstore.storage.engine.connection import DAMAGE, LATEST_REVISION, DamageError, Tx
-from tlstore.storage.tables.keys import sql_position, sql_sid
+from tlstore.storage.tables import messages
+from tlstore.storage.tables.keys import at_of, sql_position, sql_sid
 from tlstore.storage.tables.search_index import TABLES
 
 _RULES = {
@@ -58,5 +61,15 @@ def file_integrity(tx: Tx) -> list[Problem]:
     return [Problem("search" if text in in_index else "integrity", None, text) for text in found]
 
 
-def is_misindexed(tx: Tx, at: int, raw: bytes) -> bool:
-    return not table.holds(tx, long_text.entry(document(at, raw))) and table.is_current(tx, at)
+def wrong_texts(tx: Tx, header: Header) -> Iterator[str]:
+    """Describe each indexed message of a session that has other text than the index holds for it."""
+    if table.revision(tx) is None or (mark := table.mark_of(tx, header.sid)) is None:
+        return
+    after, through = at_of(header.sid), at_of(header.sid, mark.position)
+    while bodies := messages.bodies(tx, after, through):
+        held = table.facts_between(tx, after, bodies[-1][0])
+        for at, raw in bodies:
+            if held.get(at) != long_text.entry(document(at, raw)).facts and table.is_current(tx, at):
+                id = tx.value("SELECT id FROM history WHERE at = ?", at)
+                yield f"the index has the wrong text for message {id!r}"
+        after = bodies[-1][0]

@@ -180,11 +180,16 @@ def is_current(tx: Tx, at: int) -> bool:
     return bool(tx.value(_IS_CURRENT, at))
 
 
+def facts_between(tx: Tx, after: int, through: int) -> dict[int, Facts]:
+    """What the index records of the messages in a range of keys."""
+    source = "search_rows LEFT JOIN search_filters USING (id) WHERE at > ? AND at <= ?"
+    rows = tx.rows(f"SELECT at, digest, role, punctuation, bits FROM {source}", after, through)
+    return {row[0]: Facts(*row[1:]) for row in rows}
+
+
 def holds(tx: Tx, entry: Entry) -> bool:
     """Whether the index has this very entry."""
-    sql = "SELECT digest, role, punctuation, bits FROM search_rows r LEFT JOIN search_filters USING (id) WHERE at = ?"
-    row = tx.row(sql, entry.at)
-    return (row and Facts(*row)) == entry.facts
+    return facts_between(tx, entry.at - 1, entry.at).get(entry.at) == entry.facts
 
 
 def add_texts(tx: Tx, texts: list[tuple[int, str]]) -> None:

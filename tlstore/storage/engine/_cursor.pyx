@@ -53,8 +53,12 @@ cdef tuple _unescaped(tuple row):
     return row
 
 
+cdef inline Py_ssize_t _size(value):
+    return len(value) if isinstance(value, (bytes, str)) else 0
+
+
 cdef class Cursor:
-    """Each call runs its statement to the end, so none can pin the WAL. Bind and select JSON as bytes."""
+    """Each call ends its statement, so none can pin the WAL. Bind and select JSON as bytes."""
 
     cdef object _execute, _execute_many, _changes
 
@@ -71,6 +75,23 @@ cdef class Cursor:
     def rows(self, sql, *values):
         """Every row of the result."""
         return [_unescaped(row) for row in self._fetch(sql, values)]
+
+    def first_rows(self, Py_ssize_t size, sql, *values):
+        """The rows of the result up to the one with which their text and bytes pass a size."""
+        cdef list rows = []
+        cdef tuple row
+        try:
+            for row in self._execute(sql, _escaped(values)):
+                rows.append(_unescaped(row))
+                for value in row:
+                    size -= _size(value)
+                if size < 0:
+                    break
+        except UnicodeDecodeError:
+            raise CorruptError("a stored text is not UTF-8") from None
+        finally:
+            self._execute("")  # Ends the statement.
+        return rows
 
     def row(self, sql, *values):
         """The first row, or None."""
@@ -98,6 +119,5 @@ def size_of(dict row not None):
     """The length of a row's text and bytes."""
     cdef Py_ssize_t size = 0
     for value in row.values():
-        if isinstance(value, (bytes, str)):
-            size += len(value)
+        size += _size(value)
     return size

@@ -143,7 +143,6 @@ TABLE = register(
         parts=("messages", "archive"),
         sequence="position",
         computed={"body": BODY},
-        size=blobs.SIZE,
         local={"blob": None},
         checksum=checksum_of,
         label="message {id!r}",

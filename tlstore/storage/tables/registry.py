@@ -15,7 +15,7 @@ from tlstore.model.header import Header
 from tlstore.model.limits import LARGEST_INTEGER, check_id
 from tlstore.storage.engine._cursor import size_of as size_of
 from tlstore.storage.engine.connection import Tx, decoded
-from tlstore.storage.tables.keys import MAX_POSITION, at_of, sql_at, sql_in_span, sql_position
+from tlstore.storage.tables.keys import MAX_POSITION, at_of, sql_at, sql_beyond, sql_in_span, sql_position
 from tlstore.storage.tables.shapes import Content, Row, Structure, conform, is_json, marks
 
 # A row's values by column. JSON is encoded, unless a function says otherwise.
@@ -67,7 +67,6 @@ class Table(msgspec.Struct, eq=False, dict=True):
     parts: tuple[str, ...] = ()  # the tables of the schema that it is made of, if not just `name`
     source: str = ""  # what its rows are selected from, if not `name`
     computed: Mapping[str, str] = {}  # SQL for the fields that are not plain columns
-    size: str = ""  # SQL for a row's bytes, if they are not those of its JSON and opaque columns
     checksum: Callable[[int, Values], int] | None = None  # computes its `checksum` column from a sid and a row
     local: Mapping[str, Content | None] = {}  # columns that are read, but not exported
 
@@ -237,7 +236,23 @@ class Table(msgspec.Struct, eq=False, dict=True):
         return [(row[:width], row[width:]) for row in next(self._pages(tx, sid, after, "TRUE", columns), [])]
 
     def _pages(self, tx: Tx, sid: int, after: RowKey | None, where: str, columns: str) -> Iterator[list[Any]]:
-        """Rows of the key and then the columns. Their sizes are read first, as any one may be huge."""
+        """Rows of the key and then the columns, in pages of a bounded size, as any one row may be huge."""
+        read = self._pages_by_at if self.by_at else self._pages_by_sizes
+        return read(tx, sid, after, where, columns)
+
+    def _pages_by_at(self, tx: Tx, sid: int, after: RowKey | None, where: str, columns: str) -> Iterator[list[Any]]:
+        """Such rows are stored in order, so a read can stop at any of them."""
+        sql = (
+            f"SELECT at, {columns} FROM {self.source or self.name} m WHERE {sql_beyond('at', '>', '?1')} AND at <= ?2 "
+            f"AND {where} ORDER BY at LIMIT {_KEYS_PAGE}"
+        )
+        last = after[0] if after else at_of(sid) - 1
+        while rows := tx.first_rows(_PAGE_BYTES, sql, last, at_of(sid, MAX_POSITION)):
+            yield rows
+            last = rows[-1][0]
+
+    def _pages_by_sizes(self, tx: Tx, sid: int, after: RowKey | None, where: str, columns: str) -> Iterator[list[Any]]:
+        """Other rows may need sorting, which would hold them all, so their sizes are read first."""
         first_sizes, later_sizes, fetch = self._page_queries(where, columns)
         while True:
             keys, first, total = tx.rows(later_sizes if after else first_sizes, sid, *(after or ()) * 2), 0, 0
@@ -254,13 +269,12 @@ class Table(msgspec.Struct, eq=False, dict=True):
     def _page_queries(self, where: str, columns: str) -> tuple[str, str, str]:
         # The plus keeps SQLite from walking every session's rows to save a sort.
         key = "+rowid" if (self.owner, self.key) == ("sid", "rowid") else self.key
-        scope = f"at <= {sql_at('?1', MAX_POSITION)}" if self.by_at else self._scope
         large = (f"coalesce(octet_length({name}), 0)" for name in (*self.json_columns, *self.marked(bytes)))
-        size, source = self.size or " + ".join(large) or "0", self.source or self.name
+        size, source = " + ".join(large) or "0", self.source or self.name
         tested = f"(+{key.replace(', ', ', +')})"  # As in `keys.sql_beyond`.
         between = f"{self._scope} AND ({key}) >= ({self._marks}) AND ({key}) <= ({self._marks})"
         between += f" AND {tested} >= ({self._marks})"
-        later = f"{scope} AND ({key}) > ({self._marks}) AND {tested} > ({self._marks})"
+        later = f"{self._scope} AND ({key}) > ({self._marks}) AND {tested} > ({self._marks})"
         fetch = f"SELECT {key}, {columns} FROM {source} m WHERE {between} AND {where} ORDER BY {key}"
         sizes = f"SELECT {key}, {size} FROM {source} WHERE", f"AND {where} ORDER BY {key} LIMIT {_KEYS_PAGE}"
         return f" {self._owned} ".join(sizes), f" {later} ".join(sizes), fetch

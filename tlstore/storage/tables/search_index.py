@@ -17,11 +17,14 @@ TABLES = (
     "search_config",
 )
 # 0.1.0 leaves `search_state` behind when it drops an index, so that table alone is no sign of one.
-_EXISTS = f"SELECT 1 FROM {{}}.sqlite_schema WHERE name IN {TABLES!r}"
+# Every search asks this. The index's tables are the newest, and `IN` would first build a table of their names.
+_EXISTS = (
+    f"SELECT 1 FROM {{}}.sqlite_schema WHERE instr(' {' '.join(TABLES)} ', ' ' || name || ' ') ORDER BY rowid DESC"
+)
 
 register(Table("search", owner="store", fork=None, parts=(*TABLES, "search_state")))
 
 
 def exists(tx: Tx, schema: str = "main") -> bool:
     """Whether there is an index, of any version and in any state."""
-    return tx.value(_EXISTS.format(schema)) is not None
+    return tx.value(f"{_EXISTS.format(schema)} LIMIT 1") is not None
