@@ -23,9 +23,12 @@ class RowMasker:
         self._masker, self.table = masker, table
         self._columns = [name for name, content in table.contents.items() if content is not Content.OWN_JSON]
         self._formats: dict[Callable[[], RecordFormat], RecordFormat] = {}
+        # Each row of the present batch with its outcome, since a row is masked to find it and again under the lock.
+        self._outcomes: dict[tuple[Any, ...], tuple[Values, set[Left]]] = {}
 
     def candidates(self, tx: Tx, sid: int, after: RowKey | None) -> tuple[list[RowKey], RowKey | None]:
         """Those of the next few rows that need a closer look, and the last key seen, or None at the end."""
+        self._outcomes.clear()
         page = self.table.contents_page(tx, sid, after, self._columns) if self._columns else []
         if not page:
             return [], None
@@ -33,9 +36,7 @@ class RowMasker:
         if Content.BYTES in self.table.contents.values():
             keys = [key for key, _ in page]
         elif masker.has_text:
-            # Most pages have nothing, and one search of a page is quicker than one of each row.
-            rows = page if masker.may_matter(b"\0".join([raw for _, row in page for raw in row])) else []
-            keys = [key for key, row in rows if any(map(masker.may_matter, row))]
+            keys = [page[index][0] for index in masker.which_may_matter([b"\0".join(row) for _, row in page])]
         elif self._columns == ["body"]:
             keys = [key for key, (raw,) in page if not self._is_clean(raw)]
         elif all(self.table.contents[name] is Content.NAME for name in self._columns):
@@ -52,6 +53,13 @@ class RowMasker:
 
     def changes(self, values: Values, scan: Scan) -> tuple[Values, set[Left]]:
         """The columns that change, with JSON decoded, and why some text stays. A body of None is to be removed."""
+        if Content.BYTES in self.table.contents.values():  # A record's outcome may depend on other records.
+            return self._changes(values, scan)
+        if (row := tuple(values.values())) not in self._outcomes:
+            self._outcomes[row] = self._changes(values, scan)
+        return self._outcomes[row]
+
+    def _changes(self, values: Values, scan: Scan) -> tuple[Values, set[Left]]:
         masker, table = self._masker, self.table
         masker.left = []
         try:

@@ -7,6 +7,7 @@ _COLOUR = r"(?:\[[0-9;:]{0,48}+[mK]|\(B)"
 _CURSOR = r"\[[0-9;?]{0,16}+[A-HJSTfhlsu]"
 # As JSON and Python's repr spell it, at any depth of nesting.
 _SPELLED_ESCAPE = r"\\(?<!\\\\)\\{0,15}+(?:u001[bB]|x1[bB])"
+SPELLED_CLUES = "u001b", "u001B", "x1b", "x1B"
 
 _CODE = rf"(?:\x1b|{_SPELLED_ESCAPE})(?:{_COLOUR}|({_CURSOR}))"
 _UNFINISHED = rf"(?:(?:\x1b|{_SPELLED_ESCAPE})(?:\[[0-9;:?]{{0,48}}+|\()?|\\{{1,16}}+(?:u0?0?|u001|x1?)?)\Z"
@@ -19,7 +20,7 @@ def has_codes(text: str) -> bool:
 
 def may_have_codes(raw: bytes) -> bool:
     """A quick test of JSON or UTF-8."""
-    return b"\x1b" in raw or (b"\\" in raw and any(form in raw for form in (b"u001b", b"u001B", b"x1b", b"x1B")))
+    return b"\x1b" in raw or (b"\\" in raw and any(clue.encode() in raw for clue in SPELLED_CLUES))
 
 
 def without_colours(text: str) -> str:

@@ -9,6 +9,7 @@ from hashlib import blake2b
 
 from tlstore.errors import InvalidInput
 from tlstore.model import ansi
+from tlstore.model.dialects._words import has_base64_run
 from tlstore.model.dialects.base import DATA_URL_START
 from tlstore.model.limits import KEY_CHARACTERS
 from tlstore.model.redaction.rule import MASK
@@ -59,8 +60,8 @@ class ExactText:
         self._encoded_spellings = [spelling.encode(errors="surrogatepass") for spelling in self._spellings]
         # JSON writers escape none of these characters, so every form of the text has this part.
         runs = re.findall(r"[\w .,:;@#%*()!?~-]*", unicodedata.normalize("NFC", text), re.ASCII)
-        self._core: str = max((run for run in runs if run in text), key=len)
-        self._encoded_core = self._core.encode()
+        self.core: str = max((run for run in runs if run in text), key=len)
+        self._encoded_core = self.core.encode()
         self._forms = [form for spelling in self._spellings for form in escaped_forms(spelling)]
         # Matching the mask as well keeps a text such as "RED" out of earlier masks.
         longest_first = sorted({*self._forms, MASK}, key=lambda form: (-len(form), form))
@@ -89,16 +90,17 @@ class ExactText:
         return found
 
     def _matches(self, string: str) -> list[tuple[int, int]]:
-        return [match.span() for match in self._pattern.finditer(string) if match[0] != MASK]
+        found = self._pattern.finditer(string) if self.core in string else ()
+        return [match.span() for match in found if match[0] != MASK]
 
     def _may_hold(self, string: str) -> bool:
-        if self._core in string and ("\\" in string or any(spelling in string for spelling in self._spellings)):
+        if self.core in string and ("\\" in string or any(spelling in string for spelling in self._spellings)):
             return True
         return ansi.has_codes(string)
 
     def _media(self, string: str) -> list[tuple[int, int]]:
         spans = [url.span() for url in re.finditer(_DATA_URL, string, re.ASCII)] if ";base64," in string else []
-        if len(self.text) < _UNMISTAKABLE and len(string) >= 128:
+        if len(self.text) < _UNMISTAKABLE and has_base64_run(string, 128):
             spans += [run.span() for run in re.finditer(_BASE64_RUN, string, re.ASCII) if is_base64(run[0])]
         return spans
 
@@ -124,6 +126,8 @@ class ExactText:
 
         def scalar(match: re.Match[str]) -> str:
             token, quote = match[0], int(match[0][0] == '"')
+            if not (across or "\\" in token or self._may_hold(token)):
+                return token
             first, last = match.start() + quote, match.end() - quote
             value = json.loads(token, strict=False) if quote else token
             if not quote:

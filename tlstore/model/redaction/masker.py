@@ -5,12 +5,13 @@ from collections.abc import Callable
 from enum import Enum
 from typing import Any
 
-from tlstore.model import dialects
+from tlstore.model import ansi, dialects
 from tlstore.model.codec import encode
 from tlstore.model.dialects.edits import without_reasoning, without_reasoning_ids
 from tlstore.model.dialects.parsing import parse
 from tlstore.model.limits import LARGEST_INTEGER
 from tlstore.model.redaction import mask_bytes, structure
+from tlstore.model.redaction._prefixes import PrefixFinder
 from tlstore.model.redaction.exact import ExactText, is_json_document
 from tlstore.model.redaction.rule import MASK
 from tlstore.model.redaction.structure import Node, Part
@@ -53,6 +54,8 @@ class Masker:
     def __init__(self, text: str | None) -> None:
         self._exact = None if text is None else ExactText(text)
         self._may_be_number = text is not None and not text.strip("0123456789.-+e")
+        core = "" if self._exact is None else self._exact.core[:16]
+        self._clues = PrefixFinder((core, *structure.SEALED_CLUES, *ansi.SPELLED_CLUES)) if len(core) >= 3 else None
         self.has_text = text is not None
         self.left: list[Left] = []
 
@@ -61,6 +64,14 @@ class Masker:
         if self._exact is None or structure.may_be_sealed(raw):
             return True
         return self._exact.may_be_in(raw)
+
+    def which_may_matter(self, raws: list[bytes]) -> list[int]:
+        """The indexes of those that `may_matter`. One pass over each rules out most."""
+        if self._clues is None:
+            return [index for index, raw in enumerate(raws) if self.may_matter(raw)]
+        find = self._clues.find
+        suspects = [index for index, raw in enumerate(raws) if find(raw.decode("latin-1"), 0) or 0x1B in raw]
+        return [index for index in suspects if self.may_matter(raws[index])]
 
     def has_no_credential(self, body: Any) -> bool:
         """A quick test. `redact` passes over signed text and media, so a body with any needs a closer look."""

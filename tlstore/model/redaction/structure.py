@@ -195,9 +195,12 @@ def is_encrypted_reasoning(node: Node) -> bool:
     )
 
 
+SEALED_CLUES = "encrypted", "redacted_thinking", "__enc__", '"part_kind":"thinking"'
+
+
 def may_be_sealed(raw: bytes) -> bool:
     """A quick test of encoded JSON for what `is_encrypted` and `is_encrypted_reasoning` find."""
-    return b"encrypted" in raw or b"redacted_thinking" in raw or b"__enc__" in raw or b'"part_kind":"thinking"' in raw
+    return any(clue.encode() in raw for clue in SEALED_CLUES)
 
 
 def framework_prefix(key: str) -> str:
