@@ -108,7 +108,7 @@ class Printer:
         self._archived += archived
         parsed = parse(shared_body(message))
         parts, speaker = parts_in(parsed, not self._reveal), "summary" if message.is_summary else parsed.role or "item"
-        answers = parts[0].kind in _ANSWERS and all(part.kind in _ANSWERS for part in parts)
+        answers = parts[0].kind in _ANSWERS and (len(parts) == 1 or all(part.kind in _ANSWERS for part in parts))
         continues = speaker == self._speaker and speaker in ("assistant", "item")
         marks, texts = _marks(shown), []
         if self._ids or marks or self._speaker is None or not (answers or continues):
@@ -184,6 +184,8 @@ class Printer:
 
     def _rows(self, text: str, indent: str, style: str) -> str:
         if not self._wraps:
+            if text[0] != "\n" != text[-1] and "\n\n" not in text:
+                return indent + text.replace("\n", f"\n{indent}") + "\n"
             return "".join([f"{indent}{row}\n" if row else f"{indent.rstrip()}\n" for row in text.split("\n")])
         margin, blank = self._style(indent, "dim"), self._style(indent.rstrip(), "dim")
         rows = wrapped(text, len(indent))

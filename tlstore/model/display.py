@@ -95,7 +95,10 @@ def parts_of(body: dict[str, Any], mask: bool = True) -> list[Part]:
 
 
 def parts_in(parsed: Parsed, mask: bool) -> list[Part]:
-    parts, hide = list(_parts(parsed, mask)) or [Part("note", placeholder(parsed, mask))], redact_text if mask else str
+    blocks, hide = parsed.blocks, redact_text if mask else str
+    if len(blocks) == 1 and blocks[0].kind == "text" and (text := blocks[0].value) and not text.isspace():
+        return [Part("text", printable(hide(text.strip("\n"))))]
+    parts = list(_parts(parsed, mask)) or [Part("note", placeholder(parsed, mask))]
     for part in parts:
         part.text, part.name = printable(hide(part.text)), part.name and one_line(hide(part.name))
     return parts

@@ -1,12 +1,13 @@
 """A transcript as a person sees it."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 from tlstore._fastmerge import copy_tree
 from tlstore.model import ansi
 from tlstore.model.attachments import describe
 from tlstore.model.dialects import envelopes
-from tlstore.model.dialects.base import text_of
+from tlstore.model.dialects.base import new_tuple, text_of
 from tlstore.model.dialects.parsing import parse
 from tlstore.model.dialects.views import is_prompt, media_in, reasoning_in
 from tlstore.model.display import placeholder
@@ -19,7 +20,8 @@ _PREVIEW, _PREVIEW_SOURCE = 160, 4096
 _HARMLESS_TAIL = 8
 
 
-class Shown(NamedTuple):
+@dataclass(slots=True)
+class Shown:
     """A message, and what the session knows of it besides."""
 
     message: Message
@@ -29,7 +31,8 @@ class Shown(NamedTuple):
 
 
 def _masked(text: str) -> str:
-    return ansi.without_colours(redact_text(text))
+    text = redact_text(text)
+    return ansi.without_colours(text) if "\x1b" in text else text
 
 
 def masked_for_display(text: str, partial: bool) -> str:
@@ -42,21 +45,24 @@ def masked_for_display(text: str, partial: bool) -> str:
 def _entry(
     shown: Shown, role: str | None, text: str, calls: list[ToolCall], call_id: str | None = None, failed: bool = False
 ) -> TranscriptEntry:
-    message, outcome, notes, alternatives = shown
-    start = message.id, message.turn_id, message.created_at, role, text, calls, call_id, failed, message._archived != 0
-    # The class's own constructor takes twice as long.
-    return tuple.__new__(TranscriptEntry, (*start, outcome, notes, alternatives, [], "", message._summary != 0, ""))
+    message = shown.message
+    return new_tuple(TranscriptEntry, (
+        message.id, message.turn_id, message.created_at, role, text, calls, call_id, failed, message._archived != 0,
+        shown.outcome, shown.notes, shown.alternatives, [], "", message._summary != 0, "",
+    ))  # fmt: skip
 
 
 def entries_for(shown: Shown, *, reveal: bool = False) -> list[TranscriptEntry]:
     """An entry for each of a message's results, then one for the rest of it. They share its id."""
     parsed, hide = parse(shown.message._body), str if reveal else _masked
     if shown.notes and not reveal:
-        shown = shown._replace(notes=redact(shown.notes))
+        shown = replace(shown, notes=redact(shown.notes))
+    if len(blocks := parsed.blocks) == 1 and blocks[0].kind == "text" and (text := hide(blocks[0].value or "")):
+        return [_entry(shown, parsed.role, text, [])]
     entries: list[TranscriptEntry] = []
     # `with_media` is the index of the first entry that has any, and -1 stands for the last.
     calls, with_media, has_reasoning = [], None, False
-    for block in parsed.blocks:
+    for block in blocks:
         kind = block.kind
         if kind == "result":
             inner = parsed.dialect.output_blocks(block) if with_media is None else None
@@ -66,13 +72,13 @@ def entries_for(shown: Shown, *, reveal: bool = False) -> list[TranscriptEntry]:
             entries.append(_entry(shown, "tool", hide(text), [], call_id, failed))
         elif kind == "call":
             arguments = copy_tree(block.value if reveal else redact(block.value))
-            calls.append(ToolCall(block.id or "", block.name, arguments))
+            calls.append(new_tuple(ToolCall, (block.id or "", block.name, arguments)))
         elif kind == "media" and with_media is None:
             with_media = -1
         elif kind == "reasoning":
             has_reasoning = True
-    if len(entries) < len(parsed.blocks) or not entries:
-        text = text_of(parsed.blocks)
+    if len(entries) < len(blocks) or not entries:
+        text = text_of(blocks)
         entries.append(_entry(shown, parsed.role, text and hide(text), calls))
     if has_reasoning:
         entries[-1] = entries[-1]._replace(reasoning=hide(reasoning_in(parsed)))

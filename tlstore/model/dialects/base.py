@@ -71,6 +71,10 @@ class Block(NamedTuple):
     open_ended: bool = False  # a call whose results may come at any time, or a result that more may follow
 
 
+# Parsing is on the path of every view, and this is several times quicker than calling a named tuple's class.
+new_tuple = tuple.__new__
+
+
 def field(node: object, key: str) -> Any:
     return node.get(key) if isinstance(node, dict) else None
 
@@ -170,7 +174,7 @@ class Dialect:
 
     def content_blocks(self, content: object) -> list[Block]:
         if isinstance(content, str):
-            return [Block("text", None, content)]
+            return [new_tuple(Block, ("text", None, content, None, "", False, False))]
         if content is None:
             return []
         return [
@@ -195,7 +199,7 @@ class Dialect:
         failed = block.node.get("is_error") is True or block.node.get("status") in FAILED_STATES
         if self.results_field is None and "status" not in block.node:
             failed = failed or text.startswith(ERROR_PREFIX)
-        return ToolResult(block.id or "", text, failed)
+        return new_tuple(ToolResult, (block.id or "", text, failed))
 
     def output_blocks(self, result: Block) -> list[Block]:
         """The text and media that a result holds."""

@@ -4,7 +4,19 @@ from typing import Any, ClassVar
 
 from tlstore.model.dialects._scan import CALLS, ID, NULL_ONLY, PROMPT, RESULTS, SPEECH, TEXT
 from tlstore.model.dialects.anthropic import Anthropic
-from tlstore.model.dialects.base import Block, Dialect, Media, Node, Shapes, field, omit, pick, sequence, string
+from tlstore.model.dialects.base import (
+    Block,
+    Dialect,
+    Media,
+    Node,
+    Shapes,
+    field,
+    new_tuple,
+    omit,
+    pick,
+    sequence,
+    string,
+)
 
 _ROLES = ("user", "assistant", "tool", "system", "developer", "function")
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "reasoning_details", "thinking_blocks")
@@ -44,7 +56,7 @@ class Chat(Dialect):
         if role == "tool":
             id, name = string(message, "tool_call_id"), string(message, "tool_name") or string(message, "name") or ""
             # Ollama and the legacy form name the tool instead, and Ollama may give nothing at all.
-            return [Block("result", message, content, name if id is None else id, name, id is None)]
+            return [new_tuple(Block, ("result", message, content, name if id is None else id, name, id is None, False))]
         blocks = self.content_blocks(content)
         if role == "assistant":
             if "tool_calls" in message:
@@ -64,7 +76,7 @@ class Chat(Dialect):
         id, name = string(node, "id"), string(inner, "name")
         arguments = field(inner, "arguments" if "function" in node else "input" if "custom" in node else "args")
         arguments = field(inner, "arguments") if arguments is None else arguments
-        return Block("call", node, arguments, name if id is None else id, name or "", id is None)
+        return new_tuple(Block, ("call", node, arguments, name if id is None else id, name or "", id is None, False))
 
     def _extras(self, message: Node) -> list[Block]:
         blocks = [

@@ -13,7 +13,7 @@ from tlstore.model.dialects import (
     pydantic_ai,
     responses,
 )
-from tlstore.model.dialects.base import Block, Dialect, Kind, Node, string
+from tlstore.model.dialects.base import Block, Dialect, Kind, Node, new_tuple, string
 
 # The first that claims a message has it. Chat is last, since the others share its roles.
 DIALECTS = (
@@ -67,16 +67,12 @@ class Parsed(NamedTuple):
         return f"a {what} of type {label!r:.60}" if label else f"a {what} of no known type"
 
 
-# Parsing is on the path of every view, and this is several times quicker than calling a named tuple's class.
-_new = tuple.__new__
-
-
 def parse(body: Node) -> Parsed:
     message, content, role = body, body.get("content"), body.get("role")
     dialect: Dialect = CHAT
     if type(content) is str and len(body) == 2 and role in ("user", "assistant", "system"):
-        text = _new(Block, ("text", None, content, None, "", False, False))
-        return _new(Parsed, (body, body, dialect, role, [text]))
+        text = new_tuple(Block, ("text", None, content, None, "", False, False))
+        return new_tuple(Parsed, (body, body, dialect, role, [text]))
     # No other dialect claims these, which are most of the rest.
     if not ((role == "tool" and "tool_call_id" in body) or (role == "assistant" and body.get("tool_calls"))):
         for key in envelopes.path_to_message(body):
@@ -93,4 +89,4 @@ def parse(body: Node) -> Parsed:
     if message is not body and (ids := envelopes.open_ended_calls(body)):
         blocks = [block._replace(open_ended=block.id in ids) for block in blocks]
     answers = blocks and blocks[0].kind == "result" and (len(blocks) == 1 or all(b.kind == "result" for b in blocks))
-    return _new(Parsed, (body, message, dialect, "tool" if answers else dialect.role(message), blocks))
+    return new_tuple(Parsed, (body, message, dialect, "tool" if answers else dialect.role(message), blocks))

@@ -78,8 +78,12 @@ def is_prompt(parsed: Parsed) -> bool:
 
 def media_in(parsed: Parsed) -> list[Media]:
     """Each image, document and sound, those in results included."""
-    nested = (parsed.dialect.output_blocks(block) if block.kind == "result" else [block] for block in parsed.blocks)
-    return [block.value for blocks in nested for block in blocks if block.kind == "media"]
+    found: list[Media] = []
+    for block in parsed.blocks:
+        for inner in parsed.dialect.output_blocks(block) if block.kind == "result" else (block,):
+            if inner.kind == "media":
+                found.append(inner.value)
+    return found
 
 
 def is_instruction(body: Node) -> bool:
@@ -114,9 +118,9 @@ def searchable(body: Node) -> str:
 
 
 def searchable_in(parsed: Parsed) -> str:
-    kinds = [block.kind for block in parsed.blocks]
-    if kinds == ["text"]:
+    if len(parsed.blocks) == 1 and parsed.blocks[0].kind == "text":
         return _without_blobs(parsed.blocks[0].value or "")
+    kinds = [block.kind for block in parsed.blocks]
     pieces = [
         reasoning_in(parsed) if "reasoning" in kinds else "",
         text_of(parsed.blocks) if kinds != ["result"] else "",

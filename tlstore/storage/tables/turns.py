@@ -99,9 +99,9 @@ def containing(tx: Tx, header: Header, rows: list[tuple[str, str | None]]) -> se
 
 def outcomes(tx: Tx, header: Header, rows: list[tuple[str, str | None]]) -> dict[str, str]:
     """The outcome of the turn of each message that has one, by the message's id."""
-    sql = "SELECT outcome FROM turns WHERE sid = ? AND id = ?"
-    named = {turn_id: tx.value(sql, header.sid, turn_id) for turn_id in {turn_id for _, turn_id in rows if turn_id}}
-    found = {id: named[turn_id] for id, turn_id in rows if turn_id is not None}
+    sql, turn_ids = "SELECT id, outcome FROM turns WHERE sid = ? AND id IN", {turn_id for _, turn_id in rows if turn_id}
+    named = dict(tx.rows_among(sql, header.sid, among=list(turn_ids)))
+    found = {id: named[turn_id] for id, turn_id in rows if turn_id in named}
     for turn_id in containing(tx, header, [row for row in rows if row[1] is None]):
         if (turn := find(tx, header, turn_id)) is not None:
             found |= dict.fromkeys(turn.entry_ids, turn.outcome)
