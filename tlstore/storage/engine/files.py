@@ -67,6 +67,12 @@ class RawFile:
     def schema_version(self) -> int:
         return int.from_bytes(self.read(40, 4))
 
+    def user_version(self) -> int:
+        return int.from_bytes(self.read(60, 4))
+
+    def application_id(self) -> int:
+        return int.from_bytes(self.read(68, 4))
+
     def close(self) -> None:
         self._file.xClose()
 
@@ -77,16 +83,21 @@ class RawFile:
         self.close()
 
 
+def guarded(path: str, *, writable: bool = False) -> RawFile:
+    """Open a database so that its locks are kept as a connection's are."""
+    guard.protect(path)
+    try:
+        return RawFile(path, writable=writable)
+    finally:
+        guard.unprotect(path)
+
+
 def locked(path: str, timeout: float, *, exclusive: bool = False) -> RawFile:
     """Open and lock the database that has this name once the lock is held: a restore may replace it meanwhile."""
     while True:
         with contextlib.ExitStack() as on_failure:
             before = inode(path)
-            guard.protect(path)
-            try:
-                file = on_failure.enter_context(RawFile(path, writable=exclusive))
-            finally:
-                guard.unprotect(path)
+            file = on_failure.enter_context(guarded(path, writable=exclusive))
             file.lock(timeout, exclusive=exclusive)
             if inode(path) == before:
                 on_failure.pop_all()

@@ -20,21 +20,26 @@ _ALLOW_NETWORK = "TLSTORE_ALLOW_NETWORK_MOUNT"
 
 def file_name(path: object, what: str) -> str:
     """A user's path as a name that SQLite can open."""
+    return _names(path, what)[0]
+
+
+def _names(path: object, what: str) -> tuple[str, str]:
+    """`file_name`, and its real path."""
     if not isinstance(path, str | os.PathLike) or (name := os.fsdecode(path)) in ("", MEMORY) or "\0" in name:
         raise InvalidInput(f"{what} must be a file name, not {path!r:.80}")
     name = os.path.expanduser(name)
     try:
-        os.path.realpath(name).encode()
+        (real := os.path.realpath(name)).encode()
     except UnicodeEncodeError:
         raise InvalidInput(f"{what} {name!r:.200} is not valid UTF-8, which SQLite needs; choose another") from None
-    return name
+    return name, real
 
 
 def resolve(path: str | os.PathLike[str], readonly: bool, allow_network: bool) -> str:
     """The real path of a database, checked as far as it can be without opening it."""
     if isinstance(path, str | os.PathLike) and os.fsdecode(path) == MEMORY:
         return MEMORY
-    name = os.path.realpath(file_name(path, "the path"))
+    name = _names(path, "the path")[1]
     if os.path.isdir(name):
         raise InvalidInput(f"{name} is a directory; name a file inside it")
     if not os.path.exists(name):
@@ -95,11 +100,12 @@ def _vetted(options: Options) -> Iterator[None]:
 
 def _refuse_foreign(path: str) -> None:
     """Check the file without locking it, which for another program's database would leave files beside it."""
+    with files.guarded(path) as file:
+        if file.application_id() == schema.APPLICATION_ID and file.user_version() <= len(schema.LADDER):
+            return
     tx = Tx(path, readonly=True, timeout=0, uri=files.uri(path, "immutable=1"))
     try:
-        is_ours = tx.value("PRAGMA application_id") == schema.APPLICATION_ID
-        if not is_ours or tx.value("PRAGMA user_version") > len(schema.LADDER):
-            schema.version_of(tx, path)
+        schema.version_of(tx, path)
     except (apsw.CorruptError, apsw.IOError):
         pass  # Caught halfway through a write. The check under a lock that follows decides.
     except apsw.NotADBError:

@@ -42,6 +42,8 @@ def network_filesystem(path: str) -> str | None:
             table = os.fsdecode(file.read())
     except OSError:
         return None
+    if _NETWORK_TYPES.isdisjoint(table.replace("fuse.", "").split()):
+        return None
     mount = _visible(_mounts_above(resolved, table))
     return mount.type if mount and mount.type.removeprefix("fuse.") in _NETWORK_TYPES else None
 
