@@ -10,6 +10,7 @@ import tlstore
 from tests.maintenance.files import churn, found, mark, sql, stored_bytes
 from tests.messages import assistant, user
 from tlstore.search import stale
+from tlstore.storage.engine import residue
 
 
 def test_a_deleted_family_leaves_no_byte_and_its_space_is_returned(repo, path):
@@ -279,3 +280,13 @@ def test_a_bad_progress_argument_is_refused_before_anything_is_pruned(repo):
     with pytest.raises(tlstore.InvalidInput, match="progress"):
         repo.prune(keep_last=0, progress=True)
     assert repo.load("chat") is not None
+
+
+def test_a_file_that_cannot_be_shortened_still_loses_the_session(repo, monkeypatch):
+    def fail(tx):
+        raise apsw.CorruptError("a wrong pointer map")
+
+    repo.durable("s", create=True).append([{"role": "user", "content": "x" * 50_000}])
+    monkeypatch.setattr(residue, "return_space", fail)
+    deletion = repo.delete("s")
+    assert (repo.list(), "damaged" in deletion.residue) == ([], True)

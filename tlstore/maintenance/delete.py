@@ -4,18 +4,21 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from tlstore.control import children
+from tlstore.errors import Error
 from tlstore.maintenance.purge import purge
 from tlstore.model.header import Header
 from tlstore.model.limits import check_id
 from tlstore.results import Deletion
 from tlstore.scheduling import expiry, leases
-from tlstore.storage.engine.connection import Tx
+from tlstore.storage.engine import residue
+from tlstore.storage.engine.connection import FAILURES, Tx
 from tlstore.storage.tables import sessions
 from tlstore.transaction import cached
 from tlstore.transaction.access import Access
 
 _BATCH_FAMILIES = 64
 _BATCH_MESSAGES = 5000
+_FEW_PAGES = 256
 
 
 def leased_member(access: Access, tx: Tx, family: list[Header]) -> Header | None:
@@ -63,21 +66,43 @@ def in_batches(
         yield len(ids) - len(waiting), deletion
 
 
-def delete(access: Access, target: str | Header, dry_run: bool = False) -> Deletion:
-    """Delete a session, or one lifetime of it, with its descendants."""
+class _CannotShrink(Error):
+    """Damage elsewhere in the file, or a full disk, must not keep a session from being deleted."""
 
-    def body(tx: Tx) -> Deletion:
+
+def _shrink(tx: Tx) -> None:
+    """Cut off a few free pages now. That spares the purge a commit, and they are never written."""
+    try:
+        if 0 < residue.free_pages(tx) <= _FEW_PAGES:
+            residue.return_space(tx)
+    except FAILURES as error:
+        raise _CannotShrink from error
+
+
+def delete(
+    access: Access, target: str | Header, dry_run: bool = False, check: Callable[[Tx], object] | None = None
+) -> Deletion:
+    """Delete a session, or one lifetime of it, with its descendants, unless `check` raises in the same transaction."""
+
+    def body(tx: Tx, shrink: bool = False) -> Deletion:
+        if check is not None:
+            check(tx)
         root = sessions.get_lifetime(tx, target) if isinstance(target, Header) else sessions.find(tx, check_id(target))
         family = [] if root is None else sessions.family(tx, root)
         if (leased := leased_member(access, tx, family)) is not None:
             raise leases.busy(leased)
         if family and not dry_run:
             remove_family(access, tx, family)
+            if shrink:
+                _shrink(tx)
         return _summary(family)
 
     if dry_run:
         return access.read(body)
-    deletion = access.write(body)
+    try:
+        deletion = access.write(partial(body, shrink=not access.database.in_transaction()))
+    except _CannotShrink:
+        deletion = access.write(body)
     if not deletion and access.database.in_transaction():
         return deletion
     return deletion._replace(residue=purge(access.database))

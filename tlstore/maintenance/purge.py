@@ -61,7 +61,8 @@ def _return_space(database: Database) -> None:
 
 def _empty_wal(database: Database) -> bool:
     for pause in _PAUSES:
-        time.sleep(pause)
+        if pause:
+            time.sleep(pause)
         if database.exclusively(residue.empty_wal):
             return True
     return False
