@@ -58,7 +58,8 @@ def _step(tx: Tx, header: Header, cut: int, events: list[int]) -> None:
         nearer = None if is_short else messages.nth_position(tx, header, STEP, after=cut, reverse=True)
         first = cut if nearer is None else nearer
         calls = calls_in(header, messages.scan(tx, header, first - 1))
-        forget(tx, header, messages.ids_from(tx, header, first))
+        if header.branched or turns.has_any(tx, header) or notes.has_any(tx, header):
+            forget(tx, header, messages.ids_from(tx, header, first))
         editor.remove_from(first)
     editor.finish()
     done = first == cut

@@ -211,9 +211,9 @@ class StoredSession(SessionTx):
             self.check_lease()
             rewinding.forget(self.tx, self.header, set_aside.remove_descendants(self.tx, self.header, [None]))
             self.touch()
-        for first in messages.between(self.tx, self.header, limit=1):
+        if (first := messages.nth_position(self.tx, self.header, 1, after=0)) is not None:
             self.check_lease()
-            rewinding.start(self.access.database, self.tx, self.header, first.position)
+            rewinding.start(self.access.database, self.tx, self.header, first)
 
     def remove_leading(self, expired: Callable[[Body], bool], before: Message) -> None:
         """Remove the expired messages that come before both a message and the first active one that is not."""

@@ -14,12 +14,12 @@ class NotesRow(Row, tag="notes"):
     value: JsonObject
 
 
-def _has_any(tx: Tx, header: Header) -> bool:
+def has_any(tx: Tx, header: Header) -> bool:
     return tx.value("SELECT 1 FROM notes WHERE sid = ? LIMIT 1", header.sid) is not None
 
 
 def _fork(_: Table, fork: Fork) -> None:
-    if _has_any(fork.tx, fork.source):
+    if has_any(fork.tx, fork.source):
         sql = (
             "INSERT INTO notes SELECT ?1, n.id, value FROM history m CROSS JOIN notes n "
             "ON n.sid = ?2 AND n.id = m.id WHERE at > ?3 AND at <= ?4"
@@ -32,7 +32,7 @@ register(Table("notes", owner="sid", fork=_fork, row=NotesRow, key="id", label="
 
 def get(tx: Tx, header: Header, ids: Iterable[str]) -> dict[str, dict[str, Any]]:
     """The notes of those messages that have any."""
-    if not _has_any(tx, header):
+    if not has_any(tx, header):
         return {}
     found = ((id, tx.value("SELECT value FROM notes WHERE sid = ? AND id = ?", header.sid, id)) for id in ids)
     return {id: decoded(raw, f"the notes of message {id!r}") for id, raw in found if raw is not None}
@@ -43,5 +43,5 @@ def put(tx: Tx, header: Header, id: str, raw: bytes) -> None:
 
 
 def remove(tx: Tx, header: Header, ids: Iterable[str]) -> None:
-    if _has_any(tx, header):
+    if has_any(tx, header):
         tx.run_many("DELETE FROM notes WHERE sid = ? AND id = ?", [(header.sid, id) for id in ids])

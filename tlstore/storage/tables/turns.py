@@ -86,6 +86,10 @@ def erase_digests(tx: Tx, header: Header, changing: list[tuple[str, str | None]]
     tx.run_many(sql, [(ERASED_DIGEST, header.sid, id) for id in containing(tx, header, changing)])
 
 
+def has_any(tx: Tx, header: Header) -> bool:
+    return tx.value("SELECT 1 FROM turns WHERE sid = ? LIMIT 1", header.sid) is not None
+
+
 def containing(tx: Tx, header: Header, rows: list[tuple[str, str | None]]) -> set[str]:
     """The turns that have any of some messages, given as (id, turn id)."""
     found = {turn_id for _, turn_id in rows if turn_id is not None}
