@@ -90,6 +90,31 @@ def test_openai_other(race, record, block, loop, corpus, openai_sides, name):
     record(f"OpenAI {name}", *race(*map(contender, openai_sides), rounds=10), table=OTHER, must=1, goal=2)
 
 
+@pytest.mark.parametrize("length", [10, 100, 1000])
+def test_openai_opened_for_each_request(race, record, block, corpus, tmp_path, length):
+    """Nothing else has the file open, so each request opens and closes it."""
+
+    def contender(kind):
+        path, name, turns = tmp_path / f"{kind.__name__}.db", names("chat-"), corpus.turns()
+
+        async def prepare():
+            with contextlib.closing(kind(id := name(), path)) as session:
+                await session.add_items(corpus.messages(length))
+            return id, next(turns)
+
+        async def request(prepared):
+            id, (question, *answer) = prepared
+            with contextlib.closing(kind(id, path)) as session:
+                await session.get_items()
+                await session.add_items([question])
+                await session.add_items(answer)
+
+        return block(request, 3, prepare)
+
+    times = race(contender(TLStoreSession), contender(SQLiteSession), rounds=5 if length > 100 else 15)
+    record(f"OpenAI open, read {length:,}, write twice and close", *times, table=OTHER, must=1, goal=2)
+
+
 @pytest.mark.parametrize("interface", ["sync", "async"])
 def test_langgraph(race, record, block, loop, corpus, repo, tmp_path, interface):
     async def connect():

@@ -1,5 +1,6 @@
 """The Pydantic AI store beside the harness's `SqliteConversationStore`."""
 
+import contextlib
 import itertools
 from functools import partial
 from statistics import median
@@ -12,6 +13,7 @@ from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.usage import RequestUsage
 from pydantic_ai_harness.conversation_store import SqliteConversationStore
 
+import tlstore
 from benchmarks.timing import names
 from tlstore.adapters.pydantic_ai import TLStoreConversationStore
 
@@ -109,6 +111,38 @@ def test_other_calls(race, record, block, stores, conversation, name, length):
         return block(lambda arguments: CALLS[name](store, *arguments), 3, saved)
 
     record(f"{name} at {length}", *race(*map(contender, stores), rounds=4), OTHER, must=1, goal=2)
+
+
+@pytest.mark.parametrize("length", [10, 200])
+def test_deleting_a_fork(race, record, block, loop, stores, conversation, length):
+    def contender(store):
+        loop.run_until_complete(store.save(source := conversation(length)))
+        return block(lambda fork: store.delete(fork.conversation_id), 3, lambda: store.fork(source.conversation_id))
+
+    record(f"delete a fork at {length}", *race(*map(contender, stores), rounds=6), OTHER, must=1, goal=2)
+
+
+@pytest.mark.parametrize("described", [False, True])
+def test_first_listing(race, record, block, loop, repo, stores, conversation, described):
+    """Each listing has a new repository, so it has no cache and must connect. The peer connects for every call."""
+
+    async def fill(store):
+        for number in range(300):
+            await store.save(made := conversation(2), scope=f"user-{number % 25}" if described else None)
+            if described:
+                await store.update(made.conversation_id, title="Rain", metadata={"model": "m", "tags": ["weather"]})
+
+    for store in stores:
+        loop.run_until_complete(fill(store))
+    with contextlib.ExitStack() as stack:
+
+        def reopened():
+            return TLStoreConversationStore(stack.enter_context(tlstore.open(repo.path)))
+
+        ours = block(lambda store: store.list_conversations(), 2, reopened)
+        times = race(ours, block(stores[1].list_conversations, 2), rounds=8)
+    kind = "with titles and metadata" if described else "plain"
+    record(f"list_conversations, the first, 300 {kind}", *times, OTHER, must=1, goal=2)
 
 
 def test_listing(race, record, block, loop, stores, conversation):

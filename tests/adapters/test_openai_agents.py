@@ -1,6 +1,8 @@
 import asyncio
 import random
+import threading
 import time
+from contextvars import ContextVar
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +16,8 @@ import tlstore
 from tests.adapters.running import call_in_new_process, cancel_while_waiting, on_asyncio, result_in_new_process
 from tests.killing import KILLED, die
 from tlstore.adapters.openai_agents import TLStoreSession
+from tlstore.aio import dispatch
+from tlstore.storage.tables import messages
 from tlstore.storage.tables.editor import Editor
 
 COMPACTED = [{"role": "user", "content": "kept"}, {"type": "compaction", "encrypted_content": "gist"}]
@@ -325,3 +329,61 @@ async def test_popping_an_open_call_ends_its_question(repo):
     repo.questions.ask("chat", "q", "May I?", call_id="c")
     await session.pop_item()
     assert not repo.load("chat").questions
+
+
+@pytest.mark.parametrize("length", [0, 5, 100, 3000])
+@pytest.mark.parametrize("limit", [None, 0, 3, 50])
+@on_asyncio
+async def test_a_first_read_gives_the_same_items_whichever_connection_serves_it(path, length, limit):
+    items = said(*map(str, range(length)))
+    with tlstore.open(path) as writer, tlstore.open(path) as reader:
+        await TLStoreSession("s", writer).add_items(items)
+        session = TLStoreSession("s", reader)
+        for _ in range(2):
+            assert await session.get_items(limit) == (items if limit is None else items[max(0, len(items) - limit) :])
+            items = [*items[:-1], *said("again")]
+            await TLStoreSession("s", writer).pop_item()
+            await TLStoreSession("s", writer).add_items(items[-1:])
+
+
+@pytest.mark.parametrize(
+    ("count", "size", "on_loop", "connects"),
+    [(5, 10, True, False), (100, 10, False, False), (1, 100_000, False, False), (1, 2_000_000, False, True)],
+)
+@on_asyncio
+async def test_only_a_short_first_read_uses_the_loop_or_the_writer(repo, monkeypatch, count, size, on_loop, connects):
+    session, items, threads, between = TLStoreSession("s", repo), said(*["x" * size] * count), set(), messages.between
+    await session.add_items(items)
+
+    def watched(*arguments, **options):
+        threads.add(threading.get_ident())
+        return between(*arguments, **options)
+
+    monkeypatch.setattr(messages, "between", watched)
+    assert await session.get_items() == items
+    assert (threads == {threading.get_ident()}, repo._access.database.has_reader) == (on_loop, connects)
+
+
+@on_asyncio
+async def test_closing_a_file_after_each_request_piles_up_no_threads(path, monkeypatch):
+    monkeypatch.setattr(dispatch, "IDLE_SECONDS", 30)
+    before = set(threading.enumerate())
+    for number in range(30):
+        session = TLStoreSession("s", path)
+        await session.add_items(said(*"x" * 40))
+        assert len(await session.get_items()) == 40 * (number + 1)
+        session.close()
+    assert len(set(threading.enumerate()) - before) < 10
+    dispatch._spare_reads.pop().stop()
+
+
+@on_asyncio
+async def test_a_task_keeps_its_context_and_lets_others_run_between_writes_and_reads(repo):
+    session, variable = TLStoreSession("s", repo), ContextVar("request")
+    variable.set("mine")
+    await session.add_items(said("a"))
+    assert variable.get() == "mine"
+    rival = asyncio.create_task(asyncio.sleep(0))
+    for _ in range(3):
+        await session.get_items()
+    assert rival.done()

@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+import os
 import queue
 import threading
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections import deque
+from collections.abc import Callable, Generator
+from contextvars import Context
+from typing import Any, Generic, TypeVar
 
 from tlstore._owned_lock import OwnedLock
 from tlstore.errors import Error
@@ -32,12 +35,43 @@ class _ReturnableFuture(asyncio.Future[Any]):
             discard(result)
 
 
+class Uncancellable(Generic[T]):
+    """Awaits `future` to its end, and only then lets a cancellation of the task through.
+
+    It is a future as far as a task can tell, but refuses `cancel`, so the task holds the cancellation until it
+    wakes. A shield would cost every write another turn of the event loop.
+    """
+
+    __slots__ = ("_asyncio_future_blocking", "_waiter", "future", "get_loop")
+
+    def __init__(self, future: "asyncio.Future[T]") -> None:
+        self.future, self.get_loop = future, future.get_loop
+        self._waiter: tuple[Callable[[Any], object], Context] | None = None
+
+    def add_done_callback(self, callback: Callable[[Any], object], *, context: Context | None = None) -> None:
+        self.future.add_done_callback(callback, context=context)
+        if context is not None:
+            self._waiter = callback, context
+
+    def cancel(self, msg: object = None) -> bool:
+        return False
+
+    def done(self) -> bool:
+        return self.future.done()
+
+    def __await__(self) -> Generator[Any, None, T]:
+        self._asyncio_future_blocking = True
+        yield self
+        return self.future.result()
+
+
 class _Job(Job):
-    __slots__ = ("future",)
+    __slots__ = ("awaited", "future")
 
     def __init__(self, call: Callable[[], Any], timeout: float, future: "asyncio.Future[Any] | None" = None) -> None:
         Job.__init__(self, call, timeout)
         self.future = asyncio.get_running_loop().create_future() if future is None else future
+        self.awaited: Uncancellable[Any] | None = None
 
     def run(self) -> None:
         """Make the call, unless its caller has gone. Once begun, it finishes."""
@@ -56,7 +90,7 @@ class _Job(Job):
             by_loop.setdefault(job.future.get_loop(), []).append(job)
         for loop, own in by_loop.items():
             with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
-                loop.call_soon_threadsafe(_resolve, own)
+                loop.call_soon_threadsafe(_resolve if len(own) > 1 else _resolve_and_resume, own)
 
 
 def _resolve(jobs: list[_Job]) -> None:
@@ -70,6 +104,16 @@ def _resolve(jobs: list[_Job]) -> None:
             job.future.set_exception(RuntimeError(f"the callback raised {job.error!r}"))
         else:
             job.future.set_exception(job.error)
+
+
+def _resolve_and_resume(jobs: list[_Job]) -> None:
+    """`_resolve` for one job. Its task goes on at once, where the future would leave it to the loop's next turn."""
+    (job,) = jobs
+    waiter = job.awaited and job.awaited._waiter
+    is_taken = waiter and job.future.remove_done_callback(waiter[0])
+    _resolve(jobs)
+    if waiter and is_taken:
+        waiter[1].run(waiter[0], job.future)
 
 
 class _Workers:
@@ -119,7 +163,12 @@ class Dispatcher:
 
     def __init__(self, database: Database) -> None:
         self._groups, self._timeout = database.groups, database.options.timeout
-        self._reads, self._long = _Workers(4), _Workers(16)
+        try:
+            self._reads = _spare_reads.pop()
+        except IndexError:
+            self._reads = _Workers(4)
+        self._long = _Workers(16)
+        self._has_written = False  # Since the last `read_soon`.
 
     def read(self, call: Callable[[], T]) -> "asyncio.Future[T]":
         """For a call that never waits for the write lock."""
@@ -127,7 +176,10 @@ class Dispatcher:
 
     async def read_soon(self, try_nowait: Callable[[], T | None], call: Callable[[], T]) -> T:
         """`read`, unless `try_nowait` has the result at once: a hop to a thread costs more than a cached read."""
-        await asyncio.sleep(0)  # A task that polls must still let the others run.
+        if self._has_written:
+            self._has_written = False
+        else:
+            await asyncio.sleep(0)  # A task that polls must still let the others run.
         result = try_nowait()
         return await self.read(call) if result is None else result
 
@@ -138,6 +190,12 @@ class Dispatcher:
             future = _ReturnableFuture(loop=asyncio.get_running_loop())
             future.discard = discard
         return self._queue(_Job(call, self._timeout, future))
+
+    def write_to_end(self, call: Callable[[], T]) -> Uncancellable[T]:
+        """`write` for a call that lands or fails before its caller can be cancelled."""
+        job = _Job(call, self._timeout)
+        job.awaited = Uncancellable(self._queue(job))
+        return job.awaited
 
     def write_once(self, call: Callable[[], T]) -> "asyncio.Future[T]":
         """`write` for a call that runs a user's code, or uses something up. It fails if its group does."""
@@ -164,9 +222,23 @@ class Dispatcher:
         self._reads.stop()
         self._long.stop()
 
+    def retire(self) -> None:
+        """`stop`, but leave the reading threads to the next dispatcher, unless another has."""
+        if _spare_reads:
+            self._reads.stop()
+        else:
+            _spare_reads.append(self._reads)
+        self._long.stop()
+
     def _queue(self, job: _Job) -> "asyncio.Future[Any]":
+        self._has_written = True
         self._groups.submit(job)
         return job.future
 
 
 dispatcher_for = PerDatabase(Dispatcher).of
+
+# A closed database's reading threads, for the next: some programs open and close a file for each request.
+_spare_reads: deque[_Workers] = deque()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_spare_reads.clear)

@@ -112,6 +112,11 @@ def _grow(cache: Cache, key: Key, before: int, head: int, last: int, entries: li
         cache.put(key, _Entry(transcript, {}), transcript.size)
 
 
+def has_some_bodies(cache: Cache, header: Header) -> bool:
+    """Whether the active bodies are cached as of any head."""
+    return (header.born, header.uuid, BODY_ONLY) in cache
+
+
 def has_active_bodies(cache: Cache, header: Header) -> bool:
     """Whether the active bodies can be had without reading any."""
     entry = cache.get((header.born, header.uuid, BODY_ONLY))
@@ -147,7 +152,7 @@ def _tail(cache: Cache, tx: Tx, header: Header, limit: int, widen: bool) -> list
 
         newest_first, oldest_first = from_both_ends(cache, tx, header, page=limit + 4)
         return context.window(newest_first, oldest_first, limit)
-    if (header.born, header.uuid, BODY_ONLY) in cache:
+    if has_some_bodies(cache, header):
         log = _entry(cache, tx, header, BODY_ONLY).transcript.log
         return log.to_list(len(log) - limit)
     return messages.between(tx, header, limit=limit, reverse=True, body_only=True)[::-1]
@@ -155,7 +160,7 @@ def _tail(cache: Cache, tx: Tx, header: Header, limit: int, widen: bool) -> list
 
 def from_both_ends(cache: Cache, tx: Tx, header: Header, page: int) -> tuple[Iterator[Message], Iterator[Message]]:
     """The active messages newest first, and oldest first. They are fetched only as they are asked for."""
-    if (header.born, header.uuid, BODY_ONLY) in cache:
+    if has_some_bodies(cache, header):
         log = _entry(cache, tx, header, BODY_ONLY).transcript.log
         return reversed(log), iter(log)
     newest_first = messages.scan(tx, header, page=page, reverse=True, body_only=True)

@@ -21,6 +21,10 @@ from tlstore.transaction.session import SessionTx
 
 # The most messages that an event loop's own thread reads, which takes it about a millisecond.
 _MOST_NOWAIT = 2048
+# The most messages and bytes that it reads from the file, where it may wait for the disk.
+_FEW_PAGES = 32, 64 << 10
+# The most that another thread reads while this process's writes wait, which takes a few milliseconds.
+_MOST_BORROWED = 2048, 1 << 20
 # Native code keeps other threads, an event loop's among them, from running until it returns.
 _COPIED_AT_ONCE = 12_000
 
@@ -37,22 +41,59 @@ def read_messages(access: Access, known: Header, request: context.Request) -> li
     return copies.remember(known.uuid, copied(access.read_session(known, partial(_context, request))))
 
 
-def try_read_messages_nowait(
-    access: Access, target: str | Header, limit: int | None, repair: bool
-) -> list[Body] | None:
+def try_read_messages_nowait(access: Access, known: Header, limit: int | None, repair: bool) -> list[Body] | None:
     """`read_messages` if it is short, and needs only the session's header and no waiting, and otherwise None."""
 
     def body(tx: Tx) -> list[Body] | None:
-        header = sessions.find(tx, target) if isinstance(target, str) else sessions.get_lifetime(tx, target)
-        if header is None or (repair and header.holds) or not cached.has_active_bodies(access.database.cache, header):
-            return None
-        if header.message_count - header.archived_count > _MOST_NOWAIT and (
-            limit is None or check_count(limit, "limit") > _MOST_NOWAIT
-        ):
+        header = sessions.get_lifetime(tx, known)
+        if (repair and header.holds) or not _is_cached(access, header, limit):
             return None
         return _context(context.Request(limit, repair), SessionTx(access, tx, header))
 
     return copy_tree(access.try_read_nowait(body))
+
+
+def try_read_bodies_nowait(access: Access, id: str, limit: int | None) -> list[Body] | None:
+    """A session's last bodies as they are stored, if they are cached or take a few pages, and otherwise None."""
+
+    def body(tx: Tx) -> list[Body] | None:
+        if (header := sessions.find(tx, id)) is None:
+            return []
+        if _is_cached(access, header, limit) or _is_short(access, tx, header, limit, *_FEW_PAGES):
+            return _context(context.Request(limit, False), SessionTx(access, tx, header))
+        return None
+
+    return copy_tree(access.try_read_nowait(body))
+
+
+def try_first_read(access: Access, id: str, limit: int | None) -> list[Body] | None:
+    """The same off the event loop, if no reader is connected and they are few enough to borrow the idle writer for.
+
+    Connecting costs more than such a read, and a store that is opened for one request may never need to.
+    """
+
+    def body(tx: Tx) -> list[Body] | None:
+        if (header := sessions.find(tx, id)) is None or not _is_short(access, tx, header, limit, *_MOST_BORROWED):
+            return None
+        return _context(context.Request(limit, False), SessionTx(access, tx, header))
+
+    return None if access.database.has_reader else copy_tree(access.try_read_nowait(body))
+
+
+def _wanted(header: Header, limit: int | None) -> int:
+    active = header.message_count - header.archived_count
+    return active if limit is None else min(active, check_count(limit, "limit"))
+
+
+def _is_cached(access: Access, header: Header, limit: int | None) -> bool:
+    return cached.has_active_bodies(access.database.cache, header) and _wanted(header, limit) <= _MOST_NOWAIT
+
+
+def _is_short(access: Access, tx: Tx, header: Header, limit: int | None, most: int, most_bytes: int) -> bool:
+    """Whether reading from the file stays within both bounds. Bringing a cached history up to date has none."""
+    if (count := _wanted(header, limit)) > most or cached.has_some_bodies(access.database.cache, header):
+        return False
+    return messages.size_of_last(tx, header, count) <= most_bytes
 
 
 def _context(request: context.Request, session: SessionTx) -> list[Body]:

@@ -136,3 +136,27 @@ def test_objects_of_other_kinds_and_cycles_are_copied_too():
     assert copied == given
     assert copied[0].items is not given[0].items and copied[1] is not given[1] and copied[2][0] is not given[2][0]
     assert copy_objects(cycle)[0] is not cycle
+
+
+@on_asyncio
+async def test_a_first_listing_equals_the_records_read_one_by_one(store, other, repo):
+    details = [{}, {"metadata": {}}, {"title": "\ud800 rain", "metadata": {"b": [1], "a": None}}]
+    for number in range(9):
+        await store.save(
+            Conversation(conversation_id=f"c/{number}", messages=rich("a")), scope=number % 2 * "u" or None
+        )
+        await store.update(f"c/{number}", **details[number % 3])
+    await store.branch("c/3", at=1, expected_revision=(await store.read_record("c/3")).revision)
+    repo.rewind("pydantic-ai/c%2F4", before=(await store.load_entries("c/4"))[-1].id)
+    listed = await other.list_conversations()
+    assert listed == [await store.read_record(record.conversation_id) for record in listed]
+    assert len(listed) == 9
+    assert [list(record.metadata) for record in listed if record.metadata] == [["b", "a"]] * 3
+
+
+@on_asyncio
+async def test_a_first_listing_refuses_a_damaged_record(store, other, path):
+    await store.save(Conversation(conversation_id="chat", messages=rich("a")))
+    sql(path, "UPDATE records SET checksum = checksum + 1 WHERE space = 'pai.record'")
+    with pytest.raises(tlstore.StorageError, match="damaged"):
+        await other.list_conversations()

@@ -4,21 +4,21 @@ import asyncio
 from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
 from functools import partial
 from types import CoroutineType, GeneratorType
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from tlstore.adapters.interface.checks import EncodedValues, Scope, check_values
 from tlstore.adapters.interface.naming import message_id
 from tlstore.adapters.interface.session import StoredSession
 from tlstore.adapters.interface.sharing import Store, release, resolve
-from tlstore.aio.dispatch import Dispatcher, dispatcher_for
+from tlstore.aio.dispatch import Dispatcher, Uncancellable, dispatcher_for
 from tlstore.errors import InvalidInput
-from tlstore.model.limits import LARGEST_INTEGER, check_count, check_id, check_key, check_moment
+from tlstore.model.limits import LARGEST_INTEGER, check_count, check_id, check_key, check_list, check_moment
 from tlstore.model.message import Body, Encoded, Message, encode_message, encode_messages
 from tlstore.results import Deletion
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import records, selection, sessions, state
 from tlstore.transaction.session import SessionTx
-from tlstore.transcript.reading import copied, try_read_messages_nowait
+from tlstore.transcript.reading import copied, try_first_read, try_read_bodies_nowait
 
 T = TypeVar("T")
 
@@ -58,6 +58,14 @@ class StoreTx:
         count = -1 if limit is None else check_count(limit, "limit")
         return records.indexed(self._scope.reading(), space, check_key(prefix), count)
 
+    def summaries(self, ids: Iterable[str], space: str, key: str) -> list[records.Summary]:
+        """A record of each of many sessions, with what a listing shows, in any order. It is much quicker than `find`.
+
+        It leaves out a session that is absent, lacks the record, or is in the middle of a rewind, which `find` ends.
+        """
+        checked = [check_id(id) for id in check_list(ids, "ids")]
+        return records.summaries(self._scope.reading(), checked, check_id(space, "space"), check_key(key))
+
     def holding(self, message_id: str) -> StoredSession | None:
         """One of this framework's sessions that has a message under an id that `encode` was given, on any line.
 
@@ -76,30 +84,6 @@ class StoreTx:
         check_values(values)
         for key, raw in values.items():
             state.put(tx, namespace, key, raw)
-
-
-class Uncancellable(Generic[T]):
-    """Awaits `future` to its end, and only then lets a cancellation of the task through.
-
-    It is a future as far as a task can tell, but refuses `cancel`, so the task holds the cancellation until it
-    wakes. A shield would cost every write another turn of the event loop.
-    """
-
-    __slots__ = ("_asyncio_future_blocking", "add_done_callback", "future", "get_loop")
-
-    def __init__(self, future: "asyncio.Future[T]") -> None:
-        self.future, self.add_done_callback, self.get_loop = future, future.add_done_callback, future.get_loop
-
-    def cancel(self, msg: object = None) -> bool:
-        return False
-
-    def done(self) -> bool:
-        return self.future.done()
-
-    def __await__(self) -> Generator[Any, None, T]:
-        self._asyncio_future_blocking = True
-        yield self
-        return self.future.result()
 
 
 class Done:
@@ -129,7 +113,7 @@ class Backend:
 
     def __init__(self, store: Store, *, framework: str | None = None) -> None:
         self._framework = None if framework is None else check_id(framework, "framework")
-        self._sessions = resolve(store, self)
+        self._sessions = resolve(store, self)  # A repository that nothing else holds stays open through this.
         self._access = self._sessions._access
         self.policy = self._access.policy
 
@@ -184,11 +168,15 @@ class Backend:
 
     def bodies(self, id: str, limit: int | None = None) -> list[Body]:
         """Fresh copies of a session's last active bodies, exactly as stored; none if it is absent."""
+        if (first := try_first_read(self._access, check_id(id), limit)) is not None:
+            return first
         return copied(self.read(lambda store: session.bodies(limit) if (session := store.find(id)) else []))
 
-    def delete(self, id: str) -> Deletion:
-        """`SessionRepository.delete`."""
-        return self._sessions.delete(id)
+    def delete(self, id: str, check: Callable[[StoreTx], object] | None = None) -> Deletion:
+        """`SessionRepository.delete`, unless `check` raises. That is a body that reads, in the same transaction."""
+        from tlstore.maintenance.delete import delete
+
+        return delete(self._access, id, check=check and partial(self._call, check, False))
 
     def recall(self, key: str) -> Any:
         """What `remember` was given, unless the store's cache has dropped it. The caller checks that it is current."""
@@ -202,15 +190,15 @@ class Backend:
         return self._dispatcher.read(partial(self.read, body))
 
     def awrite(self, body: Callable[[StoreTx], T]) -> Uncancellable[T]:
-        return Uncancellable(self._dispatcher.write(partial(self.write, body)))
+        return self._dispatcher.write_to_end(partial(self.write, body))
 
     def awrite_prepared(self, prepare: Callable[[], Callable[[StoreTx], T]]) -> Uncancellable[T]:
         """`awrite` the body that `prepare` returns. That runs off the event loop and before the lock is taken."""
         return Uncancellable(self._dispatcher.encode_then_write(lambda: partial(self.write, prepare())))
 
     def abodies(self, id: str, limit: int | None = None) -> Awaitable[list[Body]]:
-        from_cache = partial(try_read_messages_nowait, self._access, id, limit, False)
-        return self._dispatcher.read_soon(from_cache, partial(self.bodies, id, limit))
+        at_once = partial(try_read_bodies_nowait, self._access, check_id(id), limit)
+        return self._dispatcher.read_soon(at_once, partial(self.bodies, id, limit))
 
     def run_reads(self, call: Callable[[], T], quick: Callable[[StoreTx], T | None] | None = None) -> Awaitable[T]:
         """Await a blocking function that only reads.

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 from tlstore import aio
 from tlstore._owned_lock import OwnedLock
 from tlstore.adapters.interface.arguments import MEMORY, locate, refusal
+from tlstore.aio.dispatch import dispatcher_for
 from tlstore.errors import Error
 from tlstore.execution import Execution
 from tlstore.operations import Operations
@@ -56,6 +57,7 @@ def release(user: object) -> None:
         if _recent.get(repository.path) is repository:
             del _recent[repository.path]
     repository.close()
+    dispatcher_for(repository._access.database).retire()
 
 
 def _share(path: str, user: object) -> SessionRepository:

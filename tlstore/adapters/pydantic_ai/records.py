@@ -20,6 +20,7 @@ from tlstore.adapters.interface import (
     PersistencePolicy,
     StoredSession,
     StoreTx,
+    Summary,
     check_key,
     decode_json,
     encode_json,
@@ -84,7 +85,7 @@ def write(session: StoredSession, prepared: Prepared, old: Document | None) -> N
         session.set_metadata(prepared.scope)
 
 
-def _transcript_state(session: StoredSession) -> list[int]:
+def _transcript_state(session: StoredSession | Summary) -> list[int]:
     return [session.head, session.context_epoch, session.length]
 
 
@@ -110,10 +111,16 @@ def current(session: StoredSession, document: Document) -> Document:
 
 def _decoded(session: StoredSession, document: Document) -> tuple[ConversationRecord, int]:
     """The record, and about how many bytes it takes."""
-    metadata = session.metadata()
+    return _validated(session, dict(current(session, document)), session.metadata())
+
+
+def _validated(
+    session: StoredSession | Summary, fields: Document, metadata: Document
+) -> tuple[ConversationRecord, int]:
+    """It uses up `fields` and `metadata`."""
     metadata.pop(_SCOPE, None)
-    details = {"title": session.title, "metadata": metadata if metadata.pop(_HAS_METADATA, None) or metadata else None}
-    fields = current(session, document) | details | {"conversation_id": split_key(session.id)[-1]}
+    fields["metadata"] = metadata if metadata.pop(_HAS_METADATA, None) or metadata else None
+    fields["title"], fields["conversation_id"] = session.title, split_key(session.id)[-1]
     return _adapter().validate_python(fields), footprint(fields)
 
 
@@ -130,8 +137,14 @@ def read_cached(backend: Backend, id: str, store: StoreTx, *, only_if_quick: boo
         return record
     if (document := stored(session)) is None or (only_if_quick and len(document["branches"]) > _FEW_BRANCHES):
         return None
-    record, size = _decoded(session, document)
-    backend.remember(f"{_RECORD} {id}", (session.revision, record), size)
+    return _remembered(backend, session, *_decoded(session, document))
+
+
+def _remembered(
+    backend: Backend, session: StoredSession | Summary, record: ConversationRecord, size: int
+) -> ConversationRecord:
+    """Cache a record, and return a copy."""
+    backend.remember(f"{_RECORD} {session.id}", (session.revision, record), size)
     return copy_objects(record)
 
 
@@ -143,7 +156,13 @@ def _recall(backend: Backend, id: str, revision: int) -> ConversationRecord | No
 def newest(backend: Backend, store: StoreTx, scope: str | None, limit: int | None) -> list[ConversationRecord]:
     """Only the sessions that have changed since they were last read are read again."""
     listed = store.indexed(_LISTING, _listing_prefix(scope), limit)
-    found = (_recall(backend, id, revision) or read_cached(backend, id, store) for id, revision in listed)
+    known = {id: _recall(backend, id, revision) for id, revision in listed}
+    for summary in store.summaries([id for id, record in known.items() if record is None], _RECORD, ""):
+        document = decode_json(summary.record)
+        # `current` would change any other, or need its messages to tell.
+        if document["transcript"] == _transcript_state(summary) and not document["branches"]:
+            known[summary.id] = _remembered(backend, summary, *_validated(summary, document, summary.metadata))
+    found = (record or read_cached(backend, id, store) for id, record in known.items())
     return [record for record in found if record is not None]
 
 

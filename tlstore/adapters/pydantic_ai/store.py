@@ -158,13 +158,14 @@ class TLStoreConversationStore(ConversationStore):
         """Delete the session, as `SessionRepository.delete` does. Raises `ConversationConflict`."""
         id = _session_id(conversation_id)
 
-        def body(store: StoreTx) -> None:
+        def check(store: StoreTx) -> None:
             if _expected(store.find(id), conversation_id, expected_revision) is None:
                 raise ConversationConflict(conversation_id)
-            self._backend.delete(id)
+
+        def call() -> None:
+            self._backend.delete(id, check)
             histories.remember(self._backend, id, None)
 
-        call = partial(self._backend.write, body)
         await (self._backend.run_writes(call) if in_asyncio() else run_sync(call))
 
     def _reading(self, call: Callable[[], T], quick: Callable[[StoreTx], T | None] | None = None) -> Awaitable[T]:

@@ -56,6 +56,10 @@ class Database:
     def sidecar(self) -> Sidecar:
         return self._connections.sidecar
 
+    @property
+    def has_reader(self) -> bool:
+        return bool(self._readers.idle or self._readers.lent)
+
     def in_transaction(self) -> bool:
         """Whether the calling thread is inside a write."""
         writer = self._writer

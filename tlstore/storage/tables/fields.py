@@ -148,6 +148,12 @@ def items(tx: Tx, header: Header, space: str) -> dict[str, Any]:
     return {key: _decode(header, space, key, raw) for _, key, raw in sorted(rows)}
 
 
+def metadata_among(tx: Tx, sids: list[int]) -> list[tuple[int, str, bytes]]:
+    """The (sid, key, JSON) of some sessions' metadata, in the order in which it was stored."""
+    sql = f"SELECT rowid, sid, key, value FROM fields WHERE space = '{METADATA}' AND sid IN"
+    return [row[1:] for row in sorted(tx.rows_among(sql, among=sids))]
+
+
 def holds(tx: Tx, header: Header) -> Fields:
     """The session's questions and child wait, without the rest of its fields."""
     if not header.holds:

@@ -231,6 +231,12 @@ def archived_under(tx: Tx, header: Header, event: int, before: int) -> list[str]
     return [id for (id,) in tx.rows(sql, at_of(header.sid), at_of(header.sid, before), event)]
 
 
+def size_of_last(tx: Tx, header: Header, count: int) -> float:
+    """How many bytes the bodies of the last active messages take."""
+    sizes = f"SELECT {blobs.SIZE} AS size FROM messages WHERE at BETWEEN ? AND ? ORDER BY at DESC LIMIT ?"
+    return float(tx.value(f"SELECT total(size) FROM ({sizes})", *span(header.sid), count))
+
+
 def count_from(tx: Tx, header: Header, position: int) -> int:
     low, high = span(header.sid, position)
     return int(tx.value("SELECT count(*) FROM history WHERE at BETWEEN ? AND ?", low, high))

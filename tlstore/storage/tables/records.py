@@ -1,15 +1,29 @@
 """The `records` table: ordered keys with opaque values, kept with a session."""
 
-from collections.abc import Iterable
-from typing import Annotated
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, NamedTuple
 
 from tlstore.model.header import Header
 from tlstore.storage._checksum import of_record
-from tlstore.storage.engine.connection import DamageError, Tx
+from tlstore.storage.engine.connection import DamageError, Tx, decoded
+from tlstore.storage.tables import fields
 from tlstore.storage.tables.registry import Table, register
 from tlstore.storage.tables.shapes import Content, Key, Name, Opaque, Row
 
 _KEY = "WHERE sid = ? AND space = ? AND key = ?"
+
+
+class Summary(NamedTuple):
+    """What a listing needs of a session: some of its header, one record, and a fresh copy of its metadata."""
+
+    id: str
+    revision: int
+    title: str | None
+    head: int
+    context_epoch: int
+    length: int
+    record: bytes
+    metadata: dict[str, Any]
 
 
 class RecordRow(Row, tag="record"):
@@ -34,13 +48,13 @@ register(
 
 def get(tx: Tx, header: Header, space: str, key: str) -> bytes | None:
     row = tx.row(f"SELECT value, checksum FROM records {_KEY}", header.sid, space, key)
-    return None if row is None else _verified(header, space, key, *row)
+    return None if row is None else _verified(header.sid, header.id, space, key, *row)
 
 
-def _verified(header: Header, space: str, key: str, value: bytes, checksum: int) -> bytes:
+def _verified(sid: int, id: str, space: str, key: str, value: bytes, checksum: int) -> bytes:
     """Unlike JSON, a framework's bytes can be anything, and its decoder would run whatever they have become."""
-    if not 0 <= of_record(header.sid, space, key, value) == checksum:
-        raise DamageError(f"record {key!r:.60} of session {header.id!r} is damaged; run `tlstore check`")
+    if not 0 <= of_record(sid, space, key, value) == checksum:
+        raise DamageError(f"record {key!r:.60} of session {id!r} is damaged; run `tlstore check`")
     return value
 
 
@@ -71,7 +85,7 @@ def scan(
         f"ORDER BY key {'DESC' if reverse else ''} LIMIT ?4",
         *arguments,
     )
-    return [(key, _verified(header, space, key, value, checksum)) for key, value, checksum in rows]
+    return [(key, _verified(header.sid, header.id, space, key, value, checksum)) for key, value, checksum in rows]
 
 
 def keys(tx: Tx, header: Header, space: str, prefix: str, before: str | None, limit: int) -> list[str]:
@@ -95,6 +109,21 @@ def indexed(tx: Tx, space: str, prefix: str, limit: int) -> list[tuple[str, int]
         "AND key >= ?2 AND key < ?2 || x'ff' ORDER BY key DESC LIMIT ?3"
     )
     return tx.rows(sql, space, prefix, limit)
+
+
+def summaries(tx: Tx, ids: Sequence[str], space: str, key: str) -> list[Summary]:
+    """Those of some sessions that have a record, in any order."""
+    sql = (
+        "SELECT id, revision, title, head, context_epoch, message_count - archived_count, value, sid, checksum "
+        "FROM sessions CROSS JOIN records USING (sid) WHERE space = ? AND key = ? AND NOT rewinding AND id IN"
+    )
+    found = {}
+    for id, revision, title, head, epoch, length, value, sid, checksum in tx.rows_among(sql, space, key, among=ids):
+        value = _verified(sid, id, space, key, value, checksum)
+        found[sid] = Summary(id, revision, title, head, epoch, length, value, {})
+    for sid, name, raw in fields.metadata_among(tx, list(found)):
+        found[sid].metadata[name] = decoded(raw, f"metadata[{name!r}] of session {found[sid].id!r}")
+    return list(found.values())
 
 
 def session_ids(tx: Tx, space: str) -> list[str]:
