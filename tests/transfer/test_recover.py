@@ -216,7 +216,8 @@ def test_commits_behind_damage_in_the_wal_are_named_as_lost(repo, path, new, tmp
         repo.durable("a").append([user(str(number))])
     shutil.copy(path, tmp_path / "crashed.db")
     wal = bytearray(path.with_name(f"{path.name}-wal").read_bytes())
-    wal[{"header": 0, "salt": 17, "middle": wal.index(b'"content":"5"'), "last commit": -1}[place]] ^= 4
+    last = len(wal.rstrip(b"\0")) - 1
+    wal[{"header": 0, "salt": 17, "middle": wal.index(b'"content":"5"'), "last commit": last}[place]] ^= 4
     (tmp_path / "crashed.db-wal").write_bytes(wal)
     _, messages, lost = transfer.recover(tmp_path / "crashed.db", new)
     assert messages == {"middle": 5, "last commit": 9}.get(place, 0)

@@ -39,6 +39,13 @@ class RawFile:
     def write(self, offset: int, data: bytes) -> None:
         self._file.xWrite(data, offset)
 
+    def write_zeros(self, start: int, end: int) -> None:
+        """Each write but the first is aligned, which lets the kernel cache the file in large pieces."""
+        while start < end:
+            stop = min(end, start - start % _CHUNK + _CHUNK)
+            self.write(start, bytes(stop - start))
+            start = stop
+
     def sync(self) -> None:
         self._file.xSync(apsw.SQLITE_SYNC_FULL)
 

@@ -14,11 +14,14 @@ from tlstore.storage.engine.connection import FAILURES, Options, Tx
 
 # SQLite cuts the WAL back to this size whenever it starts over.
 KEPT_BYTES = 16 << 20
-# A commit that grows the WAL syncs the file's size too, and takes twice as long as one that reuses it.
 CHECKPOINT_PAGES = 1000
 # A checkpoint costs three syncs, which a WAL of that size would add to every few shared commits.
 SHARED_CHECKPOINT_PAGES = 3000
-_COMMITS_PER_SIZE_CHECK = 32
+_FIRST_SIZE_CHECK, _COMMITS_PER_SIZE_CHECK = 8, 32
+# A commit that grows the WAL syncs the file's size too, and takes twice as long as one that overwrites a part of it.
+# So a short WAL is padded with zeros, a step at each size check, to the size at which it starts over.
+PADDED_BYTES = 4 << 20
+_PADDING_STEP = 1 << 20
 # Each time that an oversized WAL has grown by this factor, the writer that grew it waits for readers to let go.
 _GROWTH = 1.2
 _READER_WAIT = 1.0
@@ -56,7 +59,7 @@ class Wal:
     def __init__(self, tx: Tx, options: Options, precheck: Precheck) -> None:
         self._precheck, self._status = precheck, tx.connection.status
         self._tx, self._path, self._durable = tx, options.path + "-wal", options.durability == "full"
-        self.commit = Committer(tx).commit
+        self.commit, precheck.plain_commits = Committer(tx).commit, _FIRST_SIZE_CHECK
         self._wait = min(_READER_WAIT, options.timeout)
         system.match_side_files(options.path)
         # Open from the start, because a failed write-back is reported only to descriptors that were open then.
@@ -96,13 +99,27 @@ class Wal:
 
     def commit_and_measure(self) -> bool:
         """Make a commit that the precheck has not passed, and return whether `shrink` is due."""
-        before = self._file.size()
+        precheck, before = self._precheck, self._file.size()
+        if before > KEPT_BYTES:
+            precheck.plain_commits = 0
+            self.commit()
+            return _growth_steps(self._file.size()) > _growth_steps(before)
+        if precheck.plain_commits > 0:
+            precheck.plain_commits -= 1
+        else:
+            precheck.plain_commits = _COMMITS_PER_SIZE_CHECK
+            self._pad(before)
         self.commit()
-        if before <= KEPT_BYTES:
-            self._precheck.plain_commits = _COMMITS_PER_SIZE_CHECK
-            return False
-        self._precheck.plain_commits = 0
-        return _growth_steps(self._file.size()) > _growth_steps(before)
+        return False
+
+    def _pad(self, size: int) -> None:
+        """Only the holder of SQLite's write lock can change the file's size, and its commit syncs the zeros.
+
+        A WAL that has just been emptied gets little, since the next delete may empty it again.
+        """
+        if self._durable:
+            with contextlib.suppress(apsw.FullError, apsw.IOError):  # The commit itself may still fit.
+                self._file.write_zeros(size, min(4 * size, size + _PADDING_STEP, PADDED_BYTES))
 
     def shrink(self) -> None:
         """Keep writers out until the reads in progress have ended. While reads overlap, the WAL never starts over."""
