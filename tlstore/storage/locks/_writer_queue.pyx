@@ -18,7 +18,7 @@ cdef enum:  # microseconds
     # A handoff costs a wake-up and the next writer's page cache. So a writer that comes back within
     # REACQUIRE_WINDOW of each release may go ahead of the queue, until its turn has lasted QUANTUM.
     REACQUIRE_WINDOW = 250
-    QUANTUM = 1500
+    QUANTUM = 1200
     # A waiter that leaves the lock free for this long is taken to be stopped, and is skipped.
     STALL_LIMIT = 10000
     # The longest sleep. No wake-up comes when a holder dies, or when another thread catches a signal.
@@ -72,7 +72,8 @@ cdef class TicketLock:
             return True
         self.use_mapping()
         self.reacquiring = now - self.released_at < REACQUIRE_WINDOW
-        if self.reacquiring and now < self.turn_ends and self.try_lock():
+        # Only `release` ends a turn. Otherwise the first waiter would leave the lock free for a writer that has queued.
+        if self.reacquiring and self.turn_ends and self.try_lock():
             return True
         if not (self.shared.served == self.shared.last_ticket and self.try_lock()):
             if not self.wait(now + <int64_t>(min(timeout, 1e9) * 1e6) if timeout > 0 else now):
