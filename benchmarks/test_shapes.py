@@ -52,7 +52,8 @@ def test_shape(race, record, block, repo, peer, shape, operation):
     record(f"{shape}: {operation}", *race(*sides, rounds=20), table=TABLE, must=1, goal=2)
 
 
-def test_short_sessions(race, record, block, corpus, repo, peer):
+@pytest.mark.parametrize("together", [False, True], ids=["two commits", "one commit"])
+def test_short_sessions(race, record, block, corpus, repo, peer, together):
     name = names("chat-")
 
     def theirs(turn):
@@ -62,8 +63,14 @@ def test_short_sessions(race, record, block, corpus, repo, peer):
     def ours(turn):
         repo.durable(name()).commit_turn("first", turn)
 
-    times = race(*(block(call, 100, corpus.turns().__next__) for call in (ours, theirs)), rounds=30)
-    record("3,000 sessions: create and write one turn", *times, table=TABLE)
+    def in_one_commit(turn):
+        with repo.transaction():
+            ours(turn)
+
+    calls = in_one_commit if together else ours, theirs
+    times = race(*(block(call, 100, corpus.turns().__next__) for call in calls), rounds=30)
+    label = "  the same, in one transaction" if together else "3,000 sessions: create and write one turn"
+    record(label, *times, table=TABLE, must=1, goal=2)
 
 
 def test_large_metadata(race, record, block, repo):

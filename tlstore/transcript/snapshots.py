@@ -73,5 +73,10 @@ def lifetime(access: Access, id: str, create: bool) -> Header:
     check_id(id)
     if not create or access.database.options.readonly:
         return access.read(lambda tx: sessions.get(tx, id)).copy()
-    header = access.read(lambda tx: sessions.find(tx, id))
-    return access.write(lambda tx: SessionTx.open(access, tx, id).header.copy()) if header is None else header.copy()
+
+    def look_up(tx: Tx) -> tuple[Header | None]:
+        header = sessions.find(tx, id)
+        return (None if header is None else header.copy(),)
+
+    (found,) = access.try_read_nowait(look_up) or access.read(look_up)
+    return found or access.write(lambda tx: SessionTx.open(access, tx, id).header.copy())

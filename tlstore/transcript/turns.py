@@ -73,7 +73,7 @@ def commit(
         turns.put(tx, header, turn_id, name, header.head, ids, _digest(entries) if adopted else None)
         if header.drafting:
             drafts.end(session, turn_id, name)
-        return tuple.__new__(TurnCommit, (ids, True, header.head))  # quicker than the class's own constructor
+        return TurnCommit(ids, True, header.head)
 
     return access.write_session(known, body)
 

@@ -72,6 +72,7 @@ class Tx(Cursor):
         self.remembers = False  # whether `headers` holds for the present transaction
         self.revision = 0
         self.require_lease = False
+        self.oldest_recent = 0  # no session has been `recent` since before this revision
         self.committed_revision = 0
         self._schema_version: int | None = None  # the last that was found recorded in the file
         self._undone: restores.Undone = []
@@ -135,6 +136,7 @@ class Tx(Cursor):
     def load_store_state(self) -> None:
         """Forget the remembered headers, and reread the store's revision and settings."""
         self.headers.clear()
+        self.oldest_recent = 0
         ((self.revision, self.require_lease),) = self.rows(
             f"SELECT {LATEST_REVISION}, EXISTS (SELECT 1 FROM settings WHERE name = 'require_lease')"
         )

@@ -104,7 +104,7 @@ class Writer:
     def lock(self, timeout: float) -> Tx:
         """Exclude other threads, then other processes, and return the connection. Even if this raises, call `end`."""
         options, deadline = self._options, time.monotonic() + timeout
-        locked = self.exclude_threads(timeout)
+        locked = (not self.gate.is_held() and self.mutex.acquire(0)) or self.exclude_threads(timeout)
         self._check_usable()
         try:
             if not locked or not self.queue.acquire(deadline - time.monotonic()):

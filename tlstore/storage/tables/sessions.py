@@ -193,8 +193,8 @@ def copy_deletions(source: Tx, tx: Tx) -> None:
 
 def last_message_at(tx: Tx, header: Header) -> float:
     """What that column should be, from the stored messages."""
-    sql = _LAST_MESSAGE.format("history" if header.archived_count else "messages")
-    found = tx.value(sql, *span(header.sid)) if header.message_count else None
+    table = "history" if header.archived_count else "messages"
+    found = tx.value(_LAST_MESSAGE.format(table), *span(header.sid)) if header.message_count else None
     return header.created_at if found is None else found
 
 
@@ -217,11 +217,14 @@ def _make_recent(tx: Tx, revision: int) -> int:
     sorts those few. It is right whichever sessions are recent.
     """
     where, oldest = "WHERE recent > 0 AND recent < ?", revision - revision % _RECENT - _RECENT
+    if oldest == tx.oldest_recent:
+        return revision
     if expired := tx.rows(f"SELECT id FROM sessions {where}", oldest):
         tx.run(f"UPDATE sessions SET recent = 0 {where}", oldest)
     for (id,) in expired:
         if id in tx.headers:
             tx.headers[id].recent = 0
+    tx.oldest_recent = oldest
     return revision
 
 
