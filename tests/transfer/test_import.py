@@ -23,7 +23,7 @@ from tests.transfer.samples import (
     problems,
 )
 from tlstore import transfer
-from tlstore.transfer import scanning
+from tlstore.transfer import _lines, scanning
 
 BY_LINE = {"claude": CLAUDE, "codex": CODEX, "chats": CHATS, "messages": PLAIN}
 
@@ -232,7 +232,7 @@ def test_a_named_file_of_no_known_kind_is_one_problem(target, load, raw):
 
 
 def test_a_line_past_the_limit_is_refused_unparsed_and_the_next_is_read(target, load, monkeypatch):
-    monkeypatch.setattr(scanning, "LINE_BYTES", 2 << 20)
+    monkeypatch.setattr(_lines, "LINE_BYTES", 2 << 20)
     monkeypatch.setattr(scanning, "MESSAGE_BYTES", 2 << 20)
     huge = user("x" * (3 << 20))
     for entries in (

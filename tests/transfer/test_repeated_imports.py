@@ -9,8 +9,10 @@ from tests.messages import user
 from tests.transfer.programs import SESSION, ChatGPT, ClaudeCode, Codex, shape, stored_count
 from tests.transfer.samples import exported, jsonl, lines_of, problems
 from tlstore.model.codec import digest
+from tlstore.transaction.access import Access
 from tlstore.transfer.foreign import arranging, storing
-from tlstore.transfer.foreign.conversation import Conversation, moment
+from tlstore.transfer.foreign._fields import moment
+from tlstore.transfer.foreign.conversation import Conversation
 from tlstore.transfer.job import Job
 
 PROGRAMS = [ClaudeCode, Codex, ChatGPT]
@@ -80,23 +82,25 @@ def test_a_switch_to_an_undone_line_resumes_as_it_did_then(load_files, target, s
     assert target.check() == []
 
 
+@pytest.mark.parametrize("is_first", [True, False])
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_an_import_that_stops_after_any_transaction_is_finished_by_the_next(
-    load_files, program, tiny_transactions, monkeypatch
+    load_files, program, is_first, tiny_transactions, monkeypatch
 ):
-    early, late, advance = history(program, 3, 5), history(program, 3, 10), storing._Import._advance
+    early, late, write = history(program, 3, 5), history(program, 3, 10), Access.write_once
     expected, left = once(load_files, late), [-1]
 
-    def stopping(*arguments):
+    def stopping(*arguments, **options):
         left[0] -= 1
         if left[0] == -1:
             raise KeyboardInterrupt
-        return advance(*arguments)
+        return write(*arguments, **options)
 
-    monkeypatch.setattr(storing._Import, "_advance", stopping)
+    monkeypatch.setattr(Access, "write_once", stopping)
     for commits in range(1, 100):
         with tlstore.open(":memory:") as repo:
-            load_files(early.files(), repo, "early")
+            if not is_first:
+                load_files(early.files(), repo, "early")
             left[0] = commits
             try:
                 load_files(late.files(), repo)
@@ -109,8 +113,35 @@ def test_an_import_that_stops_after_any_transaction_is_finished_by_the_next(
     assert commits > 2
 
 
+def after_first_write(monkeypatch, action):
+    write, waiting = Access.write_once, [action]
+
+    def writing(*arguments, **options):
+        result = write(*arguments, **options)
+        if waiting:
+            waiting.pop()()
+        return result
+
+    monkeypatch.setattr(Access, "write_once", writing)
+
+
+def test_two_imports_of_a_new_session_at_once_store_it_once(load_files, target, tiny_transactions, monkeypatch):
+    source = history(ClaudeCode, 3, 10)
+    after_first_write(monkeypatch, lambda: load_files(source.files(), folder="other"))
+    assert load_files(source.files())[:4] == (0, 0, 1, 0)
+    assert_resumes(target, source)
+
+
+def test_a_session_that_takes_the_id_during_an_import_is_kept(load_files, target, tiny_transactions, monkeypatch):
+    after_first_write(monkeypatch, lambda: target.durable(SESSION).append([user("Mine")]))
+    assert load_files(two_turns().files())[:4] == (0, 0, 0, 1)
+    assert target.durable(SESSION).read_messages() == [user("Mine")]
+    assert target.check() == []
+
+
 def test_a_removal_between_two_transactions_is_noticed(load_files, target, tiny_transactions, monkeypatch):
     source, stored = two_turns(), Job.stored
+    load_files({name: raw.splitlines(True)[0] for name, raw in source.files().items()}, folder="start")
     source.rewind(1)
     source.turn()
     writes = [lambda: target.rewind(SESSION, before=source.active[1][0])]

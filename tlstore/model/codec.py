@@ -73,11 +73,11 @@ def freeze(value: object, path: str, limit: int = METADATA_BYTES) -> Any:
 
 @cache
 def _digester() -> Callable[[object], bytes]:
-    import hashlib
-    import json
+    from hashlib import sha256
 
-    canonical = json.JSONEncoder(sort_keys=True, check_circular=False).encode
-    return lambda tree: hashlib.sha256(canonical(tree).encode()).digest()[:16]
+    from tlstore.model._canonical import canonical
+
+    return lambda tree: sha256(canonical(tree)).digest()[:16]
 
 
 def digest(tree: object) -> bytes:

@@ -55,6 +55,7 @@ def build(access: Access, id: str, steps: Callable[[Staged], Generator[None, Non
     def step(tx: Tx) -> list[T]:
         if first := not begun:
             begun.append((new := Staged(access, tx, id), steps(new)))
+            detached.reserve(tx, new.header.sid, token, None)  # At once, since a step may create other sessions.
         staged, generator = begun[0]
         if not first and not detached.renew(tx, staged.header.sid, token):
             raise Restart
@@ -65,7 +66,7 @@ def build(access: Access, id: str, steps: Callable[[Staged], Generator[None, Non
         except StopIteration as done:
             detached.release(tx, staged.header.sid)
             return [done.value]
-        if first:
+        if first and staged.source is not None:
             detached.reserve(tx, staged.header.sid, token, staged.source)
         staged.header.revision = tx.revision
         return []

@@ -10,11 +10,12 @@ from tlstore.errors import InvalidInput, NotFound, StorageError, Unsupported
 from tlstore.repository import SessionRepository
 from tlstore.storage.engine import files
 from tlstore.storage.foreign.source import MAGIC
+from tlstore.transfer._lines import PIECE_BYTES, Lines
 from tlstore.transfer.foreign import claude_code, codex, databases, other_kinds, provider
 from tlstore.transfer.foreign.tree import Bodies
 from tlstore.transfer.job import Imported, Job, LeftOut
 from tlstore.transfer.native.reader import ExportReader, is_export_line
-from tlstore.transfer.scanning import PIECE_BYTES, Lines, Scanner, open_lines, parse, parse_object
+from tlstore.transfer.scanning import Scanner, open_lines, parse, parse_object
 
 StrPath = str | os.PathLike[str]
 _Reader = ExportReader | claude_code.Reader | provider.Reader
@@ -169,10 +170,9 @@ def _reader_for(job: Job, entry: dict[str, Any], claude: claude_code.Reader) -> 
     return provider.Reader(job) if provider.recognises(entry) else None
 
 
-def _entry(lines: Lines, piece: bytes, reader: _Reader | None) -> dict[str, Any]:
-    """The object on a line. A long one that may be a whole conversation is never held in memory."""
-    may_be_conversation = reader is None or isinstance(reader, provider.Reader)
-    if may_be_conversation and not piece.endswith(b"\n") and len(piece) > PIECE_BYTES // 2:
+def _long_entry(lines: Lines, piece: bytes, reader: _Reader | None) -> dict[str, Any]:
+    """The object on a long line. One that may be a whole conversation is never held in memory."""
+    if (reader is None or isinstance(reader, provider.Reader)) and not piece.endswith(b"\n"):
         scanner, entry = Scanner(lines.more_of_line, piece, lines.number), dict[str, Any]()
         try:
             if scanner.peek() == b"{":
@@ -188,41 +188,42 @@ def _entry(lines: Lines, piece: bytes, reader: _Reader | None) -> dict[str, Any]
 
 def _read_lines(job: Job, lines: Lines, claude: claude_code.Reader, rollouts: codex.Rollouts) -> None:
     reader: _Reader | None = None
-    unread: list[tuple[int, str]] = []
+    # The lines ahead of the one that says what kind of file this is, each with why it is unreadable, if it is.
+    unread: list[tuple[int, str | None]] = []
 
-    def lose(line: int, reason: str) -> None:
-        job.leave_out(line, reason)
+    def lose(line: int, reason: object) -> None:
+        job.leave_out(line, reason or _UNKNOWN_ENTRY)
         if reader is not None:
             reader.lost()
 
     for piece in lines:
-        line = lines.number
+        line, is_long = lines.number, len(piece) > PIECE_BYTES // 2
         try:
-            entry = _entry(lines, piece, reader)
+            entry = _long_entry(lines, piece, reader) if is_long else parse_object(piece)
         except InvalidInput as error:
-            unread.append((line, str(error)))
-        else:
-            if reader is None and codex.recognises(entry):
-                for number, reason in unread:
-                    lose(number, reason or _UNKNOWN_ENTRY)
-                rollouts.add(entry, lines)
-                return
-            reader = reader or _reader_for(job, entry, claude)
             if reader is None:
-                unread.append((line, ""))
+                unread.append((line, str(error)))
             else:
-                while unread:
-                    number, reason = unread.pop(0)
-                    lose(number, reason or _UNKNOWN_ENTRY)
-                try:
+                lose(line, error)
+        else:
+            if reader is None:
+                is_codex = codex.recognises(entry)
+                if is_codex or (reader := _reader_for(job, entry, claude)) is not None:
+                    while unread:
+                        lose(*unread.pop(0))
+                if is_codex:
+                    rollouts.add(entry, lines)
+                    return
+            try:
+                if reader is None:
+                    unread.append((line, None))
+                else:
                     reader.feed(line, entry)
-                except InvalidInput as error:
-                    job.leave_out(line, error)
-            if len(piece) > PIECE_BYTES // 2:
+            except InvalidInput as error:
+                job.leave_out(line, error)
+            if is_long:
                 provider.discard(entry)
-        if reader is not None and unread:
-            lose(*unread.pop())
-        elif len(unread) >= _PATIENCE:
+        if len(unread) >= _PATIENCE:
             break
     if reader is not None:
         reader.finish()

@@ -1,24 +1,18 @@
-"""Cutting a stream into lines or JSON values, holding only one at a time."""
+"""Opening a file as lines, and cutting JSON into values, holding only one at a time."""
 
-import codecs
 import contextlib
 import io
 import re
 import sys
-from collections import deque
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from tlstore.errors import InvalidInput
 from tlstore.model import codec
 from tlstore.model.limits import MESSAGE_BYTES
+from tlstore.transfer._lines import Lines
 
-PIECE_BYTES = 1 << 20
-# The largest value in base64, and room for what surrounds it.
-LINE_BYTES = MESSAGE_BYTES * 4 // 3 + PIECE_BYTES
-
-_MOST_AHEAD = 32
-_REPORT_BYTES = 64 << 10
+_BUFFER_BYTES = 64 << 10
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 _STRING = rb'"(?:[^"\\]++|\\.)*+"'
@@ -40,77 +34,13 @@ def parse(raw: bytes) -> Any:
 
 
 def parse_object(raw: bytes) -> dict[str, Any]:
-    if not isinstance(parsed := parse(raw), dict):
+    try:
+        parsed = codec.decode_plain(raw)  # Nearly every line of a file ends here, two calls sooner.
+    except (ValueError, RecursionError):
+        parsed = parse(raw)
+    if not isinstance(parsed, dict):
         raise InvalidInput("the line is not a JSON object")
     return parsed
-
-
-class Lines:
-    """A binary stream as pieces of lines. `number` is the line that the last piece came from."""
-
-    def __init__(self, stream: IO[bytes], advance: Callable[[int], object]) -> None:
-        self._stream, self._advance = stream, advance
-        self._ahead: deque[bytes] = deque()
-        self._unreported = 0
-        self._started = False
-        self._inside = False
-        self.number = 0
-
-    def _read(self) -> bytes:
-        piece = self._stream.readline(PIECE_BYTES)
-        self._unreported += len(piece)
-        if self._unreported > _REPORT_BYTES or not piece:
-            self._advance(self._unreported)
-            self._unreported = 0
-        if not self._started:
-            self._started = True
-            return piece.removeprefix(codecs.BOM_UTF8)
-        return piece
-
-    def preview(self, count: int) -> list[bytes]:
-        """The first few pieces that are not blank, which will still be read."""
-        while not self._ahead and (piece := self._read()):
-            if piece.isspace():
-                self.number += piece.endswith(b"\n")
-            else:
-                self._ahead.append(piece)
-        found = list(self._ahead)
-        while len(found) < count and len(self._ahead) < _MOST_AHEAD and (piece := self._read()):
-            self._ahead.append(piece)
-            if not piece.isspace():
-                found.append(piece)
-        return found
-
-    def piece(self) -> bytes:
-        """The next piece, on whichever line. It is empty at the end."""
-        piece = self._ahead.popleft() if self._ahead else self._read()
-        self.number += bool(piece) and not self._inside
-        self._inside = bool(piece) and not piece.endswith(b"\n")
-        return piece
-
-    def more_of_line(self) -> bytes:
-        return self.piece() if self._inside else b""
-
-    def __iter__(self) -> Iterator[bytes]:
-        """The first piece of each line that is not blank. What the caller leaves of a line is passed over."""
-        while piece := self.piece():
-            if not piece.isspace():
-                yield piece
-                while self._inside:
-                    self.piece()
-
-    def whole(self, first: bytes) -> bytes:
-        """The line that starts with a piece. Raises `InvalidInput` as soon as it passes the limit."""
-        if not self._inside:
-            return first
-        pieces, size = [first], len(first)
-        while piece := self.more_of_line():
-            pieces.append(piece)
-            size += len(piece)
-            if size > LINE_BYTES:
-                pieces.clear()
-                raise InvalidInput(f"the line is longer than the limit of {LINE_BYTES >> 20} MiB")
-        return b"".join(pieces)
 
 
 class _Decompressed(io.RawIOBase):
@@ -145,14 +75,14 @@ def open_lines(path: str, advance: Callable[[int], object]) -> Iterator[Lines]:
         yield Lines(sys.stdin.buffer, advance)
         return
     try:
-        file = open(path, "rb")  # noqa: SIM115
+        file = io.BufferedReader(io.FileIO(path), _BUFFER_BYTES)
     except OSError as error:
         raise InvalidInput(error.strerror or str(error)) from None
     with file:
         if not file.peek().startswith(_ZSTD_MAGIC):
             yield Lines(file, advance)
             return
-        with io.BufferedReader(raw := _Decompressed(file)) as stream:
+        with io.BufferedReader(raw := _Decompressed(file), _BUFFER_BYTES) as stream:
             yield Lines(stream, lambda _: advance(0))
         if raw.fault:
             raise InvalidInput(raw.fault)

@@ -5,6 +5,7 @@ import errno
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple, cast
 
 import apsw
@@ -22,6 +23,7 @@ TEMPORARY = ""  # SQLite makes a file with mode 0600, and unlinks it at once.
 FAILURES = (apsw.Error, OSError)
 # What a sound statement raises when the file's contents are at fault, and not the disk or a lock.
 DAMAGE = (apsw.CorruptError, apsw.SQLError, apsw.ConstraintError)
+_ROWS_AT_ONCE = 20
 _LIST_LENGTH = 512
 
 
@@ -151,6 +153,16 @@ class Tx(Cursor):
             padding = [None] * ((1 << (len(some) - 1).bit_length()) - len(some))
             found += self.rows(f"{sql} (?{', ?' * (len(some) + len(padding) - 1)})", *values, *some, *padding)
         return found
+
+    def insert_many(self, into: str, row: str, rows: Sequence[tuple[Any, ...]]) -> None:
+        """`run_many` for an `INSERT`, given the SQL of one row's values. Many rows to a statement take half the time.
+
+        After an error some of them may be stored, so the caller must roll back.
+        """
+        sql, bulk = f"INSERT OR FAIL INTO {into} VALUES ", len(rows) - len(rows) % _ROWS_AT_ONCE
+        groups = (tuple(chain.from_iterable(rows[at : at + _ROWS_AT_ONCE])) for at in range(0, bulk, _ROWS_AT_ONCE))
+        self.run_many(sql + ", ".join([row] * _ROWS_AT_ONCE), groups)
+        self.run_many(sql + row, rows[bulk:])
 
     def define(self, name: str, function: Callable[..., Any]) -> None:
         """Make a function callable from SQL. Defining it a second time would discard the prepared statements."""

@@ -32,7 +32,7 @@ _CONDEMN = (
 
 def reserve(tx: Tx, sid: int, token: int, source: Header | None) -> None:
     named = (None, None, None) if source is None else (source.id, source.uuid, source.context_epoch)
-    tx.run("INSERT INTO detached VALUES (?, ?, ?, ?, ?, ?)", sid, token, tx.now, *named)
+    tx.run("INSERT OR REPLACE INTO detached VALUES (?, ?, ?, ?, ?, ?)", sid, token, tx.now, *named)
 
 
 def renew(tx: Tx, sid: int, token: int) -> bool:

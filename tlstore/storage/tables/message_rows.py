@@ -1,7 +1,8 @@
 """The registry's entries for the tables of a transcript. `messages.py` reads them, and `editor.py` changes them."""
 
-from collections.abc import Iterator, Set
-from operator import itemgetter
+from collections.abc import Iterable, Iterator, Sequence, Set
+from itertools import compress, repeat
+from operator import itemgetter, not_
 from typing import Any
 
 from tlstore.errors import InvalidInput
@@ -17,7 +18,8 @@ from tlstore.storage.tables.messages import NTH, listed_positions, placed_ids
 from tlstore.storage.tables.registry import Fork, Page, Table, Values, register
 from tlstore.storage.tables.shapes import Id, LastPosition, MessageBody, Name, Position, Row, Time
 
-INSERT = "INSERT INTO {} VALUES (?, ?, ?, ?, ?, ?, ?, ?, CAST(? AS TEXT), ?)"
+_VALUES = "(?, ?, ?, ?, ?, ?, ?, ?, CAST(? AS TEXT), ?)"
+INSERT = f"INSERT INTO {{}} VALUES {_VALUES}"
 
 
 class MessageRow(Row, tag="message"):
@@ -56,22 +58,37 @@ def sql_moved(sid: int = 0, archived: int = 0) -> str:
     return f"(checksum + {shift(sid, 0, archived)}) % {MODULUS}"
 
 
+def put_rows(tx: Tx, header: Header, positions: Sequence[int], *columns: Sequence[Any]) -> None:
+    """Store messages at free positions, given each column's values, and count them in `header`.
+
+    The columns are id, created_at, turn_id, archived, summary and body. Call `list_ids` before the rows can be read.
+    """
+    ids, times, turn_ids, archived, summaries, bodies = columns
+    keys = list(map(at_of(header.sid).__add__, positions))
+    large: Iterable[int | None] = repeat(None)
+    if max(map(len, bodies)) > blobs.THRESHOLD:
+        large, bodies = zip(*[blobs.columns(tx, body) for body in bodies], strict=True)
+    sums = map(of_message, keys, *columns)
+    rows = list(zip(keys, ids, times, turn_ids, repeat(header.head), archived, summaries, large, bodies, sums))
+    tx.insert_many("messages", _VALUES, list(compress(rows, map(not_, archived))))
+    tx.insert_many("archive", _VALUES, list(compress(rows, archived)))
+    header.message_count += len(rows)
+    header.archived_count += len(rows) - archived.count(0)
+
+
+def list_ids(tx: Tx, header: Header, positions: Iterable[tuple[str, int]]) -> None:
+    """Let messages be found by their ids. One whose id ends in its position can be without this."""
+    tx.insert_many("message_ids", "(?, ?, ?, NULL)", [(header.sid, id, position) for id, position in positions])
+
+
 class _Messages(Table):
     def insert_many(self, tx: Tx, header: Header, rows: list[Values]) -> None:
         """Counts the messages in `header`, which the caller stores. Their positions must be free."""
-        listed = [(header.sid, row["id"], row["position"]) for row in rows if position_in(row["id"]) != row["position"]]
-        _require_unused(tx, header, [row["id"] for row in rows], [id for _, id, _ in listed])
-        base, active, archive = at_of(header.sid), list[Any](), list[Any]()
-        for values in rows:
-            id, created_at, turn_id, archived, summary, body = columns = _checksummed(values)
-            key = base + values["position"]
-            row = key, id, created_at, turn_id, header.head, archived, summary, *blobs.columns(tx, body)
-            (archive if archived else active).append((*row, of_message(key, *columns)))
-        tx.run_many(INSERT.format("messages"), active)
-        tx.run_many(INSERT.format("archive"), archive)
-        tx.run_many("INSERT INTO message_ids (sid, id, position) VALUES (?, ?, ?)", listed)
-        header.message_count += len(rows)
-        header.archived_count += len(archive)
+        listed = [(row["id"], row["position"]) for row in rows if position_in(row["id"]) != row["position"]]
+        _require_unused(tx, header, [row["id"] for row in rows], [id for id, _ in listed])
+        if rows:
+            put_rows(tx, header, [values["position"] for values in rows], *zip(*map(_checksummed, rows), strict=True))
+        list_ids(tx, header, listed)
 
     def delete_some(self, tx: Tx, sid: int, limit: int) -> int:
         low, high = span(sid)

@@ -42,6 +42,14 @@ def add(tx: Tx, header: Header, key: str | None, model: str | None, raw: bytes, 
     )
 
 
+def add_many(tx: Tx, header: Header, records: list[tuple[str, str | None, float, bytes]]) -> None:
+    """Append records whose keys are free. Each is its key, model, time and JSON."""
+    low, high = span(header.sid)
+    first = (tx.value("SELECT max(at) FROM usage WHERE at BETWEEN ? AND ?", low, high) or low) + 1
+    rows = [(at, header.sid, *record) for at, record in enumerate(records, first)]
+    tx.insert_many("usage", "(?, ?, ?, ?, ?, ?)", rows)
+
+
 def remove(tx: Tx, header: Header, key: str) -> bool:
     return tx.run("DELETE FROM usage WHERE key = ? AND sid = ?", key, header.sid) > 0
 

@@ -24,7 +24,7 @@ from tlstore.storage.foreign import adk_file
 from tlstore.storage.foreign.adk_file import Key
 from tlstore.storage.foreign.source import Source
 from tlstore.storage.tables.state import IMPORTED
-from tlstore.transfer.foreign.conversation import moment
+from tlstore.transfer.foreign._fields import moment
 from tlstore.transfer.foreign.databases import DIVERGED, OTHER_SESSION, json_object
 from tlstore.transfer.job import Job
 from tlstore.transfer.spool import BATCH_BYTES, ITEM_OVERHEAD

@@ -3,8 +3,9 @@
 Only what differs is written. A stored message is moved as it is, with its notes, so a scrub or an edit holds.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
+from typing import NamedTuple
 
 from tlstore.errors import Conflict
 from tlstore.model.control import ARCHIVES, ArchiveEvent
@@ -22,17 +23,25 @@ from tlstore.transfer.spool import BATCH_BYTES, CHUNK_BYTES, ITEM_OVERHEAD
 Steps = Iterator[int]
 
 
-def _size(node: Node) -> int:
-    return ITEM_OVERHEAD + (node.saved.size if node.saved else 0)
+class Marks(NamedTuple):
+    """A line's archive events, the highest number that it uses, and by id the numbers that its messages have."""
+
+    events: set_aside.Archives
+    last_number: int
+    archived: dict[str, int]
+    summaries: dict[str, int]
 
 
-def _batches(nodes: list[Node]) -> Iterator[tuple[list[Node], int]]:
+def batches(nodes: Sequence[Node]) -> Iterator[tuple[Sequence[Node], int]]:
+    """Runs of messages that are small enough to hold in memory, each with about how many bytes it writes."""
     start = size = 0
     for end, node in enumerate(nodes, 1):
-        size += _size(node)
-        if size > CHUNK_BYTES or end == len(nodes):
+        size += ITEM_OVERHEAD + (node.saved.size if node.saved else 0)
+        if size > CHUNK_BYTES:
             yield nodes[start:end], size
             start, size = end, 0
+    if size:
+        yield nodes[start:], size
 
 
 def _id(node: Node | None) -> str | None:
@@ -55,10 +64,11 @@ class Arrangement:
         gone = set() if stored is None else messages.tombstones(stored.tx, stored.header)
         present, *self._others = tree.lines(gone - self._aside.keys() - self._transcript.keys())
         # The garbage collector passes over a tuple or a dict of such items, but would walk a list or a set.
-        self._present = tuple(present)
+        self.present = tuple(present)
         self._wanted = {node.id: None for line in (present, *self._others) for node in line}
-        self._staying, self._forks = self._in_order(), self._find_forks()
-        self._last_staying = next((node for node in reversed(self._present) if node.id in self._staying), None)
+        self._staying, self._forks = self._in_order() if self._transcript else {}, self._find_forks()
+        staying = (node for node in reversed(self.present) if node.id in self._staying)
+        self._last_staying = next(staying) if self._staying else None
         self._leaving = [id for id in self._transcript if id in self._wanted and id not in self._staying]
         # Messages that have left one place and not yet reached the next.
         self._moving: dict[str, Message] = {}
@@ -74,7 +84,7 @@ class Arrangement:
     def _in_order(self) -> dict[str, None]:
         """The messages of the present line that are in the transcript as they should be."""
         places, last, found = {id: place for place, id in enumerate(self._transcript)}, -1, dict[str, None]()
-        for node in self._present:
+        for node in self.present:
             if places.get(node.id, -1) > last and self._transcript[node.id] == node.summary:
                 last = places[node.id]
                 found[node.id] = None
@@ -85,13 +95,26 @@ class Arrangement:
         and the source has only grown."""
         if not (own := [id for id in self._transcript if id not in self._tree.nodes]):
             return
-        new = [node for node in self._present if node.id not in self._staying]
+        new = [node for node in self.present if node.id not in self._staying]
         has_only_grown = not self._leaving and not any(node.compacts or node.id in self._aside for node in new)
         if not has_only_grown or self._tree.partial or not (is_whole or all(map(position_in, own))):
             raise Conflict(
                 f"the store's copy has messages that this file lacks, such as {own[0]!r}, and was kept; "
                 "delete that copy to import this one"
             )
+
+    def hand_over_present(self) -> Marks:
+        """Leave the present line of a new session to the caller, who stores it with these marks before any `steps`."""
+        marked, has_compacted = [node for node in self.present if node.compacts or node.summary], False
+        for node in marked:
+            if node.compacts or not has_compacted:
+                self._events[node.id] = len(self._events) + 1
+            has_compacted = has_compacted or node.compacts
+        archived, events = self._archives_of(self.present) if has_compacted else ({}, [])
+        self._staying = {node.id: None for node in self.present}
+        self._last_staying = self.present[-1] if self.present else None
+        self.added = len(self.present)
+        return Marks(events, len(self._events), archived, self._summary_marks(marked, None))
 
     def steps(self) -> Steps:
         yield from self._undo_archives()
@@ -103,7 +126,7 @@ class Arrangement:
         waiting, at_end, window = list[Node](), last_staying is None, None
         # Undone turns leave the transcript before what replaced them enters it.
         yield from self._set_aside(forks.get(None, []))
-        for count, node in enumerate(self._present, 1):
+        for count, node in enumerate(self.present, 1):
             if is_round := not count % 1000:
                 yield 100 * ITEM_OVERHEAD
             if node.id not in self._staying:
@@ -166,7 +189,7 @@ class Arrangement:
                 moved = edit.archive_before(end, event.number, rewinding.STEP)
             yield moved * 4 * ITEM_OVERHEAD
 
-    def _summary_marks(self, nodes: list[Node], window: Node | None) -> dict[str, int]:
+    def _summary_marks(self, nodes: Sequence[Node], window: Node | None) -> dict[str, int]:
         marks = {}
         for node in nodes:
             window = node if node.compacts else window
@@ -176,7 +199,7 @@ class Arrangement:
 
     def _place(self, nodes: list[Node], window: Node | None, at_end: bool) -> Steps:
         """Put a run of messages into the transcript. Only the last may compact, and `window` last did."""
-        for batch, size in _batches(nodes):
+        for batch, size in batches(nodes):
             entries = self._fetch(batch, {}, self._summary_marks(batch, window))
             if not at_end:
                 self.session.update(context_epoch=self.session.header.context_epoch + 1)
@@ -194,7 +217,7 @@ class Arrangement:
                 continue
             archived, events = self._archives_of(line)
             marks, number = self._summary_marks(line, None), 0
-            for batch, size in _batches(line):
+            for batch, size in batches(line):
                 moved = [entry.message for entry in self._fetch(batch, archived, marks) if entry.message]
                 self.session.update(branched=1)
                 with self.session.edit() as edit:
@@ -203,7 +226,7 @@ class Arrangement:
                 after, events = None, []
                 yield 2 * size
 
-    def _archives_of(self, line: list[Node]) -> tuple[dict[str, int], set_aside.Archives]:
+    def _archives_of(self, line: Sequence[Node]) -> tuple[dict[str, int], set_aside.Archives]:
         """The event that covers each message of a line, and the events for a switch to it to redo."""
         marks: dict[str, int] = {}
         events: set_aside.Archives = []
@@ -221,7 +244,7 @@ class Arrangement:
                 events.append((event._asdict(), earlier[::-1]))
         return marks, events
 
-    def _fetch(self, nodes: list[Node], archived: dict[str, int], summaries: dict[str, int]) -> list[Encoded]:
+    def _fetch(self, nodes: Sequence[Node], archived: dict[str, int], summaries: dict[str, int]) -> list[Encoded]:
         """Messages with these marks, taken from wherever they are stored, or else from the file."""
         tree = self._tree
         if leaving := [node.id for node in nodes if node.id in self._transcript]:

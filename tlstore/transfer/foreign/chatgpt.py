@@ -9,7 +9,7 @@ from typing import Any
 from tlstore.errors import InvalidInput
 from tlstore.model.codec import digest
 from tlstore.model.dialects.base import field, omit, sequence
-from tlstore.transfer.foreign.conversation import moment, text_in
+from tlstore.transfer.foreign._fields import moment, text_in
 from tlstore.transfer.foreign.storing import store
 from tlstore.transfer.foreign.tree import Bodies, Node, Tree
 from tlstore.transfer.job import Job

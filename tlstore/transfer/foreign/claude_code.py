@@ -9,9 +9,9 @@ from tlstore.model.codec import digest
 from tlstore.model.dialects.base import field, sequence
 from tlstore.model.limits import TITLE_CHARACTERS, check_id
 from tlstore.transfer.foreign import claude_links, ingest, other_kinds
+from tlstore.transfer.foreign._fields import block_texts, moment, text_in
 from tlstore.transfer.foreign.claude_links import Entry, Preserved
-from tlstore.transfer.foreign.claude_queue import Queue, attached_prompt
-from tlstore.transfer.foreign.conversation import moment, text_in
+from tlstore.transfer.foreign.claude_queue import Prompt, Queue, attached_prompt
 from tlstore.transfer.foreign.storing import store
 from tlstore.transfer.foreign.tree import Bodies, Tree, spent
 from tlstore.transfer.job import Job
@@ -58,7 +58,7 @@ class _Transcript:
         self.tree, self.line = tree, line
         self.entries: claude_links.Entries = {}
         self.preserved: list[Preserved] = []
-        self.queue = Queue()
+        self.queue: Queue | None = None
         self.last: str | None = None
         self.last_response: str | None = None
 
@@ -75,14 +75,6 @@ class _Transcript:
             self.put(other.entries.pop(each))
         self.preserved += other.preserved
         self.tree.usage |= {key: each for key, each in other.tree.usage.items() if each.message_id in self.entries}
-
-
-def _block_ids(message: dict[str, Any], kind: str, key: str) -> tuple[str, ...]:
-    ids = []
-    for block in blocks if type(blocks := message.get("content")) is list else ():
-        if type(block) is dict and block.get("type") == kind and (id := text_in(block, key)):
-            ids.append(id)
-    return tuple(ids)
 
 
 def _preserved(id: str, metadata: object) -> Preserved:
@@ -131,16 +123,16 @@ class Reader:
             self._titles.setdefault(session_id, {})[kind] = title
         else:
             if session_id and kind == "queue-operation":
-                self._transcript(line, session_id, entry).queue.apply(entry)
+                transcript = self._transcript(line, session_id, entry)
+                transcript.queue = transcript.queue or Queue()
+                transcript.queue.apply(entry)
             elif session_id and (id := text_in(entry, "uuid")):
                 self._link(self._transcript(line, session_id, entry), entry, id)
             if text_in(message, "role"):
                 raise InvalidInput(f"a message in an entry of the unknown type {kind!r:.40}")
             self._job.leave_out(line, f"{kind:.40} entry", harmless=True)
 
-    def _agent(self, entry: dict[str, Any]) -> str | None:
-        if entry.get("isSidechain") is not True:
-            return None
+    def _agent(self, entry: dict[str, Any]) -> str:
         if agent := text_in(entry, "agentId"):
             return agent
         uuid, parent = text_in(entry, "uuid") or "", text_in(entry, "parentUuid") or text_in(entry, "logicalParentUuid")
@@ -148,7 +140,7 @@ class Reader:
         return chain
 
     def _transcript(self, line: int, session_id: str, entry: dict[str, Any]) -> _Transcript:
-        agent = self._agent(entry)
+        agent = self._agent(entry) if entry.get("isSidechain") is True else None
         id, parent_id = (session_id, None) if agent is None else (f"{session_id}/agent-{agent}", session_id)
         if (transcript := self._transcripts.get(id)) is None:
             tree = Tree(self._job.access, self._bodies, "claude-code", check_id(id), parent_id)
@@ -170,7 +162,7 @@ class Reader:
         may_be_lost = compacts or "parentUuid" not in entry or (parent is not None and self._has_lost_a_line)
         if may_be_lost and parent not in transcript.entries:
             parent = transcript.last
-        transcript.put(linked := Entry(id, parent, compacts=compacts))
+        transcript.put(linked := Entry(id, parent, compacts))
         return linked
 
     def _add(self, transcript: _Transcript, entry: dict[str, Any], message: object) -> None:
@@ -183,23 +175,24 @@ class Reader:
             tree.note("cwd", text_in(entry, "cwd"))
             tree.note("git_branch", text_in(entry, "gitBranch"))
         if entry["type"] == "assistant":
-            linked.response, linked.calls = text_in(message, "id"), _block_ids(message, "tool_use", "id")
-            if linked.response is None or linked.response != transcript.last_response:
-                self._add_absorbed(transcript, linked)
+            linked.response, linked.calls = text_in(message, "id"), block_texts(message, "tool_use", "id")
+            if transcript.queue and (linked.response is None or linked.response != transcript.last_response):
+                self._add_absorbed(transcript, transcript.queue.absorbed(), linked)
             transcript.last_response = linked.response
             self._count(tree, entry, linked, at)
         else:
-            linked.answers = _block_ids(message, "tool_result", "tool_use_id")
+            linked.answers = block_texts(message, "tool_result", "tool_use_id")
             linked.summary = entry.get("isCompactSummary") is True
             linked.may_title = not (linked.answers or linked.summary or entry.get("isMeta"))
-            transcript.queue.written(message)
+            if transcript.queue:
+                transcript.queue.written(message)
 
-    def _add_absorbed(self, transcript: _Transcript, response: Entry) -> None:
-        for prompt in transcript.queue.absorbed():
+    def _add_absorbed(self, transcript: _Transcript, prompts: list[Prompt], response: Entry) -> None:
+        for prompt in prompts:
             while prompt.id in transcript.entries:
                 prompt.id += "+"
             saved = self._bodies.save(prompt.id, prompt.message, prompt.at)
-            transcript.put(Entry(prompt.id, response.parent, True, saved))
+            transcript.put(Entry(prompt.id, response.parent, is_message=True, saved=saved))
             response.parent = prompt.id
             transcript.put(response)
 

@@ -11,9 +11,9 @@ class Entry(Untracked):
 
     id: str
     parent: str | None
+    compacts: bool = False
     is_message: bool = False
     saved: Saved | None = None
-    compacts: bool = False
     summary: bool = False
     may_title: bool = False
     response: str | None = None

@@ -5,7 +5,7 @@ from typing import Any
 
 from tlstore.model import dialects
 from tlstore.model.codec import digest
-from tlstore.transfer.foreign.conversation import moment, text_in
+from tlstore.transfer.foreign._fields import moment, text_in
 
 
 def as_message(content: object) -> dict[str, Any] | None:

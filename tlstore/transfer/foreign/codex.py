@@ -10,12 +10,13 @@ from tlstore.errors import InvalidInput
 from tlstore.model.codec import digest
 from tlstore.model.dialects.base import field
 from tlstore.model.limits import check_id
+from tlstore.transfer._lines import Lines
+from tlstore.transfer.foreign._fields import moment, text_in
 from tlstore.transfer.foreign.codex_history import History
-from tlstore.transfer.foreign.conversation import moment, text_in
 from tlstore.transfer.foreign.storing import FORKED_FROM, store
 from tlstore.transfer.foreign.tree import Bodies, Node, Tree, Untracked, spent
 from tlstore.transfer.job import Job
-from tlstore.transfer.scanning import Lines, open_lines, parse_object
+from tlstore.transfer.scanning import open_lines, parse_object
 
 _Entries = Iterable[tuple[int, dict[str, Any] | InvalidInput]]
 
@@ -164,7 +165,7 @@ class _Thread:
             try:
                 if isinstance(entry, InvalidInput):
                     raise entry
-                if self._is_another_rollout(entry):
+                if entry.get("type") == "session_meta" and self._is_another_rollout(entry):
                     self._job.leave_out(line, "another rollout starts here, and was not read; give each its own file")
                     break
                 if not self._feed(entry, is_own) and is_own:
@@ -180,7 +181,7 @@ class _Thread:
 
     def _is_another_rollout(self, entry: dict[str, Any]) -> bool:
         """A fork repeats the `session_meta` of its parent, but only ahead of its messages or having named it."""
-        if entry.get("type") != "session_meta" or self._started_at is None or FORKED_FROM in self._tree.metadata:
+        if self._started_at is None or FORKED_FROM in self._tree.metadata:
             return False
         return self._history.tip is not None and text_in(entry.get("payload"), "id") != self._tree.id
 

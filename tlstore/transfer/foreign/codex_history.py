@@ -6,8 +6,7 @@ from typing import Any
 
 from tlstore.errors import InvalidInput
 from tlstore.model import codec, dialects
-from tlstore.model.dialects.base import sequence
-from tlstore.transfer.foreign.conversation import moment, text_in
+from tlstore.transfer.foreign._fields import block_texts, moment, text_in
 from tlstore.transfer.foreign.tree import Node, Tree
 
 # What Codex itself adds to the history as a user message. It starts no turn.
@@ -32,7 +31,7 @@ _KEPT_BYTES = 80_000
 
 def _is_context(item: dict[str, Any]) -> bool:
     pattern = _CONTEXT.get(text_in(item, "role") or "")
-    return pattern is not None and any(pattern.match(text_in(part, "text") or "") for part in sequence(item, "content"))
+    return pattern is not None and any(map(pattern.match, block_texts(item, None, "text")))
 
 
 def _user(text: str) -> dict[str, Any]:

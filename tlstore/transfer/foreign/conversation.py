@@ -1,7 +1,6 @@
 """Another program's conversation on its way into the store."""
 
 import time
-from datetime import UTC, datetime
 from typing import Any
 
 from tlstore.errors import Conflict, InvalidInput
@@ -14,27 +13,6 @@ from tlstore.transfer.job import Job
 from tlstore.transfer.spool import BATCH_BYTES, ITEM_OVERHEAD
 
 _OPENING_CHARACTERS = 80
-# Seconds until the year 5138. A larger number is in milliseconds.
-_LATEST_SECONDS = 1e11
-
-
-def moment(value: object) -> float | None:
-    """Seconds since the epoch from a number or ISO 8601 text, which is UTC unless it says otherwise."""
-    if isinstance(value, str):
-        try:
-            parsed = datetime.fromisoformat(value)
-            value = (parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)).timestamp()
-        except (ValueError, OverflowError):
-            return None
-    if (type(value) is not float and type(value) is not int) or not 0 < value < _LATEST_SECONDS * 1000:
-        return None
-    return float(value if value < _LATEST_SECONDS else value / 1000)
-
-
-def text_in(entry: object, key: str) -> str | None:
-    """The non-empty string under a key, if there is one."""
-    value = entry.get(key) if type(entry) is dict else None
-    return value if value and type(value) is str else None
 
 
 def opening(body: dict[str, Any]) -> str | None:

@@ -1,6 +1,6 @@
 """Adding another program's conversation to a store, so that doing it again adds only what is new."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tlstore._fastmerge import same
 from tlstore.errors import Conflict
@@ -66,20 +66,23 @@ def ingest(access: Access, part: Part) -> Ingested:
     return access.write(body)
 
 
-def open_session(access: Access, tx: Tx, part: Part, created: list[str]) -> SessionTx:
-    """A part's session. It and its parent are created if they are absent, and then listed in `created`."""
+def open_session(access: Access, tx: Tx, part: Part, created: list[str], **columns: Any) -> SessionTx:
+    """A part's session. It and its parent are created if they are absent, and then listed in `created`.
 
-    def open(id: str, parent: Header | None) -> SessionTx:
+    `columns` are for the session if it is created.
+    """
+
+    def open(id: str, parent: Header | None, **columns: Any) -> SessionTx:
         if (session := SessionTx.find(access, tx, id)) is None:
             at = tx.now if part.started_at is None else part.started_at
-            session = SessionTx.create(access, tx, id, parent, created_at=at, updated_at=at)
+            session = SessionTx.create(access, tx, id, parent, created_at=at, updated_at=at, **columns)
             fields.put(tx, session.header, METADATA, ORIGIN, part.origin)
             created.append(id)
         elif session.field(METADATA, ORIGIN) != part.origin:
             raise Conflict(f"the store has another session with the id {id!r}; delete it, or import into another store")
         return session
 
-    return open(part.id, None if part.parent_id is None else open(part.parent_id, None).header)
+    return open(part.id, None if part.parent_id is None else open(part.parent_id, None).header, **columns)
 
 
 def backdate(session: SessionTx, started_at: float | None) -> None:

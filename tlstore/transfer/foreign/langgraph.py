@@ -12,7 +12,7 @@ from tlstore.repository import SessionRepository
 from tlstore.storage.foreign import langgraph_file
 from tlstore.storage.foreign.langgraph_file import Step
 from tlstore.storage.foreign.source import Source
-from tlstore.transfer.foreign.conversation import moment
+from tlstore.transfer.foreign._fields import moment
 from tlstore.transfer.foreign.databases import DIVERGED, OTHER_SESSION, json_object
 from tlstore.transfer.job import Job
 from tlstore.transfer.spool import BATCH_BYTES

@@ -11,7 +11,8 @@ from tlstore.storage.foreign import openai_file
 from tlstore.storage.foreign.openai_file import Rows
 from tlstore.storage.foreign.source import Source
 from tlstore.storage.tables import messages, sessions
-from tlstore.transfer.foreign.conversation import Conversation, moment
+from tlstore.transfer.foreign._fields import moment
+from tlstore.transfer.foreign.conversation import Conversation
 from tlstore.transfer.foreign.databases import DIVERGED, OTHER_SESSION
 from tlstore.transfer.job import Job
 from tlstore.transfer.scanning import parse

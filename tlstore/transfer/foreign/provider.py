@@ -11,7 +11,8 @@ from tlstore.model.codec import digest
 from tlstore.model.dialects import is_message, parsing
 from tlstore.model.limits import MESSAGE_BYTES
 from tlstore.transfer.foreign import chatgpt, other_kinds
-from tlstore.transfer.foreign.conversation import Conversation, moment, text_in
+from tlstore.transfer.foreign._fields import moment, text_in
+from tlstore.transfer.foreign.conversation import Conversation
 from tlstore.transfer.job import Job
 from tlstore.transfer.scanning import Scanner, parse
 from tlstore.transfer.spool import ITEM_OVERHEAD, Spool

@@ -1,6 +1,9 @@
 """Storing a `Tree` in short transactions, so that doing it again ends as doing it once would."""
 
+from collections.abc import Generator
+from functools import partial
 from itertools import islice
+from typing import Any
 
 from tlstore.errors import Conflict, InvalidInput
 from tlstore.model.codec import digest
@@ -8,10 +11,12 @@ from tlstore.model.control import IMPORTED, METADATA
 from tlstore.model.limits import TITLE_CHARACTERS, check_id
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import messages, sessions, usage
-from tlstore.transaction import rewinding
+from tlstore.transaction import rewinding, staging
 from tlstore.transaction.session import SessionTx, Unfinished
+from tlstore.transaction.staging import Restart, Staged
 from tlstore.transfer.foreign import ingest
 from tlstore.transfer.foreign.arranging import Arrangement, Steps
+from tlstore.transfer.foreign.loading import Load
 from tlstore.transfer.foreign.tree import Spent, Tree, model_name
 from tlstore.transfer.job import Job
 from tlstore.transfer.spool import ITEM_OVERHEAD
@@ -26,10 +31,6 @@ _USAGE_STEP = 200
 _STEP_BYTES = 512 << 10
 
 
-class _Changed(Exception):
-    """Another writer has changed the session since it was compared with the tree."""
-
-
 def store(job: Job, tree: Tree, line: int | None) -> bool:
     """Store a tree. If it is refused, report that against a line and return False."""
     try:
@@ -37,7 +38,7 @@ def store(job: Job, tree: Tree, line: int | None) -> bool:
         for _ in range(_ATTEMPTS):
             try:
                 job.access.read(lambda tx: _Import(job, tree, SessionTx.find(job.access, tx, tree.id))).run()
-            except _Changed:
+            except Restart:
                 continue
             except Unfinished as unfinished:
                 rewinding.finish(job.access.database, unfinished.header)
@@ -50,7 +51,7 @@ def store(job: Job, tree: Tree, line: int | None) -> bool:
 
 
 class _Import:
-    """One attempt, from the session as it is now."""
+    """One attempt, from the session as it is now. It raises `Restart` if another writer changes that."""
 
     def __init__(self, job: Job, tree: Tree, stored: SessionTx | None) -> None:
         self._job, self._tree = job, tree
@@ -74,25 +75,43 @@ class _Import:
         )
 
     def run(self) -> None:
-        job, tree, steps, done = self._job, self._tree, self._steps(), False
+        access, steps = self._job.access, self._steps()
+        if self._revision is None:
+            load = Load(self._tree, self._arrangement)
+            done = self._report(*staging.build(access, self._tree.id, partial(self._create, load, steps)))
+        else:
+            done = False
         while not done:
-            created: list[str] = []
-            done = job.access.write_once(lambda tx: self._advance(tx, steps, created))  # noqa: B023
-            for id in created:
-                job.stored(id, True, 0)
-            if tree.parent_id is not None:
-                job.stored(tree.parent_id, False, 0)
-            job.stored(tree.id, False, self._arrangement.added)
-            self._arrangement.added = 0
+            done = self._report(*access.write_once(partial(self._advance, steps)))
 
-    def _advance(self, tx: Tx, steps: Steps, created: list[str]) -> bool:
-        """Take one transaction's steps, and return whether they were the last."""
-        session = self._arrangement.session = ingest.open_session(self._job.access, tx, self._part, created)
+    def _report(self, created: list[str], done: bool) -> bool:
+        job, tree = self._job, self._tree
+        for id in created:
+            job.stored(id, True, 0)
+        if tree.parent_id is not None:
+            job.stored(tree.parent_id, False, 0)
+        job.stored(tree.id, False, self._arrangement.added)
+        self._arrangement.added = 0
+        return done
+
+    def _create(self, load: Load, steps: Steps, staged: Staged) -> Generator[None, None, tuple[list[str], bool]]:
+        """Load a new session, and take the first steps in the transaction that publishes it."""
+        written = 0
+        for size in load.steps(staged):
+            if (written := written + size) > _STEP_BYTES:
+                written = 0
+                yield
+        return self._advance(steps, staged.tx, context_epoch=load.marks.last_number, **staged.counters())
+
+    def _advance(self, steps: Steps, tx: Tx, **columns: Any) -> tuple[list[str], bool]:
+        """Take one transaction's steps. Returns the sessions that it created, and whether the steps were the last."""
+        created: list[str] = []
+        session = self._arrangement.session = ingest.open_session(self._job.access, tx, self._part, created, **columns)
         header, is_new = session.header, self._tree.id in created
         if self._revision != (None if is_new else header.revision):
-            raise _Changed
+            raise Restart
         # A session that has no messages may be the stand-in for a parent, with the times of its child.
-        updated_at = header.updated_at if header.message_count else 0.0
+        updated_at = header.updated_at if header.message_count and not is_new else 0.0
         written, done = 0, True
         for size in steps:
             if (written := written + size) > _STEP_BYTES and self._arrangement.can_commit:
@@ -101,7 +120,7 @@ class _Import:
         if header.revision != self._revision:
             sessions.update(tx, header, updated_at=max(updated_at, header.created_at, self._tree.changed_at))
         self._revision = header.revision
-        return done
+        return created, done
 
     def _steps(self) -> Steps:
         arrangement, earlier = self._arrangement, self._earlier
@@ -138,22 +157,25 @@ class _Import:
         while keys := list(islice(remaining, _USAGE_STEP)):
             session = self._arrangement.session
             holders = usage.by_key(session.tx, keys)
-            changed = [self._put_usage(key, holders.get(key, {})) for key in keys]
-            if any(changed) and session.header.revision == self._revision:
+            has_removed, new = False, []
+            for key in keys:
+                spent, is_due = tree.usage[key], True
+                if key in holders:
+                    is_stale, is_due = self._compare(key, holders[key])
+                    has_removed |= is_stale and usage.remove(session.tx, session.header, key)
+                if is_due:
+                    new.append((key, spent.model, spent.at or tree.dated(None), spent.raw))
+            usage.add_many(session.tx, session.header, new)
+            if (has_removed or new) and session.header.revision == self._revision:
                 session.touch()
             yield 2 * ITEM_OVERHEAD * len(keys)
 
-    def _put_usage(self, key: str, holders: dict[str, tuple[bytes, float]]) -> bool:
-        """Store or give up one record, and return whether that changed anything."""
-        tree, session = self._tree, self._arrangement.session
-        spent, held = tree.usage[key], holders.pop(tree.id, None)
-        is_copy = bool(holders) and any(self._has_counted(id, spent, held is not None) for id in holders)
+    def _compare(self, key: str, holders: dict[str, tuple[bytes, float]]) -> tuple[bool, bool]:
+        """Whether the session must give up its record under a key, and whether it must store the source's."""
+        spent, held = self._tree.usage[key], holders.pop(self._tree.id, None)
+        is_copy = any(self._has_counted(id, spent, held is not None) for id in holders)
         is_stale = held is not None and (is_copy or held != (spent.raw, spent.at or held[1]))
-        if is_stale:
-            usage.remove(session.tx, session.header, key)
-        if is_added := not is_copy and (is_stale or held is None):
-            usage.add(session.tx, session.header, key, spent.model, spent.raw, tree.dated(spent.at))
-        return is_stale or is_added
+        return is_stale, not is_copy and (is_stale or held is None)
 
     def _has_counted(self, id: str, spent: Spent, is_held: bool) -> bool:
         """Whether the record that another session has under the same key is for the same response."""

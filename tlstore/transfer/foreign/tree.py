@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from tlstore.errors import InvalidInput
 from tlstore.model import codec
-from tlstore.model.limits import ID_BYTES, check_id
+from tlstore.model.limits import ID_BYTES, MESSAGE_BYTES, check_id
 from tlstore.model.message import encode_message
 from tlstore.transaction.access import Access
 from tlstore.transfer.foreign.conversation import opening
@@ -47,7 +47,9 @@ class Bodies:
     def save(self, id: str, body: object, at: float | None) -> Saved | None:
         """None if the policy drops the message. Raises `InvalidInput` if it cannot be stored."""
         check_id(id, "message id")
-        if not (raw := encode_message(body, "message", self._policy).raw):
+        if self._policy is None and type(body) is dict:
+            raw = codec.encode(body, "message", MESSAGE_BYTES)
+        elif not (raw := encode_message(body, "message", self._policy).raw):
             return None
         saved = Saved(self._tail_at + len(self._tail), len(raw), at)
         self._tail += raw

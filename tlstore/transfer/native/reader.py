@@ -15,8 +15,6 @@ from tlstore.transfer.native.dump import Row
 from tlstore.transfer.native.rows import END, FORMAT, HEADER, SESSION_END, checked_row, storable_row
 from tlstore.transfer.spool import BATCH_BYTES, ITEM_OVERHEAD, Spool
 
-# The LangGraph adapter's record spaces: how all start, and one of them. It cannot be imported without its extra.
-
 
 def is_export_line(entry: dict[str, Any]) -> bool:
     return entry.get("type") == HEADER or (entry.get("type") == "session" and "last_position" in entry)
