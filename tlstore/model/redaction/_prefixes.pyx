@@ -1,6 +1,7 @@
 """One pass over a text for many short prefixes, so that redaction tries a pattern only where it could match."""
 
 cimport cython
+from libc.stdint cimport uint64_t
 
 cdef extern from "Python.h":
     Py_ssize_t PyUnicode_GET_LENGTH(object text)
@@ -8,10 +9,17 @@ cdef extern from "Python.h":
     void* PyUnicode_DATA(object text)
     unsigned int PyUnicode_READ(int kind, void* data, Py_ssize_t index)
 
+cdef enum:
+    _SLOTS = 1021
+
 
 cdef inline unsigned int _folded(unsigned int character) noexcept:
     """Six bits that are the same for both cases of a letter. Other characters may share them."""
     return (character & 31) | (character >> 1 & 32)
+
+
+cdef unsigned char _FOLDED[128]
+_FOLDED = [_folded(character) for character in range(128)]
 
 
 cdef inline unsigned int _lowered(unsigned int character) noexcept:
@@ -24,6 +32,7 @@ cdef class PrefixFinder:
 
     cdef dict _by_start
     cdef unsigned char _starts[1 << 15]  # a bit for each folded start of three characters
+    cdef uint64_t _fourths[_SLOTS]  # for the starts that share a slot, a bit for each folded character that may follow
 
     def __init__(self, prefixes):
         cdef unsigned int key
@@ -31,24 +40,18 @@ cdef class PrefixFinder:
         for number, prefix in enumerate(prefixes):
             key = _folded(ord(prefix[0])) << 12 | _folded(ord(prefix[1])) << 6 | _folded(ord(prefix[2]))
             self._starts[key >> 3] |= 1 << (key & 7)
+            self._fourths[key % _SLOTS] |= <uint64_t>1 << _folded(ord(prefix[3])) if len(prefix) > 3 else ~<uint64_t>0
             self._by_start.setdefault(key, []).append((prefix.lower(), number))
 
     cpdef find(self, str text, size_t start):
         """The first offset from `start` on that has a prefix, and the numbers of all those there; or None."""
         if text is None:
             raise TypeError("text must be a string")
-        cdef size_t i, size = PyUnicode_GET_LENGTH(text)
         cdef int kind = PyUnicode_KIND(text)
         cdef void* data = PyUnicode_DATA(text)
-        cdef unsigned int key = 0
-        cdef list found
-        for i in range(start, size):
-            key = (key << 6 | _folded(PyUnicode_READ(kind, data, i))) & 0x3FFFF
-            if self._starts[key >> 3] >> (key & 7) & 1 and i >= start + 2 and PyUnicode_READ(kind, data, i) < 128:
-                found = _confirmed(<list>self._by_start[key], kind, data, i - 2, size)
-                if found is not None:
-                    return i - 2, found
-        return None
+        cdef size_t size = PyUnicode_GET_LENGTH(text)
+        # With a constant kind, the compiler makes a tighter loop for the commonest texts.
+        return _find(self, 1, data, start, size) if kind == 1 else _find(self, kind, data, start, size)
 
     def occurs_in(self, value, confirm):
         """Whether any key or string of a JSON tree may have a terminal code, or has a prefix that `confirm` takes.
@@ -76,6 +79,22 @@ cdef class PrefixFinder:
                     return True
             return False
         return isinstance(value, (str, dict, list))
+
+
+cdef inline object _find(PrefixFinder finder, int kind, void* data, size_t start, size_t size):
+    cdef unsigned int key = 0, character
+    cdef size_t i
+    cdef list found
+    for i in range(start, size):
+        character = PyUnicode_READ(kind, data, i)
+        key = (key << 6 | _FOLDED[character & 127]) & 0x3FFFF
+        if not finder._starts[key >> 3] >> (key & 7) & 1 or i < start + 2 or character > 127:
+            continue
+        if i + 1 == size or finder._fourths[key % _SLOTS] >> _folded(PyUnicode_READ(kind, data, i + 1)) & 1:
+            found = _confirmed(<list>finder._by_start[key], kind, data, i - 2, size)
+            if found is not None:
+                return i - 2, found
+    return None
 
 
 cdef bint _may_have_code(str text) except -1:
