@@ -60,12 +60,14 @@ def whole_transcript(cache: Cache | None, tx: Tx, header: Header) -> Transcript:
 def current_fields(cache: Cache | None, tx: Tx, header: Header) -> Fields:
     key = header.born, header.uuid, FIELDS
     known, revision = (None if cache is None else cache.get(key)) or ({}, 0)
-    if revision != header.control and is_undone(tx, revision, header.control):
+    if revision == header.control:
+        return known
+    if is_undone(tx, revision, header.control):
         known, revision = {}, 0
     if revision > header.control:
         return fields.load(tx, header, {}, 0)
     current = fields.load(tx, header, known, revision)
-    if cache is not None and revision != header.control and tx.is_committed(header.control):
+    if cache is not None and tx.is_committed(header.control):
         cache.put(key, (current, header.control), footprint(current))
     return current
 

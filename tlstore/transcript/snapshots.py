@@ -19,7 +19,7 @@ from tlstore.transaction.session import SessionTx
 def remembered(session: SessionTx) -> Header:
     """A copy of the header to keep as a base. It turns void if what it describes is rolled back."""
     kept = session.header.copy()
-    if not session.tx.is_committed(max(kept.head, kept.control)):
+    if session.tx.writing and not session.tx.is_committed(max(kept.head, kept.control)):
         session.tx.on_rollback.append(lambda: setattr(kept, "void", True))
     return kept
 

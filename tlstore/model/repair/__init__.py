@@ -52,7 +52,8 @@ def repair(bodies: list[Node], held: Collection[str] = ()) -> list[Node]:
     pairing = _pair(bodies, positions, held)
     history, done = list[Node](), 0
     for position, replacement in sorted(changes(pairing, pairing.held_calls(held)).items()):
-        history += bodies[done:position] + replacement
+        history += bodies[done:position]
+        history += replacement
         done = position + 1
     history += bodies[done:] if done else bodies
     irregular = set(positions)
