@@ -203,3 +203,22 @@ def test_a_sweep_ends_when_a_flipped_bit_hides_a_row_from_its_key(path):
     path.write_bytes(data)
     with tlstore.open(path) as repo:
         assert "wrong session number" in repo.delete("absent").residue
+
+
+def test_a_line_that_its_index_cuts_short_is_neither_read_nor_switched_to(path):
+    with tlstore.open(path) as repo:
+        ids = repo.durable("chat").append([user(text) for text in "abcd"]).entry_ids
+        repo.branch("chat", before=ids[1])
+    with contextlib.closing(apsw.Connection(str(path))) as connection:
+        connection.execute("""
+            DROP INDEX set_aside_by_line;
+            CREATE INDEX set_aside_by_line ON set_aside (sid, line) WHERE at & 4294967295 < 3;
+            PRAGMA writable_schema = ON;
+            UPDATE sqlite_schema SET sql = substr(sql, 1, instr(sql, ' WHERE')) WHERE name = 'set_aside_by_line'
+        """)
+    with tlstore.open(path) as repo:
+        with pytest.raises(tlstore.StorageError, match="incomplete"):
+            repo.switch("chat", to=ids[3])
+        with pytest.raises(tlstore.StorageError, match="incomplete"):
+            Backend(repo).read(lambda store: store.find("chat").line(ids[3]))
+        assert [message.text for message in repo.load("chat").messages] == ["a"]

@@ -66,6 +66,7 @@ def switch(session: SessionTx, to: str) -> None:
             append_line(session, restored, archives, whole=True)
 
     if path := [line for line, _ in tree.Path(session, check_id(to, "message id")).segments if line is not None]:
+        tree.message(session, to)  # Raises if damage would stop the switch short of it.
         as_rewind(session, change)
 
 

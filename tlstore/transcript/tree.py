@@ -8,6 +8,7 @@ from tlstore.model.control import ARCHIVES, ArchiveEvent
 from tlstore.model.limits import check_id
 from tlstore.model.message import Message
 from tlstore.model.transcript import position_in
+from tlstore.storage.engine.connection import damaged
 from tlstore.storage.tables import fields, messages, set_aside
 from tlstore.storage.tables.keys import MAX_POSITION
 from tlstore.storage.tables.set_aside import Line
@@ -46,7 +47,14 @@ def _read(
 def message(session: SessionTx, id: object) -> Message:
     """A message of the transcript, or one that is set aside. Raises `NotFound`."""
     line, position = locate(session, id)
-    return _read(session, line, position - 1, position + 1)[0]
+    return _reaching(session, id, _read(session, line, position - 1, position + 1))[0]
+
+
+def _reaching(session: SessionTx, id: object, read: list[Message]) -> list[Message]:
+    """A message is found by one index and read by another, and damage to either makes them disagree."""
+    if not read or read[-1].id != id:
+        raise damaged(session.tx.path, f"the line of message {id!r} in session {session.header.id!r} is incomplete")
+    return read
 
 
 class Path:
@@ -110,7 +118,8 @@ def ending_in(session: SessionTx, id: str, limit: int | None) -> list[Message]:
         whole = cached.whole_transcript(session.access.database.cache, session.tx, session.header)
         return list(islice(whole.log, whole.log.locate(position + 1)))
     path = Path(session, id)
-    return path.page((len(path.segments) - 1, position + 1), -1 if limit is None else limit, reverse=True)[::-1]
+    page = path.page((len(path.segments) - 1, position + 1), -1 if limit is None else limit, reverse=True)
+    return [] if limit == 0 else _reaching(session, id, page[::-1])
 
 
 def alternatives(session: SessionTx, predecessor: str | None) -> list[str]:
