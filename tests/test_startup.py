@@ -3,9 +3,11 @@
 import subprocess
 import sys
 
+import tlstore
 from tests.systems import needs_fork
 
 DEFERRED = ["asyncio", "dataclasses", "hashlib", "json", "tlstore.model.dialects", "tlstore.model.redaction"]
+DEFERRED += ["tlstore.control", "tlstore.execution", "tlstore.port"]
 
 
 def output(source, path):
@@ -22,6 +24,11 @@ print(*set(sys.modules) - before)
 """
     imported = output(source, path).split()
     assert "tlstore.durable" in imported and set(imported).isdisjoint(DEFERRED)
+
+
+def test_every_public_name_is_there_at_first_use(path):
+    source = "import tlstore as t; print(*(getattr(t, name).__name__ for name in dir(t) if name in t.__all__))"
+    assert output(source, path).split() == sorted(tlstore.__all__)
 
 
 @needs_fork

@@ -1,19 +1,9 @@
 """An embedded store for LLM-agent sessions that is right under races and crashes."""
 
 import os
+from importlib import import_module
 from typing import TYPE_CHECKING
 
-from tlstore.control.children import Children
-from tlstore.control.inbox import Inbox
-from tlstore.control.loops import Loops
-from tlstore.control.permissions import Permissions
-from tlstore.control.questions import Questions
-from tlstore.control.queue import Queue
-from tlstore.control.records import Records
-from tlstore.control.startup import BootstrapProof
-from tlstore.control.state import SharedState
-from tlstore.control.tasks import Tasks
-from tlstore.control.usage import Usage
 from tlstore.durable import DurableSession
 from tlstore.errors import (
     Conflict,
@@ -30,14 +20,12 @@ from tlstore.errors import (
     TurnConflict,
     Unsupported,
 )
-from tlstore.execution import Execution
 from tlstore.model.control import ArchiveEvent, ChildWait, Loop, PermissionSeed, Posture, Question
 from tlstore.model.entries import Attachment, ToolCall, TranscriptEntry, mask
 from tlstore.model.merge import LostEdit
 from tlstore.model.message import Message
 from tlstore.model.policy import PersistencePolicy
 from tlstore.model.session import Session
-from tlstore.port import RuntimeSessionPersistence
 from tlstore.repository import SessionRepository, open, restore
 from tlstore.results import (
     Branch,
@@ -142,12 +130,43 @@ if hasattr(os, "register_at_fork"):
 
 if TYPE_CHECKING:
     from tlstore import aio as aio
+    from tlstore.control.children import Children
+    from tlstore.control.inbox import Inbox
+    from tlstore.control.loops import Loops
+    from tlstore.control.permissions import Permissions
+    from tlstore.control.questions import Questions
+    from tlstore.control.queue import Queue
+    from tlstore.control.records import Records
+    from tlstore.control.startup import BootstrapProof
+    from tlstore.control.state import SharedState
+    from tlstore.control.tasks import Tasks
+    from tlstore.control.usage import Usage
+    from tlstore.execution import Execution
+    from tlstore.port import RuntimeSessionPersistence
 else:
+    # Many programs never use these. `tlstore.aio` needs asyncio, which takes longer to load than the rest of tlstore.
+    _LAZY = {
+        "BootstrapProof": "tlstore.control.startup",
+        "Children": "tlstore.control.children",
+        "Execution": "tlstore.execution",
+        "Inbox": "tlstore.control.inbox",
+        "Loops": "tlstore.control.loops",
+        "Permissions": "tlstore.control.permissions",
+        "Questions": "tlstore.control.questions",
+        "Queue": "tlstore.control.queue",
+        "Records": "tlstore.control.records",
+        "SharedState": "tlstore.control.state",
+        "Tasks": "tlstore.control.tasks",
+        "Usage": "tlstore.control.usage",
+        "RuntimeSessionPersistence": "tlstore.port",
+    }
 
     def __getattr__(name: str) -> object:
-        # `tlstore.aio` needs no import of its own, but asyncio takes longer to load than the rest of tlstore.
-        if name != "aio":
+        if name == "aio":
+            return import_module("tlstore.aio")
+        if name not in _LAZY:
             raise AttributeError(f"module 'tlstore' has no attribute {name!r}")
-        import tlstore.aio
+        return globals().setdefault(name, getattr(import_module(_LAZY[name]), name))
 
-        return tlstore.aio
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

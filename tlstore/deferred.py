@@ -8,6 +8,8 @@ import hashlib
 import json
 import random
 
+from tlstore import execution, port
+from tlstore.control import children, inbox, loops, permissions, questions, queue, records, state, tasks, usage
 from tlstore.maintenance import leftovers
 from tlstore.model import serial
 from tlstore.scheduling import entries

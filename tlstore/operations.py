@@ -6,28 +6,54 @@ import builtins
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
+from importlib import import_module
 from types import EllipsisType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from tlstore.control.children import Children
-from tlstore.control.inbox import Inbox
-from tlstore.control.loops import Loops
-from tlstore.control.permissions import Permissions
-from tlstore.control.questions import Questions
-from tlstore.control.queue import Queue
-from tlstore.control.records import Records
-from tlstore.control.state import SharedState
-from tlstore.control.tasks import Tasks
-from tlstore.control.usage import Usage
 from tlstore.durable import DurableSession
 from tlstore.model.header import Status
 from tlstore.model.session import Session
 from tlstore.model.where import Where
-from tlstore.port import StorePersistence
 from tlstore.results import Change, Deletion, SaveResult, SearchHit, SessionSummary
 from tlstore.scheduling import leases
-from tlstore.transaction.access import Access, Handle
+from tlstore.transaction.access import Handle
 from tlstore.transcript import saving, snapshots
+
+if TYPE_CHECKING:
+    from tlstore.control.children import Children
+    from tlstore.control.inbox import Inbox
+    from tlstore.control.loops import Loops
+    from tlstore.control.permissions import Permissions
+    from tlstore.control.questions import Questions
+    from tlstore.control.queue import Queue
+    from tlstore.control.records import Records
+    from tlstore.control.state import SharedState
+    from tlstore.control.tasks import Tasks
+    from tlstore.control.usage import Usage
+    from tlstore.port import StorePersistence
+
+
+class _LazyHandle:
+    """An attribute whose module is imported, and whose handle is made, when it is first read.
+
+    `cached_property` would do so under a lock, which a fork could leave held.
+    """
+
+    def __init__(self, module: str, cls: str) -> None:
+        self._module, self._cls = module, cls
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: Handle | None, owner: type) -> Any:
+        if instance is None:
+            return self
+        handle = getattr(import_module(f"tlstore.{self._module}"), self._cls)(instance._access)
+        return vars(instance).setdefault(self._name, handle)
+
+
+def _lazy(module: str, cls: str) -> Any:
+    return _LazyHandle(module, cls)
 
 
 class Operations(Handle):
@@ -38,19 +64,17 @@ class Operations(Handle):
     raises `SessionDeleted`.
     """
 
-    def __init__(self, access: Access) -> None:
-        super().__init__(access)
-        self.children = Children(access)
-        self.inbox = Inbox(access)
-        self.loops = Loops(access)
-        self.permissions = Permissions(access)
-        self.questions = Questions(access)
-        self.queue = Queue(access)
-        self.records = Records(access)
-        self.state = SharedState(access)
-        self.tasks = Tasks(access)
-        self.usage = Usage(access)
-        self.persistence = StorePersistence(access)
+    children: Children = _lazy("control.children", "Children")
+    inbox: Inbox = _lazy("control.inbox", "Inbox")
+    loops: Loops = _lazy("control.loops", "Loops")
+    permissions: Permissions = _lazy("control.permissions", "Permissions")
+    questions: Questions = _lazy("control.questions", "Questions")
+    queue: Queue = _lazy("control.queue", "Queue")
+    records: Records = _lazy("control.records", "Records")
+    state: SharedState = _lazy("control.state", "SharedState")
+    tasks: Tasks = _lazy("control.tasks", "Tasks")
+    usage: Usage = _lazy("control.usage", "Usage")
+    persistence: StorePersistence = _lazy("port", "StorePersistence")
 
     def transaction(self) -> contextlib.AbstractContextManager[None]:
         """Commit every call that this thread makes inside the block together, or none of them.

@@ -6,10 +6,9 @@ import os
 from collections.abc import Iterable
 from datetime import timedelta
 from functools import partial
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from tlstore.errors import InvalidInput, SessionBusy
-from tlstore.execution import Execution
 from tlstore.model.header import DEFAULT_QUEUE
 from tlstore.model.limits import check_count, check_id, check_seconds
 from tlstore.model.policy import PersistencePolicy, tighten
@@ -22,6 +21,9 @@ from tlstore.storage.engine.database import Database
 from tlstore.storage.engine.opening import resolve
 from tlstore.transaction.access import Access
 from tlstore.transcript import streams
+
+if TYPE_CHECKING:
+    from tlstore.execution import Execution
 
 
 def _checked(progress: Progress | None) -> Progress | None:
@@ -50,6 +52,7 @@ class SessionRepository(Operations):
         Others may take the session `ttl` seconds after this process stops renewing. `force` fences a live holder.
         Raises `NotFound`, or `SessionBusy` naming the holder.
         """
+        from tlstore.execution import Execution
         from tlstore.scheduling import polling
 
         database, refusals = self._access.database, list[SessionBusy]()
@@ -66,6 +69,7 @@ class SessionRepository(Operations):
         The highest priority goes first, and then the earliest arrival. Ready means waking input, an unclaimed
         answer, a satisfied or overdue wait, a timer, or a lease that expired; and neither backing off nor parked.
         """
+        from tlstore.execution import Execution
         from tlstore.scheduling import polling
 
         database, terms = self._access.database, leases.check_queue_terms(run_id, ttl, queues)

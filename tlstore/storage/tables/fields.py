@@ -23,7 +23,7 @@ _LOAD = (
 class Space(NamedTuple):
     """What the values of a space are, what its keys are, and whether a fork gets it."""
 
-    shape: Any = Any
+    shape: Any = Any  # a NamedTuple stands for the object that it is stored as
     content: Content | Structure = Content.JSON
     keys: Content = Content.NAME
     forked: bool = False
@@ -32,17 +32,17 @@ class Space(NamedTuple):
 # By space, or for a guarded value by space and key. Any other holds users' JSON.
 SPACES: dict[str | tuple[str, str], Space] = {
     control.METADATA: Space(keys=Content.KEY, forked=True),
-    control.ARCHIVES: Space(object_of(control.ArchiveEvent), Structure(), forked=True),
+    control.ARCHIVES: Space(control.ArchiveEvent, Structure(), forked=True),
     control.CONSUMED: Space(str, Structure(), forked=True),
-    control.QUESTIONS: Space(object_of(control.Question), Structure({"payload", "answer"})),
+    control.QUESTIONS: Space(control.Question, Structure({"payload", "answer"})),
     control.CLOSED_QUESTIONS: Space(tuple[str, int], Structure()),
     control.REUSED_QUESTIONS: Space(int, Content.OWN_JSON),
     control.WAIT_CURSOR: Space(int, Content.OWN_JSON),
     control.IMPORTED: Space(tuple[float, int, str], Content.OWN_JSON),
     control.POSTURE_SOURCE: Space(int, Content.OWN_JSON),
-    (GUARDED, "child_wait"): Space(object_of(control.ChildWait), Structure()),
-    (GUARDED, "permission"): Space(object_of(control.Posture), Structure({"executor_mapping"})),
-    (GUARDED, "loop"): Space(object_of(control.Loop), Structure({"goal"})),
+    (GUARDED, "child_wait"): Space(control.ChildWait, Structure()),
+    (GUARDED, "permission"): Space(control.Posture, Structure({"executor_mapping"})),
+    (GUARDED, "loop"): Space(control.Loop, Structure({"goal"})),
     (GUARDED, "outcome"): Space(control.ChildStatus, Content.OWN_JSON),
     (GUARDED, "tasks"): Space(list),
     (GUARDED, "task_version"): Space(int, Content.OWN_JSON),
@@ -66,7 +66,8 @@ class _Fields(Table):
 
     def validate(self, values: Values) -> Values:
         row = super().validate(values)
-        conform(row["value"], _space_of(row).shape, "the value")
+        shape = _space_of(row).shape
+        conform(row["value"], object_of(shape) if hasattr(shape, "_fields") else shape, "the value")
         return row
 
     def insert(self, tx: Tx, header: Header, values: Values) -> None:

@@ -23,7 +23,6 @@ ENDS_WAIT = 2
 _COLUMNS = f"id, {sql_position()}, state, wake, delivered_at, digest, body, due_at"
 _PENDING = "FROM inbox INDEXED BY inbox_pending WHERE sid = ? AND kind = ? AND state = 'pending'"
 _STATES = {INPUT: ("pending", "admitted", "cancelled"), LOOP: ("pending", "applied", "rejected")}
-_LOOP, _COMMAND = object_of(Loop) | None, object_of(LoopCommand)
 
 
 class InboxRow(Row, tag="inbox"):
@@ -50,9 +49,9 @@ class _Inbox(Table):
         if state not in _STATES[kind] or (row["body"] is None) != (kind == INPUT and state != "pending"):
             raise InvalidInput("the inbox item's state does not fit its kind or its body")
         if kind == LOOP and state == "pending":
-            conform(row["body"], _COMMAND, "the loop command")
+            conform(row["body"], object_of(LoopCommand), "the loop command")
         elif kind == LOOP:
-            conform(row["body"].get("loop"), _LOOP, "the outcome of the loop command")
+            conform(row["body"].get("loop"), object_of(Loop) | None, "the outcome of the loop command")
         return row
 
 

@@ -34,7 +34,6 @@ from tlstore.storage.tables.shapes import (
 EMPTY_BODY = {"role": "assistant", "content": ""}
 # An archive event, and the ids of the messages before the line that it covered.
 Archives = list[tuple[dict[str, Any], list[str]]]
-_StoredArchives: Any = list[tuple[object_of(ArchiveEvent), list[str]]]  # type: ignore[misc]
 
 
 class SetAsideRow(Row, tag="set-aside"):
@@ -53,7 +52,8 @@ class SetAsideRow(Row, tag="set-aside"):
 class _SetAside(Table):
     def validate(self, values: Values) -> Values:
         row = super().validate(values)
-        conform(row["archives"], _StoredArchives, "the line's archives")
+        shape: Any = list[tuple[object_of(ArchiveEvent), list[str]]]  # type: ignore[misc]
+        conform(row["archives"], shape, "the line's archives")
         return row
 
     def insert(self, tx: Tx, header: Header, values: Values) -> None:

@@ -2,6 +2,7 @@
 
 import sys
 from enum import Enum, auto
+from functools import cache
 from typing import Annotated, Any, get_args
 
 import msgspec
@@ -55,8 +56,9 @@ _Number = Annotated[int, Meta(ge=-LARGEST_INTEGER, le=LARGEST_INTEGER)] | Annota
 _NUMBERS: dict[object, Any] = {float: _Number, float | None: _Number | None, dict[str, float]: dict[str, _Number]}
 
 
+@cache
 def object_of(record: type) -> Any:
-    """The shape of a NamedTuple that is stored as a JSON object."""
+    """The shape of a NamedTuple that is stored as a JSON object. Call it at the point of use: it is slow."""
     defaults = vars(record)["_field_defaults"]
     fields = [
         (name, _NUMBERS.get(hint, hint), defaults.get(name, msgspec.NODEFAULT))
