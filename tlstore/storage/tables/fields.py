@@ -23,10 +23,15 @@ _LOAD = (
 class Space(NamedTuple):
     """What the values of a space are, what its keys are, and whether a fork gets it."""
 
-    shape: Any = Any  # a NamedTuple stands for the object that it is stored as
+    type: Any = Any
     content: Content | Structure = Content.JSON
     keys: Content = Content.NAME
     forked: bool = False
+
+    @property
+    def shape(self) -> Any:
+        """The type of its JSON, in which a NamedTuple is an object."""
+        return object_of(self.type) if hasattr(self.type, "_fields") else self.type
 
 
 # By space, or for a guarded value by space and key. Any other holds users' JSON.
@@ -66,8 +71,7 @@ class _Fields(Table):
 
     def validate(self, values: Values) -> Values:
         row = super().validate(values)
-        shape = _space_of(row).shape
-        conform(row["value"], object_of(shape) if hasattr(shape, "_fields") else shape, "the value")
+        conform(row["value"], _space_of(row).shape, "the value")
         return row
 
     def insert(self, tx: Tx, header: Header, values: Values) -> None:
