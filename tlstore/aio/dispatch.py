@@ -89,8 +89,10 @@ class _Job(Job):
                 job.run_hooks(job.afterwards[::-1])
             by_loop.setdefault(job.future.get_loop(), []).append(job)
         for loop, own in by_loop.items():
-            with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+            try:  # noqa: SIM105 (every awaited call passes here)
                 loop.call_soon_threadsafe(_resolve if len(own) > 1 else _resolve_and_resume, own)
+            except RuntimeError:  # The loop has closed, so nobody is waiting.
+                pass
 
 
 def _resolve(jobs: list[_Job]) -> None:

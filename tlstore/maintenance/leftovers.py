@@ -32,7 +32,7 @@ def remove_before_close(database: Database) -> None:
 
 
 def _may_exist(tx: Tx) -> bool:
-    return search_index.exists(tx) or detached.needs_sweeping(tx) or bool(sessions.being_rewound(tx))
+    return search_index.exists(tx) or detached.needs_sweeping(tx) or sessions.is_any_rewinding(tx)
 
 
 def remove_from_copy(tx: Tx) -> None:

@@ -17,7 +17,7 @@ from tlstore.storage.tables import messages, sessions
 from tlstore.storage.tables.keys import MAX_POSITION
 from tlstore.transaction import cached
 from tlstore.transaction.access import Access
-from tlstore.transaction.session import SessionTx
+from tlstore.transaction.session import SessionTx, finished
 
 # The most messages that an event loop's own thread reads, which takes it about a millisecond.
 _MOST_NOWAIT = 2048
@@ -60,7 +60,7 @@ def try_read_bodies_nowait(access: Access, id: str, limit: int | None) -> list[B
         if (header := sessions.find(tx, id)) is None:
             return []
         if _is_cached(access, header, limit) or _is_short(access, tx, header, limit, *_FEW_PAGES):
-            return _context(context.Request(limit, False), SessionTx(access, tx, header))
+            return cached.active_bodies(access.database.cache, tx, finished(header), limit)
         return None
 
     return copy_tree(access.try_read_nowait(body))
@@ -75,7 +75,7 @@ def try_first_read(access: Access, id: str, limit: int | None) -> list[Body] | N
     def body(tx: Tx) -> list[Body] | None:
         if (header := sessions.find(tx, id)) is None or not _is_short(access, tx, header, limit, *_MOST_BORROWED):
             return None
-        return _context(context.Request(limit, False), SessionTx(access, tx, header))
+        return cached.active_bodies(access.database.cache, tx, finished(header), limit)
 
     return None if access.database.has_reader else copy_tree(access.try_read_nowait(body))
 

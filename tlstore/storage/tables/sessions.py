@@ -162,6 +162,10 @@ def sid_after(tx: Tx, sid: int) -> int | None:
     return found
 
 
+def is_any_rewinding(tx: Tx) -> bool:
+    return tx.value("SELECT 1 FROM sessions WHERE rewinding > 0 LIMIT 1") is not None
+
+
 def being_rewound(tx: Tx) -> list[Header]:
     return [Header(*row) for row in tx.rows(f"{_SELECT} WHERE rewinding > 0")]
 
