@@ -6,6 +6,8 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import groupby
+from operator import itemgetter
 from typing import IO, Literal, NamedTuple
 
 from tlstore.errors import InvalidInput, StorageError
@@ -121,14 +123,17 @@ class _Writer:
 
     def _set_aside(self, rows: Iterator[Row], stack: contextlib.ExitStack) -> tuple[Spool[bytes], Counter[str]]:
         lines, kinds = stack.enter_context(Spool[bytes]()), Counter[str]()
-        for kind, values in rows:
-            lines.add(line := self._render(kind, values), len(line))
-            kinds[kind] += 1
+        for kind, alike in groupby(rows, itemgetter(0)):
+            count = 0
+            for _, values in alike:
+                lines.add(line := self._render(kind, values), len(line))
+                count += 1
+            kinds[kind] += count
         return lines, kinds
 
     def _write(self, lines: Spool[bytes]) -> None:
-        for line in lines:
-            self._out.write(line)
+        for chunk in lines.chunks():
+            self._out.write(b"".join(chunk))
 
 
 def _is_database(path: str) -> bool:

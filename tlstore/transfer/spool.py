@@ -3,6 +3,7 @@
 import marshal
 import tempfile
 from collections.abc import Iterator
+from itertools import chain
 from typing import IO, Generic, Self, TypeVar
 
 T = TypeVar("T")
@@ -33,13 +34,16 @@ class Spool(Generic[T]):
         self._size += size + ITEM_OVERHEAD
 
     def __iter__(self) -> Iterator[T]:
+        return chain.from_iterable(self.chunks())
+
+    def chunks(self) -> Iterator[list[T]]:
         offset = 0
         for length in self._lengths:
             assert self._file is not None
             self._file.seek(offset)
             offset += length
-            yield from marshal.loads(self._file.read(length))
-        yield from self._items
+            yield marshal.loads(self._file.read(length))
+        yield self._items
 
     def close(self) -> None:
         if self._file is not None:

@@ -40,13 +40,15 @@ class Summaries:
 
     def apply(self) -> None:
         job, latest = self._job, dict[str, tuple[int, str]]()
-        everywhere = [id for ids in self.sessions.values() for id in ids]
+        everywhere = (id for ids in self.sessions.values() for id in ids)
+        located = ingest.locate(job.access, list({leaf for _, _, leaf, _ in self.lines}), everywhere)
         for path, line, leaf, title in self.lines:
-            found = ingest.locate(job.access, leaf, [*self.sessions.get(path, ()), *everywhere])
-            if found is None:
+            positions = located.get(leaf, {})
+            id = next((id for id in (*self.sessions.get(path, ()), *positions) if id in positions), None)
+            if id is None:
                 job.leave_out(line, "summary of a conversation that is not here", harmless=True, path=path)
-            elif found[0] not in self.titled and found[1] >= latest.get(found[0], (0, ""))[0]:
-                latest[found[0]] = found[1], title
+            elif id not in self.titled and positions[id] >= latest.get(id, (0, ""))[0]:
+                latest[id] = positions[id], title
         for id, (_, title) in latest.items():
             ingest.retitle(job.access, id, job.access.filtered_text(title)[:TITLE_CHARACTERS])
 

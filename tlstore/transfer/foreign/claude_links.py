@@ -121,16 +121,15 @@ class _Responses:
 
 def fill(tree: Tree, entries: Entries) -> None:
     """Add every message to a tree. The present line ends in the last message that no other follows."""
-    followed: set[str | None] = set()
-    for entry in entries.values():
-        above = entry.parent if entry.is_message else None
-        while above in entries and above not in followed:
-            followed.add(above)
-            above = entries[above].parent
     messages = [entry for entry in reversed(entries.values()) if entry.is_message]
+    followed = {entry.parent for entry in messages}
+    for above in [entry.id for entry in entries.values() if not entry.is_message and entry.id in followed]:
+        while (parent := entries[above].parent) in entries and parent not in followed:
+            followed.add(above := parent)
+    ends = [entry for entry in messages if entry.id not in followed]
     responses = _Responses(entries, tree)
     # Only a cycle leaves a message that is followed and yet on no line.
-    for end in sorted(messages, key=lambda entry: entry.id in followed):
+    for end in ends + messages:
         if end.id in tree.nodes:
             continue
         chain, node = [], None

@@ -1,5 +1,7 @@
 """Adding another program's conversation to a store, so that doing it again adds only what is new."""
 
+from collections.abc import Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 from tlstore._fastmerge import same
@@ -128,14 +130,16 @@ def retitle(access: Access, id: str, title: str) -> None:
     access.write_session(id, body)
 
 
-def locate(access: Access, message_id: str, among: list[str]) -> tuple[str, int] | None:
-    """The first of some sessions that has a message, and its position there."""
+def locate(access: Access, message_ids: list[str], among: Iterable[str]) -> dict[str, dict[str, int]]:
+    """For each of some imported messages, its position in each of some sessions that has it, in their order."""
+    found: dict[str, dict[str, int]] = {}
 
-    def body(tx: Tx) -> tuple[str, int] | None:
-        for id in among:
-            header = sessions.find(tx, id)
-            if header is not None and (position := messages.position_of(tx, header, message_id)[0]) is not None:
-                return id, position
-        return None
+    def body(id: str, tx: Tx) -> dict[str, int | None]:
+        header = sessions.find(tx, id)
+        return {} if header is None else messages.listed_positions(tx, header, message_ids)
 
-    return access.read(body)
+    for id in among if message_ids else ():
+        for message_id, position in access.read(partial(body, id)).items():
+            if position is not None:
+                found.setdefault(message_id, {})[id] = position
+    return found

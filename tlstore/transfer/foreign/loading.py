@@ -18,7 +18,9 @@ from tlstore.transfer.foreign.tree import Tree
 
 _IDS_STEP = 1000
 # What an id counts for toward the size of a transaction.
-_ID_BYTES = 128
+_ID_BYTES = 64
+# How many times less a message costs here than in a stored session.
+_CHEAPER = 4
 
 
 class Load:
@@ -50,7 +52,7 @@ class Load:
                 list(map(tree.bodies.read, saved)),
             ]
             message_rows.put_rows(staged.tx, header, list(map(position_of, ids)), *columns)
-            yield size // 2
+            yield size // _CHEAPER
         for start in range(0, len(self._sorted_ids), _IDS_STEP):
             some = self._sorted_ids[start : start + _IDS_STEP]
             message_rows.list_ids(staged.tx, header, zip(some, map(position_of, some), strict=True))

@@ -3,6 +3,7 @@
 Which line that is shows only at the end of the file. Until then the links are in memory and the bodies on disk.
 """
 
+import io
 import tempfile
 import time
 from collections.abc import Container
@@ -19,7 +20,7 @@ from tlstore.transaction.access import Access
 from tlstore.transfer.foreign.conversation import opening
 from tlstore.transfer.spool import BATCH_BYTES
 
-_WINDOW_BYTES = 64 << 10
+_BUFFER_BYTES = 64 << 10
 
 
 class Untracked(Struct, gc=False, eq=False):
@@ -39,10 +40,9 @@ class Bodies:
 
     def __init__(self, access: Access) -> None:
         self._policy = access.policy
-        self._file: IO[bytes] | None = None
-        # What has not reached the file, and what was last read from it, each with its offset.
-        self._tail, self._tail_at = bytearray(), 0
-        self._window, self._window_at = b"", 0
+        # Not a `SpooledTemporaryFile`, whose every call goes through Python.
+        self._file: IO[bytes] = io.BytesIO()
+        self._size, self._is_at_end = 0, True
 
     def save(self, id: str, body: object, at: float | None) -> Saved | None:
         """None if the policy drops the message. Raises `InvalidInput` if it cannot be stored."""
@@ -51,30 +51,31 @@ class Bodies:
             raw = codec.encode(body, "message", MESSAGE_BYTES)
         elif not (raw := encode_message(body, "message", self._policy).raw):
             return None
-        saved = Saved(self._tail_at + len(self._tail), len(raw), at)
-        self._tail += raw
-        if len(self._tail) > BATCH_BYTES:
-            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
-            self._file.seek(self._tail_at)
-            self._tail_at += self._file.write(self._tail)
-            self._tail.clear()
-        return saved
+        offset = self._size
+        self._size += len(raw)
+        if offset <= BATCH_BYTES < self._size:
+            self._move_to_disk()
+        if not self._is_at_end:
+            self._file.seek(offset)
+            self._is_at_end = True
+        self._file.write(raw)
+        return Saved(offset, len(raw), at)
+
+    def _move_to_disk(self) -> None:
+        memory, self._file = self._file, tempfile.TemporaryFile(buffering=_BUFFER_BYTES)  # noqa: SIM115
+        memory.seek(0)
+        self._file.write(memory.read())
 
     def read(self, saved: Saved) -> bytes:
-        if (start := saved.offset - self._tail_at) >= 0:
-            return bytes(self._tail[start : start + saved.size])
-        if not 0 <= (start := saved.offset - self._window_at) <= len(self._window) - saved.size:
-            assert self._file is not None
-            self._window_at, start = self._file.seek(saved.offset), 0
-            self._window = self._file.read(max(saved.size, _WINDOW_BYTES))
-        return self._window[start : start + saved.size]
+        self._is_at_end = False
+        self._file.seek(saved.offset)
+        return self._file.read(saved.size)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._file is not None:
-            self._file.close()
+        self._file.close()
 
 
 class Node(Untracked):
@@ -133,17 +134,18 @@ class Tree:
 
     def saw(self, at: float | None) -> None:
         """Note the time of something that changed the conversation."""
-        if at is not None and at > self.changed_at:
-            self.changed_at = at
-        if at is not None and (self.started_at is None or at < self.started_at):
-            self.started_at = at
+        if at is not None:
+            if at > self.changed_at:
+                self.changed_at = at
+            if self.started_at is None or at < self.started_at:
+                self.started_at = at
 
     def dated(self, at: float | None) -> float:
         return at or self.started_at or self._now
 
     def used(self, model: str | None) -> None:
         """Note a model. The last is the session's."""
-        if model is not None and [model] != self.models[-1:]:
+        if model is not None and (not self.models or model != self.models[-1]):
             self.models.append(model)
 
     def note(self, key: str, value: object) -> None:
@@ -162,7 +164,6 @@ class Tree:
 
         Links and `removed` messages are left out, and no longer stand between a node and its `parent`.
         """
-
         kept = {node: None for node in self.nodes.values() if node.saved is not None and node.id not in removed}
         for node in self.nodes.values():
             if (above := node.parent) is not None and above not in kept:

@@ -1,6 +1,7 @@
 """The lines of an export: how a row is written, and how one is checked and filtered on its way back."""
 
 import base64
+from functools import cache
 from typing import Any
 
 from tlstore.errors import InvalidInput
@@ -17,18 +18,24 @@ HEADER, SESSION_END, END = "tlstore-export", "end-session", "end"
 FORMAT = 1
 
 
-def line_of(kind: str, values: Values) -> bytes:
-    """Stored JSON is written as it is, after the other columns."""
+@cache
+def _layout(kind: str) -> tuple[list[str], list[str], bytes]:
+    """A line's columns of JSON and of bytes, and a format that adds the former to the others."""
     table = registry.by_kind(kind)
     embedded = [] if table is None else table.json_columns
-    plain = {
-        name: base64.b64encode(value).decode() if isinstance(value, bytes) else value
-        for name, value in values.items()
-        if name not in embedded
-    }
-    line = codec.encode({"type": kind, **plain}, kind, LARGEST_INTEGER)
-    rest = b"".join(b',"%b":%b' % (name.encode(), values[name] or b"null") for name in embedded)
-    return b"%b%b}\n" % (line[:-1], rest)
+    binary = [] if table is None else [name for name in table.marked(bytes) if name not in embedded]
+    return embedded, binary, b"%%b%b}\n" % b"".join(b',"%b":%%b' % name.encode() for name in embedded)
+
+
+def line_of(kind: str, values: Values) -> bytes:
+    """Stored JSON is written as it is, after the other columns."""
+    (embedded, binary, template), plain, stored = _layout(kind), {"type": kind, **values}, []
+    for name in embedded:
+        stored.append(plain.pop(name) or b"null")
+    for name in binary:
+        if isinstance(plain[name], bytes):
+            plain[name] = base64.b64encode(plain[name]).decode()
+    return template % (codec.encode(plain, kind, LARGEST_INTEGER)[:-1], *stored)
 
 
 def checked_row(entry: dict[str, Any]) -> tuple[Table, Values]:
