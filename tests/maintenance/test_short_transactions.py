@@ -289,21 +289,24 @@ def test_a_fork_keeps_a_regenerated_turn_wherever_its_steps_end(repo, before):
     assert repo.check() == []
 
 
-def test_a_rewind_lists_its_archives_once(repo):
-    def statements(archives):
-        chat = repo.durable(id := str(archives))
+def test_a_rewind_through_many_archives_takes_work_in_proportion(repo, monkeypatch):
+    monkeypatch.setattr(rewinding, "STEP", 50)
+
+    def work(archives):
+        chat, ticks = repo.durable(id := str(archives)), []
         for _ in range(archives):
             through = chat.append([user("x")] * 6).entry_ids[-2]
             staged = (base := repo.load(id)).copy()
             staged.archive(through, "summary")
             repo.checkpoint_retrieval_window(base, staged)
         cut = repo.load(id).messages[3 * archives].id
-        with traced() as trace:
-            repo.rewind(id, before=cut)
+        repo._access.write(lambda tx: tx.connection.set_progress_handler(lambda: bool(ticks.append(1)), 1))
+        repo.rewind(id, before=cut)
+        done = len(ticks)
         assert (chat.summary().message_count, repo.check()) == (3 * archives, [])
-        return len(trace.statements)
+        return done
 
-    assert statements(80) < 5 * statements(20)
+    assert work(80) < 5 * work(20)
 
 
 def test_a_fork_in_steps_applies_the_policy_and_recognises_retries(repo, path):

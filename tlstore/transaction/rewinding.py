@@ -38,9 +38,9 @@ def archives_ending_from(tx: Tx, header: Header, position: int) -> list[int]:
 
 def unarchive_some(editor: Editor, events: list[int]) -> bool:
     """Undo archive events from the last, taking each off the list. Returns whether a step was enough for all."""
-    left = STEP
-    while events and (left := left - editor.unarchive(events[-1], left)):
-        fields.remove(editor.tx, editor.header, ARCHIVES, str(events.pop()))
+    if events and editor.unarchive(some := events[-STEP:], STEP) < STEP:
+        for _ in some:
+            fields.remove(editor.tx, editor.header, ARCHIVES, str(events.pop()))
     return not events
 
 

@@ -131,12 +131,16 @@ class Editor:
         self.header.archived_count += moved
         return moved
 
-    def unarchive(self, event: int, limit: int) -> int:
-        """Take up to `limit` messages out from under an archive event, and return how many. `delta` does not follow."""
-        where = "at IN (SELECT at FROM archive WHERE at BETWEEN ? AND ? AND archived = ? ORDER BY at DESC LIMIT ?)"
-        values = (*span(self.header.sid), event, limit)
-        self.tx.run(f"{_MOVE.format('messages', 0, sql_moved(archived=-event), 'archive')} {where}", *values)
-        moved = self._delete_all("archive", where, values)
+    def unarchive(self, events: list[int], limit: int) -> int:
+        """Take up to `limit` messages out from under archive events, and return how many. `delta` does not follow."""
+        # No index leads from an event to its messages, so one scan finds them for all the events.
+        among = ", ".join("?" * len(events))
+        last = f"SELECT at, archived FROM archive WHERE at BETWEEN ? AND ? AND archived IN ({among})"
+        ranges = f"SELECT min(at), max(at), archived FROM ({last} ORDER BY at DESC LIMIT ?) GROUP BY archived"
+        where, moved = "at BETWEEN ? AND ? AND archived = ?", 0
+        for found in self.tx.rows(ranges, *span(self.header.sid), *events, limit):
+            self.tx.run(f"{_MOVE.format('messages', 0, sql_moved(archived=-found[2]), 'archive')} {where}", *found)
+            moved += self._delete_all("archive", where, found)
         self.header.archived_count -= moved
         return moved
 
