@@ -94,6 +94,22 @@ def test_a_write_that_the_system_cuts_short_fails_the_commit(path, durability):
     Child(scenario).result()
 
 
+@needs_limits
+def test_a_commit_succeeds_although_its_checkpoint_finds_no_room(path):
+    def scenario():
+        wal.CHECKPOINT_PAGES = 10
+        with tlstore.open(path) as repo, file_size_limit(None, size := path.stat().st_size):
+            assert repo.durable("chat").commit_turn("second", turn(50, 2000)).newly_committed
+            assert path.stat().st_size == size
+            return repo.durable("chat").read_messages()
+
+    with tlstore.open(path) as repo:
+        repo.durable("chat").commit_turn("first", turn(200, 2000))
+    assert Child(scenario).result() == turn(200, 2000) + turn(50, 2000)
+    with tlstore.open(path) as repo:
+        assert (len(repo.load("chat").messages), repo.check()) == (250, [])
+
+
 @pytest.mark.parametrize("page_size", [512, 65536])
 def test_a_store_with_another_page_size_is_recovered(path, page_size):
     tlstore.open(path).close()

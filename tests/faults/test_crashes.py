@@ -21,6 +21,7 @@ def test_killed_writers_lose_repeat_and_split_nothing(tmp_path):
     faults, entries, counts = kills.run(tmp_path, 40, seed=1)
     assert faults == []
     assert counts["kills inside an operation"] > 10
+    assert counts["kills inside several threads' writes"] > 0
     assert sum(entry.event == "acknowledged" for entry in entries) > 50
 
 

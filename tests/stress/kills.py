@@ -26,7 +26,8 @@ def _work(folder, name, seed, predecessor, adapters):
             os.write(record, entry.encode())
 
         worker = Worker(tlstore.open(folder / "store.db"), name, seed, report, adapters)
-        for entry in _entries(folder / predecessor)[-1:] if predecessor else []:
+        entries = _entries(folder / predecessor) if predecessor else []
+        for entry in _unfinished(entries) or entries[-1:]:
             # Even an acknowledged operation is repeated: its caller may have died before passing that on.
             if entry.kind in RETRIED:
                 worker.perform(entry._replace(event="began"))
@@ -37,6 +38,10 @@ def _work(folder, name, seed, predecessor, adapters):
 
 def _entries(path):
     return [Entry.decode(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def _unfinished(entries):
+    return [entry for entry in {entry.token: entry for entry in entries}.values() if entry.event == "began"]
 
 
 def run(folder, kills, seed, adapters=None):
@@ -78,7 +83,9 @@ def run(folder, kills, seed, adapters=None):
             for slot in slots:
                 name = workers[slot][0]
                 counts["kills"] += 1
-                counts["kills inside an operation"] += sum(e.event == "began" for e in _entries(folder / name)[-1:])
+                unfinished = len(_unfinished(_entries(folder / name)))
+                counts["kills inside an operation"] += unfinished > 0
+                counts["kills inside several threads' writes"] += unfinished > 1
                 start(slot, name)
         (folder / "stop").touch()
         for _, child in workers.values():

@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import tlstore
@@ -23,6 +24,7 @@ _WEIGHTS = {
     "transfer": 2,
     "group": 1,
     "threads": 2,
+    "crowd": 1,
     "family": 1,
     "regenerate": 2,
     "stream": 1,
@@ -51,16 +53,24 @@ class Worker:
         if kind == "delete":
             kind, target = ("delete", self.families.popleft()) if self.families else ("family", target)
         entry = Entry("began", f"{self.name}.{self.count}", kind, target)
-        (self.perform_on_threads if kind == "threads" else self.perform)(entry)
+        {"threads": self.perform_on_threads, "crowd": self.perform_in_a_crowd}.get(kind, self.perform)(entry)
 
     def perform_on_threads(self, entry):
         """Operations that share a commit, of which one is refused. Each thread reports its own."""
-        for id in (f"chat {entry.target}", f"job {entry.target}"):
-            self.repo.durable(id)
-        kinds = self.random.sample(["turn", "turn", "undone", "deliver"], k=4)
-        entries = [entry._replace(token=f"{entry.token}.{number}", kind=kind) for number, kind in enumerate(kinds)]
+        entries = self.split(entry, ["turn", "turn", "undone", "deliver"])
         for error in filter(None, in_one_commit(self.repo, *(partial(self.perform, each) for each in entries))):
             raise error
+
+    def perform_in_a_crowd(self, entry):
+        """Threads that nothing holds back, so that groups form and give way to lone writers as they do in use."""
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(self.perform, self.split(entry, ["turn", "turn", "undone", "deliver", "transfer"] * 2)))
+
+    def split(self, entry, kinds):
+        for id in (f"chat {entry.target}", f"job {entry.target}"):
+            self.repo.durable(id)
+        kinds = self.random.sample(kinds, k=len(kinds))
+        return [entry._replace(token=f"{entry.token}.{number}", kind=kind) for number, kind in enumerate(kinds)]
 
     def perform(self, entry):
         self.report(entry)
