@@ -1,10 +1,11 @@
 import os
+import threading
 
 import apsw
 import pytest
 
 import tlstore
-from tests.maintenance.files import found, stored_bytes
+from tests.maintenance.files import found, sql, stored_bytes
 from tests.messages import user
 from tests.systems import is_private
 from tlstore.storage import backups
@@ -153,3 +154,27 @@ def test_a_delete_leaves_no_text_in_a_store_that_began_as_a_backup(repo, tmp_pat
     with tlstore.open(copy) as store:
         assert store.delete("a").residue is None
         assert b"zqcanary" not in stored_bytes(copy)
+
+
+def test_damage_is_named_even_if_it_makes_the_copy_fail(repo, path, folder, monkeypatch):
+    def fail(tx, target):
+        raise apsw.IOError
+
+    (id,) = repo.durable("a").append([user("walrus")]).entry_ids
+    sql(path, "UPDATE messages SET body = replace(body, 'walrus', 'walnus')")
+    monkeypatch.setattr(backups, "copy_to", fail)
+    with pytest.raises(tlstore.StorageError, match=id):
+        repo.backup(folder / "copy.db")
+
+
+def test_a_backup_is_verified_where_no_thread_can_start(repo, path, folder, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    (id,) = repo.durable("a").append([user("walrus")]).entry_ids
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    repo.backup(folder / "sound.db")
+    sql(path, "UPDATE messages SET body = replace(body, 'walrus', 'walnus')")
+    with pytest.raises(tlstore.StorageError, match=id):
+        repo.backup(folder / "damaged.db")
+    assert os.listdir(folder) == ["sound.db"]

@@ -9,6 +9,7 @@ import pytest
 import tlstore
 from tests.maintenance.files import KEY, churn, found, mark, sql, stored_bytes
 from tests.messages import assistant, call, contents, result, user
+from tlstore.maintenance import scrub
 from tlstore.model.codec import digest
 from tlstore.search import index
 
@@ -330,3 +331,19 @@ def test_a_text_is_scrubbed_wherever_a_person_would_read_it(repo, path, given, s
     assert json.loads(chat.transcript()[1].tool_calls[0].arguments)["q"].startswith(MASK)
     assert not repo.search(given)
     assert not any(part in stored_bytes(path) for part in (b"qjos", b"qcol", b"Kcolour"))
+
+
+def test_a_message_that_is_edited_while_a_scrub_waits_for_the_lock_keeps_its_edit(repo, monkeypatch):
+    def edit_first(*arguments, search=scrub._Scrub._search):
+        keys, last = search(*arguments)
+        if keys:
+            session.messages[0] = session.messages[0].replace(content="new walrus")
+            repo.save(session)
+        return keys, last
+
+    chat = repo.durable("edited")
+    chat.append([user("old walrus")])
+    session = chat.session()
+    monkeypatch.setattr(scrub._Scrub, "_search", edit_first)
+    repo.scrub("walrus")
+    assert chat.read_messages() == [user("new [REDACTED]")]

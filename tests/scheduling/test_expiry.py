@@ -192,7 +192,10 @@ def test_one_thread_renews_every_lease_in_one_commit(repo, path):
 
 def test_a_dropped_run_expires_while_its_repository_renews_others(store):
     with store.acquire("a", "kept", ttl=TTL) as kept:
-        store.acquire("s", "dropped", ttl=TTL)
-        gc.collect()
-        with store.acquire_next("heir", wait=30) as heir:
-            assert (heir.id, kept.interrupted, store.check()) == ("s", False, [])
+        for _ in range(2):
+            dropped = store.acquire("s", "dropped", ttl=TTL)
+            time.sleep(TTL / 2)  # It is renewed first.
+            del dropped
+            gc.collect()
+            with store.acquire_next("heir", wait=30) as heir:
+                assert (heir.id, kept.interrupted, store.check()) == ("s", False, [])
