@@ -25,6 +25,7 @@ FAILURES = (apsw.Error, OSError)
 DAMAGE = (apsw.CorruptError, apsw.SQLError, apsw.ConstraintError)
 _ROWS_AT_ONCE = 20
 _LIST_LENGTH = 512
+_FEW_PAGES = 100
 
 
 class DamageError(StorageError):
@@ -144,6 +145,16 @@ class Tx(Cursor):
         )
         if self._undone:
             self.revision = max(self.revision, self._undone[-1][1])
+
+    @contextlib.contextmanager
+    def reading_once(self) -> Iterator[None]:
+        """Reuse a few buffers for a long read's pages. Filling the whole page cache costs a page fault for each."""
+        size = self.value("PRAGMA cache_size")
+        try:
+            self.run(f"PRAGMA cache_size = {_FEW_PAGES}")
+            yield
+        finally:
+            self.run(f"PRAGMA cache_size = {size}")
 
     def rows_among(self, sql: str, *values: Any, among: Sequence[Any]) -> list[Any]:
         """The rows of a query that ends in `IN`. The lists have few lengths, so their statements stay prepared."""

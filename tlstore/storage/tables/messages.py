@@ -1,6 +1,7 @@
 """Reading message rows."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from itertools import chain, takewhile
 from typing import Any
 
@@ -116,6 +117,7 @@ def _disordered(tx: Tx) -> DamageError:
 # A larger page's buffers would come fresh from the system each time, at a page fault for every 4 KiB.
 _ARRAYS_PAGE = 128
 _FEWEST_FOR_ARRAYS = 128
+_MOST_FOR_PAGE_CACHE = 1500
 _ARRAYS = (
     f"SELECT {sql_position('max(at)')}, group_concat({sql_position()}, '\n'), "
     f"CAST(group_concat(iif(summary OR {blobs.SIZE} > 32768, 'null', {blobs.TEXT}), '\n') AS BLOB) "
@@ -126,8 +128,14 @@ _ARRAYS = (
 
 def all_body_only(tx: Tx, header: Header) -> list[Message]:
     """`between(body_only=True)` for a whole session. A page fetched as one value costs much less than its rows."""
-    if header.message_count - header.archived_count < _FEWEST_FOR_ARRAYS:
+    if (count := header.message_count - header.archived_count) < _FEWEST_FOR_ARRAYS:
         return between(tx, header, body_only=True)
+    # A write needs its cache for the pages that it has changed.
+    with tx.reading_once() if count > _MOST_FOR_PAGE_CACHE and not tx.writing else nullcontext():
+        return _from_arrays(tx, header)
+
+
+def _from_arrays(tx: Tx, header: Header) -> list[Message]:
     found, after, base = list[Message](), 0, at_of(header.sid)
     while True:
         ((last, positions, bodies),) = tx.rows(_ARRAYS, base + after, base + MAX_POSITION)
