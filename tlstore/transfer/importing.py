@@ -73,6 +73,7 @@ def import_paths(
         summaries.apply()
     with _stopping_at_a_failed_read(job):
         rollouts.finish()
+    job.flush()
     advance(max(0, total - done))
     return job.result()
 
@@ -113,6 +114,7 @@ def _stopping_at_a_failed_read(job: Job) -> Iterator[None]:
     except BrokenPipeError:
         raise
     except OSError as error:
+        job.flush()
         raise StorageError(f"the import stopped at {job.path} ({error}); it can be repeated") from error
 
 

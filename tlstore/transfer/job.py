@@ -7,6 +7,8 @@ from tlstore.errors import InvalidInput
 from tlstore.transaction.access import Access
 
 _LISTED = 10_000
+# How much the writes that share a transaction store, and what each counts for beside its bytes.
+_SHARED_BYTES, _WRITE_BYTES = 1 << 20, 64 << 10
 
 
 class LeftOut(NamedTuple):
@@ -45,6 +47,23 @@ class Job:
         self._messages = 0
         self._counts = {False: 0, True: 0}
         self._left_out: list[LeftOut] = []
+        self._deferred: list[tuple[str, int | None, Callable[[], str | None]]] = []
+        self._deferred_bytes = 0
+
+    def defer(self, line: int | None, size: int, write: Callable[[], str | None]) -> None:
+        """Let a small write wait for others, to share their commit. It returns why it was refused, if it was."""
+        self._deferred.append((self.path, line, write))
+        self._deferred_bytes += size + _WRITE_BYTES
+        if self._deferred_bytes > _SHARED_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        """Make the deferred writes. Call this before any other write, so that the earlier source keeps an id."""
+        deferred, self._deferred, self._deferred_bytes = self._deferred, [], 0
+        reasons = self.access.write_once(lambda _: [write() for _, _, write in deferred]) if deferred else []
+        for (path, line, _), reason in zip(deferred, reasons, strict=True):
+            if reason is not None:
+                self.leave_out(line, reason, path=path)
 
     def stored(self, id: str, created: bool, messages: int) -> None:
         if created:

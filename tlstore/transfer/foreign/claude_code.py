@@ -39,7 +39,10 @@ class Summaries:
         self.titled: set[str] = set()
 
     def apply(self) -> None:
+        if not self.lines:
+            return
         job, latest = self._job, dict[str, tuple[int, str]]()
+        job.flush()
         everywhere = (id for ids in self.sessions.values() for id in ids)
         located = ingest.locate(job.access, list({leaf for _, _, leaf, _ in self.lines}), everywhere)
         for path, line, leaf, title in self.lines:

@@ -113,6 +113,7 @@ class Conversation:
 
     def _store(self, batch: ingest.Part) -> None:
         spare_id, self._spare_id = self._spare_id, None
+        self._job.flush()
         try:
             created, count = ingest.ingest(self._job.access, batch)
         except (Conflict, InvalidInput) as error:

@@ -25,6 +25,7 @@ def json_object(raw: bytes, what: str) -> dict[str, Any]:
 
 def read(job: Job, advance: Callable[[int], object]) -> None:
     """Import the database at `job.path`. Raises `Unsupported` if it is no framework's."""
+    job.flush()
     with opened(job.path) as source:
         names = [name for name, recognises in _READERS.items() if recognises(source)]
         if not names:

@@ -138,7 +138,7 @@ def locate(access: Access, message_ids: list[str], among: Iterable[str]) -> dict
         header = sessions.find(tx, id)
         return {} if header is None else messages.listed_positions(tx, header, message_ids)
 
-    for id in among if message_ids else ():
+    for id in among:
         for message_id, position in access.read(partial(body, id)).items():
             if position is not None:
                 found.setdefault(message_id, {})[id] = position

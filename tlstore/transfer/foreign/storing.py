@@ -32,7 +32,22 @@ _STEP_BYTES = 512 << 10
 
 
 def store(job: Job, tree: Tree, line: int | None) -> bool:
-    """Store a tree. If it is refused, report that against a line and return False."""
+    """Store a tree, or if it is small and new, defer that. A refusal is reported against a line.
+
+    Returns False if it was refused at once.
+    """
+    size = tree.bodies.size + ITEM_OVERHEAD * (len(tree.nodes) + len(tree.usage))
+    if size < _STEP_BYTES and job.access.read(lambda tx: sessions.find(tx, tree.id)) is None:
+        job.defer(line, size, partial(_store, job, tree))
+        return True
+    job.flush()
+    if (reason := _store(job, tree)) is not None:
+        job.leave_out(line, reason)
+    return reason is None
+
+
+def _store(job: Job, tree: Tree) -> str | None:
+    """Returns why the tree was refused, if it was."""
     try:
         check_id(tree.id)
         for _ in range(_ATTEMPTS):
@@ -43,11 +58,10 @@ def store(job: Job, tree: Tree, line: int | None) -> bool:
             except Unfinished as unfinished:
                 rewinding.finish(job.access.database, unfinished.header)
                 continue
-            return True
+            return None
         raise Conflict("another program keeps changing it; repeat the import")
     except (Conflict, InvalidInput) as error:
-        job.leave_out(line, f"session {tree.id!r} was left out: {error}")
-        return False
+        return f"session {tree.id!r} was left out: {error}"
 
 
 class _Import:
@@ -110,6 +124,8 @@ class _Import:
         header, is_new = session.header, self._tree.id in created
         if self._revision != (None if is_new else header.revision):
             raise Restart
+        if is_new and header.message_count:
+            session.check_lease()  # As an edit would have.
         # A session that has no messages may be the stand-in for a parent, with the times of its child.
         updated_at = header.updated_at if header.message_count and not is_new else 0.0
         written, done = 0, True

@@ -42,7 +42,7 @@ class Bodies:
         self._policy = access.policy
         # Not a `SpooledTemporaryFile`, whose every call goes through Python.
         self._file: IO[bytes] = io.BytesIO()
-        self._size, self._is_at_end = 0, True
+        self.size, self._is_at_end = 0, True
 
     def save(self, id: str, body: object, at: float | None) -> Saved | None:
         """None if the policy drops the message. Raises `InvalidInput` if it cannot be stored."""
@@ -51,9 +51,9 @@ class Bodies:
             raw = codec.encode(body, "message", MESSAGE_BYTES)
         elif not (raw := encode_message(body, "message", self._policy).raw):
             return None
-        offset = self._size
-        self._size += len(raw)
-        if offset <= BATCH_BYTES < self._size:
+        offset = self.size
+        self.size += len(raw)
+        if offset <= BATCH_BYTES < self.size:
             self._move_to_disk()
         if not self._is_at_end:
             self._file.seek(offset)
@@ -75,7 +75,8 @@ class Bodies:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._file.close()
+        if self.size > BATCH_BYTES:  # What is in memory stays readable, for a deferred write.
+            self._file.close()
 
 
 class Node(Untracked):

@@ -114,6 +114,7 @@ class ExportReader:
     """Stores a session once its last line has arrived, and only if every line of it was sound."""
 
     def __init__(self, job: Job) -> None:
+        job.flush()
         self._job = job
         self._session: _Arriving | None = None
         self._skipping = False
