@@ -76,7 +76,7 @@ def test_without_waiting_for_its_shared_commit_a_write_is_lost(tmp_path, monkeyp
             time.sleep(0.05)
 
     monkeypatch.setattr(groups.Groups, "_run_in", report_early)
-    monkeypatch.setattr(groups._BlockingJob, "report", lambda jobs: None)
+    monkeypatch.setattr(groups._BlockingJob, "report", staticmethod(lambda jobs: None))
     assert any(fault.startswith("lost") for fault in power_cut_faults(tmp_path))
 
 
