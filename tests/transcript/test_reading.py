@@ -143,3 +143,13 @@ def test_a_first_read_names_a_damaged_body(path, damage):
         connection.execute("UPDATE messages SET body = ? WHERE id = ?", (damage, ids[1]))
     with tlstore.open(path) as repo, pytest.raises(tlstore.StorageError, match=ids[1]):
         repo.durable("chat").read_messages()
+
+
+def test_a_dropped_repository_frees_its_cache_at_once(chat, path):
+    chat.append([user("a")])
+    other = tlstore.open(path)
+    other.durable(chat.id).read_messages()
+    cache = other._access.database.cache
+    assert cache.size
+    del other
+    assert not cache.size

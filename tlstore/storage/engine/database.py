@@ -272,6 +272,8 @@ class Database:
                 self._writer.mutex.release()
                 with contextlib.suppress(*FAILURES):
                     self._connections.close(wait=False)
+                # The connections refer to each other, so they would keep the cache until a full collection.
+                self.cache.clear()
         except:  # noqa: E722 (even the built-in names may be gone)
             # At exit, modules may have been emptied already. apsw then closes the connections as they are collected.
             if not is_finalizing():
