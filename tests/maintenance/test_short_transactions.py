@@ -278,13 +278,16 @@ def test_a_fork_reads_a_turn_that_spans_its_steps_once(repo):
     assert statements(400) < 5 * statements(100)
 
 
+@pytest.mark.parametrize("as_turn", [True, False])
 @pytest.mark.parametrize("before", [5, 6, 7])
-def test_a_fork_keeps_a_regenerated_turn_wherever_its_steps_end(repo, before):
+def test_a_fork_keeps_a_regenerated_turn_wherever_its_steps_end(repo, before, as_turn):
     chat = repo.durable("chat")
     chat.append([user("earlier")] * before)
     repo.branch("chat", before=chat.commit_turn("first", [user("question"), assistant("old")]).entry_ids[1])
-    chat.commit_turn("again", [assistant("new")])
+    reply = chat.commit_turn("again", [assistant("new")]) if as_turn else chat.append([assistant("new")])
     repo.fork("chat", "copy")
+    repo.fork("chat", "unanswered", before=reply.entry_ids[0])
+    assert repo.durable("unanswered").get_turn("first") is None
     assert repo.durable("copy").get_turn("first") is not None
     assert repo.check() == []
 

@@ -134,8 +134,11 @@ def _fork(_: Table, fork: Fork) -> None:
     in_step = "FROM history WHERE at > ?1 AND at <= ?2 AND turn_id NOT NULL"
     # Turns do not interleave, so only the last one here can run past the cut. One that goes on is left to a later step.
     following = "SELECT turn_id, at FROM history WHERE at > ? AND at < ? ORDER BY at LIMIT 1"
-    later = tx.value(following, high, at_of(source.sid, fork.before))
-    last = None if later else tx.value(f"SELECT turn_id, at {in_step} ORDER BY at DESC LIMIT 1", low, high)
+    later = tx.value(following, high, cut := at_of(source.sid, fork.before))
+    end = None if later else tx.row(f"SELECT turn_id, at {in_step} ORDER BY at DESC LIMIT 1", low, high)
+    last = end and end[0]
+    # A turn whose end is set aside stands if the fork has what replaced that end.
+    replaced = last if end and tx.row(following, end[1], cut) else None
     sql = (
         "INSERT OR IGNORE INTO turns SELECT ?3, id, outcome, ?4, digest, entries FROM turns "
         f"WHERE sid = ?5 AND id IN (SELECT turn_id {in_step}) AND id != ?6"
@@ -146,7 +149,8 @@ def _fork(_: Table, fork: Fork) -> None:
     for (turn_id,) in sealed if last is None else [*sealed, (last,)]:
         if (turn := find(tx, source, turn_id)) is not None:
             positions = [found for id in turn.entry_ids if (found := messages.position_of(tx, source, id)[0])]
-            positions += [fork.before for id in turn.entry_ids if set_aside.find(tx, source, id)]
+            if turn_id != replaced:
+                positions += [fork.before for id in turn.entry_ids if set_aside.find(tx, source, id)]
             if max(positions, default=fork.before * (turn_id != last)) < fork.before:
                 put(tx, target, turn_id, turn.outcome, target.born, turn.entry_ids, turn.digest)
 
