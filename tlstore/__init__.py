@@ -50,7 +50,7 @@ from tlstore.results import (
 from tlstore.transcript.streams import Stream
 from tlstore.worker import Worker
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ArchiveEvent",
