@@ -122,6 +122,14 @@ def test_a_cell_pointer_bit_that_sqlite_ignores_costs_nothing(sound, path, new):
     assert recovered(path, new) == (40, 1000, [])
 
 
+def test_a_message_whose_stated_size_runs_off_its_page_is_kept(sound, path, new):
+    page, _ = pages_of(sound, "messages", "leaf")[41]
+    raw, start = bytearray(sound.read_bytes()), (page - 1) * PAGE
+    raw[start + int.from_bytes(raw[start + 10 : start + 12])] |= 0x40  # 8,192 more bytes in the second cell.
+    path.write_bytes(raw)
+    assert recovered(path, new)[:2] == (40, 1000)
+
+
 def test_a_message_whose_key_names_no_session_goes_back_to_its_own(sound, path, new):
     shutil.copy(sound, path)
     sql(path, "UPDATE messages SET at = at + (1 << 50) WHERE body LIKE '%s7-03%'")

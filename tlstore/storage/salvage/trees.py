@@ -94,14 +94,20 @@ class Trees:
         """A cell's record, and where the cell ends."""
         size, offset = _varint(page, offset)
         rowid, offset = _varint(page, offset) if has_rowid else (None, offset)
-        if not 0 < size <= self._pages.count * len(page):
-            raise ValueError("the size is impossible")
         most = len(page) - 35 if has_rowid else (len(page) - 12) * 64 // 255 - 23
-        if size <= most:
-            values, used = _values(page[offset : len(page) if checksummed else offset + size])
-            if used != size and not checksummed:
-                raise ValueError("the values do not fill the record")
-            return (rowid, values), offset + used
+        if size > most:
+            with suppress(*_MALFORMED if checksummed else ()):
+                values, end = self._overflowing(page, offset, size, most)
+                return (rowid, values), end
+        values, used = _values(page[offset : len(page) if checksummed else offset + size])
+        if size <= 0 or (used != size and not checksummed):
+            raise ValueError("the values do not fill the record")
+        return (rowid, values), offset + used
+
+    def _overflowing(self, page: bytes, offset: int, size: int, most: int) -> tuple[list[Any], int]:
+        """The values of a record that goes on in other pages, and where its cell ends."""
+        if size > self._pages.count * len(page):
+            raise ValueError("the size is impossible")
         least = (len(page) - 12) * 32 // 255 - 23
         local = least + (size - least) % (len(page) - 4)
         end = offset + (local if local <= most else least)
@@ -113,7 +119,7 @@ class Trees:
         values, used = _values(bytes(payload[:size]))
         if used != size:
             raise ValueError("the values do not fill the record")
-        return (rowid, values), end + 4
+        return values, end + 4
 
 
 def _start(number: int) -> int:
