@@ -198,8 +198,8 @@ def test_every_call_of_the_control_plane_is_a_read_or_has_a_rule(store):
     reads = {"pending", "outcomes", "outcome", "epoch", "records", "totals", "get", "items", "scan", "list"}
     names = {
         f"{group}.{name}"
-        for group, handle in vars(store).items()
-        if isinstance(handle, Handle)
+        for group in dir(store)
+        if isinstance(handle := getattr(store, group), Handle)
         for name in dir(handle)
         if not name.startswith(("_", "load_")) and name not in reads
     }
