@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,6 +16,7 @@ from tests.systems import patches_children
 from tlstore.adapters.interface import sharing
 from tlstore.aio.dispatch import dispatcher_for
 from tlstore.storage.engine import database
+from tlstore.storage.tables import messages
 
 
 def interrupted(call, point):
@@ -113,6 +115,29 @@ def test_an_interrupted_call_lands_whole_or_not_at_all_and_frees_its_locks(path,
 @pytest.mark.parametrize("example", [turn, read])
 def test_an_interrupted_call_in_memory_lands_whole_or_not_at_all(example):
     assert interrupt_everywhere(":memory:", example) > 20
+
+
+def test_an_interrupted_long_read_leaves_no_thread_on_its_connection(path, monkeypatch):
+    def slow_pages(*arguments):
+        for page in pages(*arguments):
+            fetching.add(token := object())
+            time.sleep(0.003)
+            fetching.discard(token)
+            yield page
+
+    pages, fetching, texts = messages._arrays, set(), [str(number) for number in range(1600)]
+    monkeypatch.setattr(messages, "_arrays", slow_pages)
+    with tlstore.open(path, durability="process", cache_bytes=1) as repo:
+        (chat := repo.durable("chat")).append(map(user, texts))
+        assert contents(chat.read_messages()) == texts
+        for point in itertools.count():
+            error = interrupted(chat.read_messages, point)
+            assert not fetching
+            assert not repo._access.database._readers.lent
+            if error is None:
+                break
+        assert contents(chat.read_messages()) == texts
+    assert point > 50
 
 
 @patches_children

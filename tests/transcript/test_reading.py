@@ -8,6 +8,7 @@ import sqlite3
 import pytest
 
 import tlstore
+from tests.maintenance.files import sql
 from tests.messages import assistant, call, contents, result, system, user
 from tlstore.model import dialects
 from tlstore.model.repair import repair
@@ -125,10 +126,12 @@ def test_real_conversations_come_back_equal_and_repair_pairs_every_call(path, re
                 assert waiting == []
 
 
-def test_a_first_read_is_exact_around_large_and_odd_bodies(repo, path):
-    history = [user(str(number)) for number in range(2000)]
+@pytest.mark.parametrize("length", [1400, 2000])
+def test_a_first_read_is_exact_around_large_and_odd_bodies(repo, path, length):
+    history = [user(str(number)) for number in range(length)]
     history[0], history[127], history[128] = user("x" * 9000), user("y" * 90_000), user("\ud83d")
-    history[1700] = {"role": "user", "content": "z" * 9000, "limit": float("inf")}
+    history[600], history[-1] = user("y" * 90_000), user("w" * 90_000)
+    history[1100] = {"role": "user", "content": "z" * 9000, "limit": float("inf")}
     repo.durable("chat").append(history)
     repo.durable("next").append([user("another session's")])
     with tlstore.open(path) as reopened:
@@ -143,6 +146,17 @@ def test_a_first_read_names_a_damaged_body(path, damage):
         connection.execute("UPDATE messages SET body = ? WHERE id = ?", (damage, ids[1]))
     with tlstore.open(path) as repo, pytest.raises(tlstore.StorageError, match=ids[1]):
         repo.durable("chat").read_messages()
+
+
+def test_a_failure_to_fetch_a_later_page_fails_a_long_read(repo, chat, path):
+    chat.append([user("a" * 100)] * 2000)
+    repo.close()
+    ((page,),) = sql(path, "SELECT pageno FROM dbstat WHERE name = 'messages' ORDER BY path LIMIT 1 OFFSET 40")
+    with open(path, "r+b") as file:
+        file.seek((page - 1) * 4096)
+        file.write(bytes(4096))
+    with tlstore.open(path) as reopened, pytest.raises(tlstore.StorageError, match="damaged"):
+        reopened.durable(chat.id).read_messages()
 
 
 def test_a_dropped_repository_frees_its_cache_at_once(chat, path):

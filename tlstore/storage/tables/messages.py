@@ -1,9 +1,8 @@
 """Reading message rows."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from itertools import chain, takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from tlstore._fastmerge import decode_arrays, decode_rows
 from tlstore.errors import StorageError
@@ -114,16 +113,25 @@ def _disordered(tx: Tx) -> DamageError:
 
 
 # A page of body-only rows as two runs of JSON. A summary stands as null, as does a body past 32 KiB, which bounds it.
-# A larger page's buffers would come fresh from the system each time, at a page fault for every 4 KiB.
-_ARRAYS_PAGE = 128
-_FEWEST_FOR_ARRAYS = 128
-_MOST_FOR_PAGE_CACHE = 1500
 _ARRAYS = (
     f"SELECT {sql_position('max(at)')}, group_concat({sql_position()}, '\n'), "
     f"CAST(group_concat(iif(summary OR {blobs.SIZE} > 32768, 'null', {blobs.TEXT}), '\n') AS BLOB) "
-    f"FROM messages m WHERE at > ?1 AND at <= coalesce((SELECT at FROM messages WHERE at > ?1 AND at < ?2 "
-    f"LIMIT 1 OFFSET {_ARRAYS_PAGE - 1}), ?2)"
+    "FROM messages m WHERE at > ?1 AND at <= coalesce((SELECT at FROM messages WHERE at > ?1 AND at < ?2 "
+    "LIMIT 1 OFFSET ?3 - 1), ?2)"
 )
+# A larger page's buffers would come fresh from the system each time, at a page fault for every 4 KiB.
+_ARRAYS_PAGE = 128
+# Each page that another thread fetches costs two wake-ups.
+_PREFETCHED_PAGE = 256
+_FEWEST_FOR_ARRAYS = 128
+_FEWEST_FOR_PREFETCH = 1500
+
+
+class _Arrays(NamedTuple):
+    after: int
+    last: int
+    positions: str
+    bodies: bytes
 
 
 def all_body_only(tx: Tx, header: Header) -> list[Message]:
@@ -131,26 +139,42 @@ def all_body_only(tx: Tx, header: Header) -> list[Message]:
     if (count := header.message_count - header.archived_count) < _FEWEST_FOR_ARRAYS:
         return between(tx, header, body_only=True)
     # A write needs its cache for the pages that it has changed.
-    with tx.reading_once() if count > _MOST_FOR_PAGE_CACHE and not tx.writing else nullcontext():
-        return _from_arrays(tx, header)
+    if count < _FEWEST_FOR_PREFETCH or tx.writing:
+        found, gaps = _decode_arrays(_arrays(tx, header, _ARRAYS_PAGE))
+    else:
+        from tlstore.storage.engine.prefetch import prefetched
+
+        with tx.reading_once(), prefetched(_arrays(tx, header, _PREFETCHED_PAGE)) as pages:
+            found, gaps = _decode_arrays(pages)
+    for index, after, before in reversed(gaps):
+        found[index : index + 1] = between(tx, header, after, before, body_only=True)
+    return found
 
 
-def _from_arrays(tx: Tx, header: Header) -> list[Message]:
-    found, after, base = list[Message](), 0, at_of(header.sid)
+def _arrays(tx: Tx, header: Header, size: int) -> Iterator[_Arrays]:
+    after, base = 0, at_of(header.sid)
     while True:
-        ((last, positions, bodies),) = tx.rows(_ARRAYS, base + after, base + MAX_POSITION)
+        ((last, positions, bodies),) = tx.rows(_ARRAYS, base + after, base + MAX_POSITION, size)
         if last is None:
-            return found
+            return
         if last <= after:
             raise _disordered(tx)
+        yield _Arrays(after, last, positions, bodies)
+        after = last
+
+
+def _decode_arrays(pages: Iterator[_Arrays]) -> tuple[list[Any], list[tuple[int, int, int]]]:
+    """Messages, with None for each gap. A gap is its index, and the positions between which its rows lie."""
+    found, gaps = list[Any](), list[tuple[int, int, int]]()
+    for after, last, positions, bodies in pages:
         try:
             page, left_out = decode_arrays(Message, positions, bodies, decode_lines)
-            for index, position in left_out:
-                (page[index],) = between(tx, header, position - 1, position + 1, body_only=True)
+            gaps += [(len(found) + index, position - 1, position + 1) for index, position in left_out]
+            found += page
         except (ValueError, TypeError, RecursionError):  # a body that msgspec cannot decode
-            page = between(tx, header, after, last + 1, body_only=True)
-        found += page
-        after = last
+            gaps.append((len(found), after, last + 1))
+            found.append(None)
+    return found, gaps
 
 
 def scan(
