@@ -1,9 +1,10 @@
 from collections.abc import Callable, Iterator
-from typing import IO
+from typing import IO, final
 
 PIECE_BYTES: int
 LINE_BYTES: int
 
+@final
 class Lines:
     def __init__(self, stream: IO[bytes], advance: Callable[[int], object]) -> None: ...
     @property
