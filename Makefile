@@ -26,12 +26,12 @@ bench: .venv/installed
 	.venv/bin/pytest benchmarks -q --timeout=0 --benchmark-quiet $(ARGS)
 
 stress: .venv/installed
-	.venv/bin/python -m tests.stress $(ARGS)
 	.venv/bin/python -m tests.stress.damage 2000
 	.venv/bin/python -m tests.stress.workers
 	TLSTORE_EXAMPLES=200 .venv/bin/pytest -q --timeout=0 tests/scheduling/test_queue_model.py tests/control/test_machine.py
 	.venv/bin/python -m tests.robustness.churn 1000000
 	.venv/bin/python -m tests.maintenance.every_format
+	.venv/bin/python -m tests.stress $(ARGS)
 
 asan: .venv/installed
 	bash .ci/asan
