@@ -20,12 +20,9 @@ cdef enum:
     LONGEST_ESCAPE = 12
 
 cdef const char* HEX = b"0123456789abcdef"
-# For each of the first 256 characters, what follows the backslash in its escape, or 0 if it has none.
-cdef char[256] ESCAPES
-for _code in range(256):
-    ESCAPES[_code] = 0 if 32 <= _code < 127 else ord("u")
-for _code, _letter in zip(b'"\\\b\f\n\r\t', b'"\\bfnrt'):
-    ESCAPES[_code] = _letter
+# How each of the first 256 characters is written: eight bytes that begin with it, and its length.
+cdef char[256][8] FORMS
+cdef unsigned char[256] LENGTHS
 
 
 cdef inline char* _put_unit(char* out, unsigned int unit) noexcept:
@@ -34,14 +31,33 @@ cdef inline char* _put_unit(char* out, unsigned int unit) noexcept:
     return out + 6
 
 
-cdef inline Py_ssize_t _plain_run(const unsigned char* at, Py_ssize_t count) noexcept:
-    """How many of some characters come before the first that has an escape."""
-    cdef Py_ssize_t i = 0
-    while i + 4 <= count and not (ESCAPES[at[i]] | ESCAPES[at[i + 1]] | ESCAPES[at[i + 2]] | ESCAPES[at[i + 3]]):
-        i += 4
-    while i < count and not ESCAPES[at[i]]:
-        i += 1
-    return i
+cdef int _fill_forms() except -1:
+    cdef dict short = dict(zip(b'"\\\b\f\n\r\t', b'"\\bfnrt'))
+    cdef bytes form
+    for code in range(256):
+        form = b"\\%c" % short[code] if code in short else (b"%c" if 32 <= code < 127 else b"\\u%04x") % code
+        memcpy(FORMS[code], <const char*>form, len(form))
+        LENGTHS[code] = len(form)
+    return 0
+
+
+_fill_forms()
+
+
+cdef inline char* _put_run(char* out, int kind, void* data, Py_ssize_t start, Py_ssize_t end) noexcept:
+    """Escapes are too common in tool output to branch on. Each character needs room for the longest."""
+    cdef unsigned int code
+    cdef Py_ssize_t i
+    for i in range(start, end):
+        code = PyUnicode_READ(kind, data, i)
+        if code < 256:
+            memcpy(out, FORMS[code], 8)
+            out += LENGTHS[code]
+        elif code < 0x10000:
+            out = _put_unit(out, code)
+        else:
+            out = _put_unit(_put_unit(out, 0xD7C0 + (code >> 10)), 0xDC00 + (code & 0x3FF))
+    return out
 
 
 @cython.final
@@ -68,35 +84,17 @@ cdef class _Writer:
         return 0
 
     cdef int text(self, text) except -1:
-        cdef Py_ssize_t i = 0, end, plain, length = PyUnicode_GET_LENGTH(text)
+        cdef Py_ssize_t i = 0, end, length = PyUnicode_GET_LENGTH(text)
         cdef int kind = PyUnicode_KIND(text)
         cdef void* data = PyUnicode_DATA(text)
-        cdef unsigned int code
         cdef char* out
         self.put(b'"')
         while i < length:
             end = min(i + RUN, length)
             out = self.room((end - i) * LONGEST_ESCAPE)
-            while i < end:
-                if kind == 1:
-                    plain = _plain_run(<const unsigned char*>data + i, end - i)
-                    memcpy(out, <const char*>data + i, plain)
-                    out, i = out + plain, i + plain
-                    if i == end:
-                        break
-                code = PyUnicode_READ(kind, data, i)
-                i += 1
-                if code < 128 and not ESCAPES[code]:
-                    out[0] = <char>code
-                    out += 1
-                elif code < 128 and ESCAPES[code] != b"u":
-                    out[0], out[1] = b"\\", ESCAPES[code]
-                    out += 2
-                elif code < 0x10000:
-                    out = _put_unit(out, code)
-                else:
-                    out = _put_unit(_put_unit(out, 0xD7C0 + (code >> 10)), 0xDC00 + (code & 0x3FF))
-            self.size = out - self.start
+            # With a constant kind, the compiler makes a tighter loop for the commonest texts.
+            out = _put_run(out, 1, data, i, end) if kind == 1 else _put_run(out, kind, data, i, end)
+            self.size, i = out - self.start, end
         return self.put(b'"')
 
     cdef int value(self, value, int depth) except -1:
