@@ -72,7 +72,7 @@ def releases(previous_python, tmp_path_factory, corpus):
     "name", ["first search", "check", "import", "import of Claude Code", "import of Codex", "tlstore show"]
 )
 def test_faster_than_the_previous_release(race, record, releases, name):
-    times = race(*(lambda time=time: time(name) for time in releases), rounds=3)
+    times = race(*(lambda time=time: time(name) for time in releases), rounds=7)
     record(f"{name}, {MESSAGES:,} messages / 0.1.0", *times, must=1.5, goal=3)
 
 
