@@ -2,8 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
@@ -14,6 +12,7 @@ from tlstore.model.dialects._words import is_plain_ascii
 from tlstore.model.dialects.base import field, text_of
 from tlstore.model.dialects.parsing import Parsed, parse
 from tlstore.model.redaction import redact, redact_text
+from tlstore.model.untracked import Untracked
 
 # Control characters, line separators, overrides of the writing direction, and lone surrogates.
 _UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -24,7 +23,8 @@ def printable(text: str) -> str:
     """Text without colour codes, and with each other control character but a newline or a tab spelled out."""
     if is_plain_ascii(text):
         return text
-    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], ansi.without_colours(text).replace("\r\n", "\n"))
+    text = ansi.without_colours(text).replace("\r\n", "\n")
+    return text if is_plain_ascii(text) else _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def one_line(text: str) -> str:
@@ -39,8 +39,7 @@ def when(seconds: float, pattern: str = "%Y-%m-%d %H:%M") -> str:
         return f"{seconds:g}"
 
 
-@dataclass(slots=True)
-class Part:
+class Part(Untracked):
     """One piece of a message. `name` is the tool of a call."""
 
     kind: Literal["reasoning", "text", "note", "call", "result", "error"]
@@ -64,18 +63,19 @@ def _arguments(arguments: Any, mask: bool) -> str:
     )
 
 
-def _parts(parsed: Parsed, mask: bool) -> Iterator[Part]:
-    kinds = {block.kind for block in parsed.blocks}
+def _parts(parsed: Parsed, mask: bool) -> list[Part]:
+    kinds, parts = [block.kind for block in parsed.blocks], []
     if "reasoning" in kinds and (reasoning := views.reasoning_in(parsed)):
-        yield Part("reasoning", reasoning)
+        parts.append(Part("reasoning", reasoning))
     for result in views.results_in(parsed) if "result" in kinds else ():
-        yield Part("error" if result.is_error else "result", result.text, result.call_id)
-    if (text := text_of(parsed.blocks)).strip():
-        yield Part("text", text.strip("\n"))
+        parts.append(Part("error" if result.is_error else "result", result.text, result.call_id))
+    if kinds != ["result"] and (text := text_of(parsed.blocks)).strip():
+        parts.append(Part("text", text.strip("\n")))
     for media in views.media_in(parsed) if "media" in kinds or "result" in kinds else ():
-        yield Part("note", f"[{media.kind}]")
+        parts.append(Part("note", f"[{media.kind}]"))
     for call in views.calls_in(parsed) if "call" in kinds else ():
-        yield Part("call", _arguments(call.arguments, mask), call.id, call.name)
+        parts.append(Part("call", _arguments(call.arguments, mask), call.id, call.name))
+    return parts
 
 
 def placeholder(parsed: Parsed, mask: bool) -> str:
@@ -98,7 +98,7 @@ def parts_in(parsed: Parsed, mask: bool) -> list[Part]:
     blocks, hide = parsed.blocks, redact_text if mask else str
     if len(blocks) == 1 and blocks[0].kind == "text" and (text := blocks[0].value) and not text.isspace():
         return [Part("text", printable(hide(text.strip("\n"))))]
-    parts = list(_parts(parsed, mask)) or [Part("note", placeholder(parsed, mask))]
+    parts = _parts(parsed, mask) or [Part("note", placeholder(parsed, mask))]
     for part in parts:
         part.text, part.name = printable(hide(part.text)), part.name and one_line(hide(part.name))
     return parts

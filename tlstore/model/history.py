@@ -1,6 +1,5 @@
 """A transcript as a person sees it."""
 
-from dataclasses import dataclass, replace
 from typing import Any
 
 from tlstore._fastmerge import copy_tree
@@ -14,14 +13,14 @@ from tlstore.model.display import placeholder
 from tlstore.model.entries import ToolCall, TranscriptEntry, TurnOutcome
 from tlstore.model.message import Message
 from tlstore.model.redaction import redact, redact_text, split_stream
+from tlstore.model.untracked import Untracked
 
 _PREVIEW, _PREVIEW_SOURCE = 160, 4096
 # So few characters of an unfinished credential are hardly more than its prefix.
 _HARMLESS_TAIL = 8
 
 
-@dataclass(slots=True)
-class Shown:
+class Shown(Untracked):
     """A message, and what the session knows of it besides."""
 
     message: Message
@@ -56,7 +55,7 @@ def entries_for(shown: Shown, *, reveal: bool = False) -> list[TranscriptEntry]:
     """An entry for each of a message's results, then one for the rest of it. They share its id."""
     parsed, hide = parse(shown.message._body), str if reveal else _masked
     if shown.notes and not reveal:
-        shown = replace(shown, notes=redact(shown.notes))
+        shown = Shown(shown.message, shown.outcome, redact(shown.notes), shown.alternatives)
     if len(blocks := parsed.blocks) == 1 and blocks[0].kind == "text" and (text := hide(blocks[0].value or "")):
         return [_entry(shown, parsed.role, text, [])]
     entries: list[TranscriptEntry] = []

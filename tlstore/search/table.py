@@ -1,9 +1,9 @@
 """The index's tables: the FTS5 table of words, a row for each message, a mark for each session, and the state."""
 
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from tlstore.model.untracked import Untracked
 from tlstore.search import vocabulary
 from tlstore.search._scan import distinct_pieces
 from tlstore.search.vocabulary import PackedRun, Run
@@ -46,8 +46,7 @@ class Mark(NamedTuple):
     position: int
 
 
-@dataclass(slots=True)
-class Facts:
+class Facts(Untracked, eq=True):
     """What the index records of a message's whole text. `bits` is the filter of one that is indexed only in part."""
 
     digest: bytes
@@ -56,8 +55,7 @@ class Facts:
     bits: bytes | None
 
 
-@dataclass(slots=True)
-class Entry:
+class Entry(Untracked):
     """A message as it enters the index. `text` is the part to index, and one without text has no `facts`."""
 
     at: int
@@ -207,7 +205,7 @@ def add(tx: Tx, entries: list[Entry], runs: list[PackedRun] | None = None) -> No
             texts.append((id, entry.text))
             if facts.bits:
                 filters.append((id, facts.bits))
-    tx.run_many("INSERT INTO search_rows VALUES (?, ?, ?, ?, ?, ?)", rows)
+    tx.insert_many("search_rows", "(?, ?, ?, ?, ?, ?)", rows)
     tx.run_many("INSERT INTO search_filters VALUES (?, ?)", filters)
     if runs is None and texts:
         last = vocabulary.open_run(tx, first)

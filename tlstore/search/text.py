@@ -2,7 +2,6 @@
 
 import re
 from bisect import bisect_left
-from dataclasses import dataclass
 from typing import Any
 
 from tlstore.model import ansi, dialects
@@ -11,6 +10,7 @@ from tlstore.model.dialects.parsing import parse
 from tlstore.model.dialects.views import searchable_in
 from tlstore.model.folding import without_case_or_accents
 from tlstore.model.redaction import redact, redact_text
+from tlstore.model.untracked import Untracked
 from tlstore.storage.engine.connection import Tx
 from tlstore.storage.tables import messages
 
@@ -25,8 +25,7 @@ ROLES = "system", "developer", "user", "assistant", "tool"
 _ROLE_NUMBERS: dict[str | None, int] = {role: number for number, role in enumerate(ROLES, 1)}
 
 
-@dataclass(slots=True)
-class Document:
+class Document(Untracked):
     """A message's key and folded text. `role` counts from 1 in `ROLES`, and is 0 for any other."""
 
     at: int

@@ -64,7 +64,7 @@ def open_run(tx: Tx, id: int) -> Run:
 
 
 def packed(run: Run) -> PackedRun:
-    return run.first, run.size, zlib.compress("\n".join(sorted(run.words)).encode(), 1)
+    return run.first, run.size, zlib.compress("\n".join(run.words).encode(), 1)
 
 
 def store_packed(tx: Tx, runs: list[PackedRun]) -> None:

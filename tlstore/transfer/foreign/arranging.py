@@ -65,7 +65,9 @@ class Arrangement:
         present, *self._others = tree.lines(gone - self._aside.keys() - self._transcript.keys())
         # The garbage collector passes over a tuple or a dict of such items, but would walk a list or a set.
         self.present = tuple(present)
-        self._wanted = {node.id: None for line in (present, *self._others) for node in line}
+        # What `steps` looks at of the present line.
+        self._to_visit = self.present
+        self._wanted = {node.id: None for line in (present, *self._others) for node in line} if stored else {}
         self._staying, self._forks = self._in_order() if self._transcript else {}, self._find_forks()
         staying = (node for node in reversed(self.present) if node.id in self._staying)
         self._last_staying = next(staying) if self._staying else None
@@ -74,7 +76,7 @@ class Arrangement:
         self._moving: dict[str, Message] = {}
         # The number of each archive event, by the first message after it.
         self._events: dict[str | None, int] = {}
-        self.has_new = any(id not in self._transcript and id not in self._aside for id in self._wanted)
+        self.has_new = not stored or any(id not in self._transcript and id not in self._aside for id in self._wanted)
         self.added = 0
 
     @property
@@ -111,8 +113,8 @@ class Arrangement:
                 self._events[node.id] = len(self._events) + 1
             has_compacted = has_compacted or node.compacts
         archived, events = self._archives_of(self.present) if has_compacted else ({}, [])
-        self._staying = {node.id: None for node in self.present}
-        self._last_staying = self.present[-1] if self.present else None
+        self._to_visit = tuple([node for node in self.present if node.compacts or node in self._forks])
+        self._staying = {node.id: None for node in self._to_visit}
         self.added = len(self.present)
         return Marks(events, len(self._events), archived, self._summary_marks(marked, None))
 
@@ -126,7 +128,7 @@ class Arrangement:
         waiting, at_end, window = list[Node](), last_staying is None, None
         # Undone turns leave the transcript before what replaced them enters it.
         yield from self._set_aside(forks.get(None, []))
-        for count, node in enumerate(self.present, 1):
+        for count, node in enumerate(self._to_visit, 1):
             if is_round := not count % 1000:
                 yield 100 * ITEM_OVERHEAD
             if node.id not in self._staying:

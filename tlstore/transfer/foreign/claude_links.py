@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from tlstore.transfer.foreign.tree import Node, Saved, Tree, Untracked
+from tlstore.model.untracked import Untracked
+from tlstore.transfer.foreign.tree import Node, Saved, Tree
 
 
 class Entry(Untracked):
@@ -38,9 +39,9 @@ Entries = dict[str, Entry]
 def ancestors(entries: Entries, id: str | None) -> Iterator[Entry]:
     """An entry and those before it, nearest first."""
     seen = set()
-    while id in entries and id not in seen:
-        seen.add(id)
-        yield (entry := entries[id])
+    while id is not None and (entry := entries.get(id)) is not None and entry not in seen:
+        seen.add(entry)
+        yield entry
         id = entry.parent
 
 
@@ -127,9 +128,11 @@ def fill(tree: Tree, entries: Entries) -> None:
         while (parent := entries[above].parent) in entries and parent not in followed:
             followed.add(above := parent)
     ends = [entry for entry in messages if entry.id not in followed]
-    responses = _Responses(entries, tree)
+    responses = None
     # Only a cycle leaves a message that is followed and yet on no line.
     for end in ends + messages:
+        if len(tree.nodes) == len(entries):
+            break
         if end.id in tree.nodes:
             continue
         chain, node = [], None
@@ -137,6 +140,10 @@ def fill(tree: Tree, entries: Entries) -> None:
             if (node := tree.nodes.get(entry.id)) is not None:
                 break
             chain.append(entry)
-        for entry in responses.completed(chain[::-1]):
+        line: Iterable[Entry] = reversed(chain)
+        if sum(entry.is_message for entry in chain) < len(messages):
+            responses = responses or _Responses(entries, tree)
+            line = responses.completed(chain[::-1])
+        for entry in line:
             node = tree.add(Node(entry.id, node, entry.saved, entry.compacts, entry.summary, entry.may_title))
         tree.leaf = tree.leaf or node

@@ -10,11 +10,12 @@ from tlstore.errors import InvalidInput
 from tlstore.model.codec import digest
 from tlstore.model.dialects.base import field
 from tlstore.model.limits import check_id
+from tlstore.model.untracked import Untracked
 from tlstore.transfer._lines import Lines
 from tlstore.transfer.foreign._fields import moment, text_in
 from tlstore.transfer.foreign.codex_history import History
 from tlstore.transfer.foreign.storing import FORKED_FROM, store
-from tlstore.transfer.foreign.tree import Bodies, Node, Tree, Untracked, spent
+from tlstore.transfer.foreign.tree import Bodies, Node, Tree, spent
 from tlstore.transfer.job import Job
 from tlstore.transfer.scanning import open_lines, parse_object
 

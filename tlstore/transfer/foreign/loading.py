@@ -4,7 +4,7 @@ No message is decoded or moved: each goes straight to its place, archived or not
 because in that of the messages they are random, and each would dirty a page of their index.
 """
 
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any
 
 from tlstore.errors import InvalidInput
@@ -29,15 +29,15 @@ class Load:
     def __init__(self, tree: Tree, arrangement: Arrangement) -> None:
         self._tree, self._line = tree, arrangement.present
         self._end = STRIDE * len(self._line)
+        self._positions = range(STRIDE, self._end + 1, STRIDE)
         if self._end >= MAX_POSITION:
             raise InvalidInput("it has too many messages")
-        ids = [node.id for node in self._line]
-        self._positions = dict(zip(ids, range(STRIDE, self._end + 1, STRIDE), strict=True))
-        self._sorted_ids = tuple(sorted(ids))
+        self._ids = tuple([node.id for node in self._line])
+        self._by_id = tuple(sorted(range(len(self._ids)), key=self._ids.__getitem__))
         self.marks = arrangement.hand_over_present()
 
     def steps(self, staged: Staged) -> Steps:
-        tree, header, position_of = self._tree, staged.header, self._positions.__getitem__
+        tree, header, positions = self._tree, staged.header, iter(self._positions)
         header.last_position, undated = self._end, tree.dated(None)
         for event, _ in self.marks.events:
             fields.put(staged.tx, header, ARCHIVES, str(event["number"]), event)
@@ -51,9 +51,9 @@ class Load:
                 list(map(self.marks.summaries.get, ids, repeat(0))),
                 list(map(tree.bodies.read, saved)),
             ]
-            message_rows.put_rows(staged.tx, header, list(map(position_of, ids)), *columns)
+            message_rows.put_rows(staged.tx, header, list(islice(positions, len(ids))), *columns)
             yield size // _CHEAPER
-        for start in range(0, len(self._sorted_ids), _IDS_STEP):
-            some = self._sorted_ids[start : start + _IDS_STEP]
-            message_rows.list_ids(staged.tx, header, zip(some, map(position_of, some), strict=True))
+        for start in range(0, len(self._by_id), _IDS_STEP):
+            some = self._by_id[start : start + _IDS_STEP]
+            message_rows.list_ids(staged.tx, header, [(self._ids[index], self._positions[index]) for index in some])
             yield _ID_BYTES * len(some)

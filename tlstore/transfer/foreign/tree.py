@@ -6,25 +6,20 @@ Which line that is shows only at the end of the file. Until then the links are i
 import io
 import tempfile
 import time
-from collections.abc import Container
+from collections.abc import Set
 from operator import attrgetter
 from typing import IO, Any, Self
-
-from msgspec import Struct
 
 from tlstore.errors import InvalidInput
 from tlstore.model import codec
 from tlstore.model.limits import ID_BYTES, MESSAGE_BYTES, check_id
 from tlstore.model.message import encode_message
+from tlstore.model.untracked import Untracked
 from tlstore.transaction.access import Access
 from tlstore.transfer.foreign.conversation import opening
 from tlstore.transfer.spool import BATCH_BYTES
 
 _BUFFER_BYTES = 64 << 10
-
-
-class Untracked(Struct, gc=False, eq=False):
-    """A record that is kept for each message. The garbage collector would walk them all under the write lock."""
 
 
 class Saved(Untracked):
@@ -160,16 +155,16 @@ class Tree:
         prompts.sort(key=attrgetter("offset"))
         return next(filter(None, (opening(codec.decode(self.bodies.read(saved))) for saved in prompts)), None)
 
-    def lines(self, removed: Container[str]) -> list[list[Node]]:
+    def lines(self, removed: Set[str]) -> list[list[Node]]:
         """The present line, and then the others, each after the one that it forks from.
 
         Links and `removed` messages are left out, and no longer stand between a node and its `parent`.
         """
-        kept = {node: None for node in self.nodes.values() if node.saved is not None and node.id not in removed}
-        for node in self.nodes.values():
-            if (above := node.parent) is not None and above not in kept:
+        left_out = {node for node in self.nodes.values() if node.saved is None or (removed and node.id in removed)}
+        for node in self.nodes.values() if left_out else ():
+            if (above := node.parent) is not None and above in left_out:
                 node.parent, node.compacts = above.parent, node.compacts or (above.compacts and above.saved is None)
-        parents, placed = {node.parent for node in kept}, set[Node]()
+        placed = set[Node]()
 
         def line_to(end: Node | None) -> list[Node]:
             line = []
@@ -179,8 +174,10 @@ class Tree:
             placed.update(line)
             return line[::-1]
 
-        present = line_to(self.leaf if self.leaf is None or self.leaf in kept else self.leaf.parent)
-        ends = [node for node in kept if node not in parents and node not in placed]
+        present = line_to(self.leaf.parent if self.leaf is not None and self.leaf in left_out else self.leaf)
+        others = [node for node in self.nodes.values() if node not in placed and node not in left_out]
+        parents = {node.parent for node in others}
+        ends = [node for node in others if node not in parents]
         ends.sort(key=lambda node: (node.saved and node.saved.at) or 0.0)
         return [present, *map(line_to, reversed(ends))]
 
