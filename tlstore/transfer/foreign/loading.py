@@ -4,6 +4,7 @@ No message is decoded or moved: each goes straight to its place, archived or not
 because in that of the messages they are random, and each would dirty a page of their index.
 """
 
+import gc
 from itertools import islice, repeat
 from typing import Any
 
@@ -35,6 +36,8 @@ class Load:
         self._ids = tuple([node.id for node in self._line])
         self._by_id = tuple(sorted(range(len(self._ids)), key=self._ids.__getitem__))
         self.marks = arrangement.hand_over_present()
+        if len(self._ids) > _IDS_STEP and gc.isenabled():
+            gc.collect(0)  # The collector walks a new tuple once, and would do that under the lock.
 
     def steps(self, staged: Staged) -> Steps:
         tree, header, positions = self._tree, staged.header, iter(self._positions)
