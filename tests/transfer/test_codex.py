@@ -32,6 +32,14 @@ def test_a_rollback_undoes_prompts_with_their_context_but_not_the_first_context(
     assert sum(one.message_count for one in target.durable(SESSION).branches()) == 8 - left
 
 
+def test_what_codex_writes_in_the_users_name_is_no_preview(load_files, target):
+    source = thread()
+    source.say("user", "Stop there")
+    source.say("user", "<turn_aborted>The user interrupted</turn_aborted>")
+    load_files(source.files())
+    assert [row.preview for row in target.list()] == ["Stop there"]
+
+
 def test_a_compaction_that_lists_no_history_keeps_the_recent_prompts(load_files, target):
     source = Codex()
     source.say("user", "long " * 20_000)

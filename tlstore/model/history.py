@@ -5,7 +5,7 @@ from typing import Any
 from tlstore._fastmerge import copy_tree
 from tlstore.model import ansi
 from tlstore.model.attachments import describe
-from tlstore.model.dialects import envelopes
+from tlstore.model.dialects import envelopes, notices
 from tlstore.model.dialects.base import new_tuple, text_of
 from tlstore.model.dialects.parsing import parse
 from tlstore.model.dialects.views import is_prompt, media_in, reasoning_in
@@ -95,9 +95,11 @@ def entries_for(shown: Shown, *, reveal: bool = False) -> list[TranscriptEntry]:
 def preview_of(message: Message) -> str | None:
     """The start of what a person or the assistant wrote, masked and on one line; None for any other message."""
     parsed = parse(body := message._body)
-    written = parsed.role in ("user", "assistant") or is_prompt(parsed)
-    text = (written and text_of(parsed.blocks)) or envelopes.transcription(body)
-    if not text or message._summary or envelopes.is_from_the_harness(body, text):
+    written = parsed.blocks if parsed.role == "assistant" else []
+    if parsed.role == "user" or is_prompt(parsed):
+        written = [block for block in parsed.blocks if not notices.is_notice(text_of([block]))]
+    text = text_of(written) or envelopes.transcription(body)
+    if not text or message._summary or notices.is_marked(body):
         return None
     # Masked before it is cut, since half a credential is no longer recognised.
     words = " ".join(_masked(text[:_PREVIEW_SOURCE]).split())

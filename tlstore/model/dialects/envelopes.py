@@ -15,9 +15,6 @@ _CLAUDE_TYPES = (
     "agent_metadata", "ai-title", "attachment", "custom-title", "file-history-snapshot", "last-prompt", "progress",
     "queue-operation", "summary", "tag",
 )  # fmt: skip
-_CLAUDE_NOTICES = (
-    "<bash-std", "<command-", "<local-command-", "<system-reminder>", "<task-notification>", "[Request interrupted",
-)  # fmt: skip
 
 
 def path_to_message(body: object) -> Path:
@@ -58,13 +55,6 @@ def is_bookkeeping(body: Node) -> bool:
         return body.get("content") is None and ("invocation_id" in body or "actions" in body)
     label = string(body, "type")
     return label in _CLAUDE_TYPES or (label is not None and any(key in body for key in _CLAUDE_KEYS))
-
-
-def is_from_the_harness(body: Node, text: str) -> bool:
-    """Whether Claude Code wrote an entry in the user's name, as it does for a command's output or a reminder."""
-    if body.get("type") != "user" or path_to_message(body) != _CLAUDE:
-        return False
-    return bool(body.get("isMeta") or body.get("isCompactSummary")) or text.lstrip().startswith(_CLAUDE_NOTICES)
 
 
 def transcription(body: Node) -> str | None:

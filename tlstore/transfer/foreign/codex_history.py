@@ -6,17 +6,10 @@ from typing import Any
 
 from tlstore.errors import InvalidInput
 from tlstore.model import codec, dialects
+from tlstore.model.dialects import notices
 from tlstore.transfer.foreign._fields import block_texts, moment, text_in
 from tlstore.transfer.foreign.tree import Node, Tree
 
-# What Codex itself adds to the history as a user message. It starts no turn.
-_USER_CONTEXT = re.compile(
-    r"\s*(?:# AGENTS\.md instructions.*</INSTRUCTIONS>\s*\Z"
-    r"|<(environment_context|user_instructions|skill|user_shell_command|turn_aborted|subagent_notification"
-    r"|recommended_plugins|goal_context|hook_prompt|codex_internal_context|external_\w+)\b.*</\1>\s*\Z"
-    r"|Warning: (?:The maximum number of unified exec|apply_patch was requested via|Your account was flagged))",
-    re.DOTALL,
-)
 # The developer messages that announce a turn's settings, and are undone with it.
 _DEVELOPER_CONTEXT = re.compile(
     r"\s*<(?:permissions instructions|model_switch|(?:apps|environments|plugins|skills)_instructions|git_attribution"
@@ -24,7 +17,8 @@ _DEVELOPER_CONTEXT = re.compile(
     r"|context_window(?:_guidance)?)>",
     re.IGNORECASE,
 )
-_CONTEXT = {"user": _USER_CONTEXT, "developer": _DEVELOPER_CONTEXT}
+# Such a message starts no turn.
+_CONTEXT = {"user": notices.CODEX, "developer": _DEVELOPER_CONTEXT}
 # The prompts that a compaction keeps when it lists none: 20,000 tokens of four bytes.
 _KEPT_BYTES = 80_000
 

@@ -1,5 +1,6 @@
 """Another program's conversation on its way into the store."""
 
+import re
 import time
 from typing import Any
 
@@ -13,6 +14,11 @@ from tlstore.transfer.job import Job
 from tlstore.transfer.spool import BATCH_BYTES, ITEM_OVERHEAD
 
 _OPENING_CHARACTERS = 80
+# A slash command with words for the model. Those that Claude Code handles itself start with their name.
+_COMMAND = re.compile(
+    r"<command-message>[^<]*</command-message>\s*<command-name>([^<]*)</command-name>\s*<command-args>([^<].*)",
+    re.DOTALL,
+)
 
 
 def opening(body: dict[str, Any]) -> str | None:
@@ -20,7 +26,9 @@ def opening(body: dict[str, Any]) -> str | None:
     if not dialects.is_user_turn(body):
         return None
     text = dialects.text(body).rpartition("</image>")[2].lstrip()
-    if text.startswith(("<", "# AGENTS.md", "[Request interrupted")):
+    if command := _COMMAND.match(text):
+        text = " ".join(command.groups()).partition("</command-args>")[0]
+    elif text.startswith(("<", "# AGENTS.md", "[Request interrupted")):
         return None
     # Masked before it is cut, since half a credential is no longer recognised.
     words = " ".join(redact_text(text[:TITLE_CHARACTERS]).split())
