@@ -55,3 +55,14 @@ def test_only_the_model_and_the_merge_read_a_messages_private_fields():
         "transcript/merging.py",
         "transcript/rewrites.py",
     }
+
+
+def test_only_these_modules_make_a_plain_lock():
+    """Each takes it on a thread that gets no Ctrl-C, or as a one-way signal. Others need `OwnedLock` on Python 3.14."""
+    plain = re.compile(r"\b(threading|_thread)\.(R?Lock|allocate_lock|Condition|Event|\w*Semaphore)\(")
+    makers = [path for path in PACKAGE.rglob("*.py") if plain.search(path.read_text(encoding="utf-8"))]
+    assert {path.relative_to(PACKAGE).as_posix() for path in makers} == {
+        "adapters/claude_agent.py",
+        "scheduling/polling.py",
+        "storage/engine/groups.py",
+    }

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 import pytest
 
@@ -190,3 +191,17 @@ def test_another_thread_can_repeat_an_interrupted_call(path, name):
                 break
         sharing.release(repo)
     assert point > 10
+
+
+def test_another_thread_can_search_a_read_only_store_after_an_interrupted_search(repo, path):
+    (chat := repo.durable("chat")).append([user("walrus")])
+    with tlstore.open(path, readonly=True) as reader:
+        reader.update_search_index()
+        for point in itertools.count():
+            error = interrupted(lambda: reader.search("walrus"), point)
+            hits = SimpleQueue()
+            threading.Thread(target=lambda hits=hits: hits.put(reader.search("walrus")), daemon=True).start()
+            assert [hit.session_id for hit in hits.get(timeout=30)] == [chat.id]
+            if error is None:
+                break
+    assert point > 20

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from queue import SimpleQueue
 from typing import Generic, TypeVar
 
+from tlstore._owned_lock import OwnedLock
 from tlstore.storage.engine._cleanup import Block
 
 T = TypeVar("T")
@@ -21,7 +22,7 @@ def prefetched(pages: Iterator[T]) -> AbstractContextManager[Iterator[T]]:
 
 class _Prefetcher(Generic[T]):
     def __init__(self, pages: Iterator[T]) -> None:
-        self._pages, self._fetching, self._stopped = pages, _thread.allocate_lock(), False
+        self._pages, self._fetching, self._stopped = pages, OwnedLock(), False
         self._wanted: SimpleQueue[None] = SimpleQueue()
         self._fetched: SimpleQueue[T | BaseException] = SimpleQueue()
 

@@ -1,9 +1,9 @@
 """A read-only repository's own database, for tables that it derives from the store and cannot write there."""
 
-import threading
 from collections.abc import Callable
 from typing import TypeVar
 
+from tlstore._owned_lock import OwnedLock
 from tlstore.storage.engine.connection import LATEST_REVISION, TEMPORARY, Options, Tx
 from tlstore.storage.engine.readonly import Reader, UpgradedCopy
 
@@ -24,7 +24,7 @@ class Sidecar:
     def __init__(self, options: Options) -> None:
         self._options = options
         self.tx: Tx | None = None
-        self.lock = threading.RLock()  # Hold it around every use.
+        self.lock = OwnedLock()  # Hold it around every use.
         # For its user to keep: whether reading without it has proved slow, and whether it has yet to be filled.
         self.is_wanted, self.is_new = False, True
         self._lineage: object = None
